@@ -1,0 +1,59 @@
+"""The output layer and its loss in one step, a chunk of tokens at a time.
+
+Each chunk's logits turn into their own gradient and are multiplied back at once, so the forward
+pass yields the gradients too and no logits outlive their chunk.
+"""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def linear_cross_entropy(
+    ops: ModuleType, hidden: Tensor, weight: Tensor, targets: Tensor, softcap: float, chunk: int
+) -> Tensor:
+    """The summed cross-entropy of `hidden @ weight.T`, over `chunk` rows at a time."""
+    grad_enabled = torch.is_grad_enabled()
+    return _LinearCrossEntropy.apply(hidden, weight, ops, targets, softcap, chunk, grad_enabled)
+
+
+class _LinearCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        ops: ModuleType,
+        targets: Tensor,
+        softcap: float,
+        chunk: int,
+        with_grad: bool,
+    ) -> Tensor:
+        hidden_grad = torch.empty_like(hidden) if with_grad else None
+        weight_grad = torch.zeros_like(weight) if with_grad and weight.requires_grad else None
+        matrix = weight.to(hidden.dtype)
+        buffer = hidden.new_empty(min(chunk, len(hidden)), len(weight))
+        # Even chunks, so that the last product is not a thin, slow one.
+        size = -(-len(hidden) // -(-len(hidden) // chunk))
+        losses = []
+        for start in range(0, len(hidden), size):
+            rows = slice(start, start + size)
+            part = hidden[rows]
+            logits = torch.mm(part, matrix.T, out=buffer[: len(part)])
+            losses.append(ops.cross_entropy_(logits, targets[rows], softcap, with_grad))
+            if hidden_grad is not None:
+                torch.mm(logits, matrix, out=hidden_grad[rows])
+            if weight_grad is not None and weight_grad.dtype == logits.dtype:
+                weight_grad.addmm_(logits.T, part)
+            elif weight_grad is not None:
+                weight_grad.add_(logits.T @ part)
+        ctx.grads = hidden_grad, weight_grad
+        return torch.cat(losses).sum()
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        grads = ctx.grads
+        del ctx.grads
+        return *(None if g is None else g.mul_(scale) for g in grads), *[None] * 5
