@@ -1,0 +1,1 @@
+"""Measure which fine-tuning settings are fastest, smallest and best on your device."""

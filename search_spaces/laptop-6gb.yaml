@@ -1,0 +1,27 @@
+# A 6 GiB laptop GPU (RTX 3060 or 4050) and a 1.7B model.
+# Point `data` at your own file. tickets.jsonl is there so that this runs as it is.
+model: HuggingFaceTB/SmolLM2-1.7B
+
+data:
+  train: tickets.jsonl
+  prompt_template: "Ticket: {message}\nRoute:"
+  completion: route
+  max_length: 1024           # the peak is measured on your longest rows, cut to this
+
+device:
+  type: cuda
+  memory_limit: 5GiB         # leaves room for the desktop and the CUDA context
+
+budget:
+  trials: 24
+  time: 2h                   # for each run; the same command goes on with the study
+  train_examples: 256
+  eval_examples: 128
+
+space:
+  batch_size: [1, 2, 4, 8]
+  lora_rank: [8, 16, 32]
+  lora_alpha: 2r             # the same adapter scale at every rank
+  quantization: [none, nf4]  # the bf16 weights alone take 3.2 GiB
+  checkpointing: [false, selective, true]
+  learning_rate: {low: 1e-4, high: 2e-3, log: true}

@@ -1,0 +1,26 @@
+# A first sweep, small enough for two CPU cores: teach a 135M model to route support tickets.
+# tickets.jsonl is model-written sample data.
+model: HuggingFaceTB/SmolLM2-135M
+
+data:
+  train: tickets.jsonl
+  prompt_template: "Ticket: {message}\nRoute:"
+  completion: route
+  eval: 0.2
+
+device:
+  memory_limit: 700MiB       # tight on purpose, so that some trials run out of memory
+
+budget:
+  trials: 12
+  train_examples: 32
+  eval_examples: 12
+
+space:                       # a value is fixed, a list is a choice, {low, high, log} is a range
+  batch_size: [2, 8]
+  effective_batch_size: 8
+  lora_rank: [4, 16]
+  quantization: [none, nf4]
+  checkpointing: [false, true]
+  learning_rate: {low: 3e-4, high: 3e-3, log: true}
+  precision: fp32            # the same sizes on every device

@@ -1,0 +1,28 @@
+# A 16 GB T4 (Colab's free GPU) and a 3B model.
+# Point `data` at your own file. tickets.jsonl is there so that this runs as it is.
+model: Qwen/Qwen2.5-3B
+
+data:
+  train: tickets.jsonl
+  prompt_template: "Ticket: {message}\nRoute:"
+  completion: route
+  max_length: 1024           # the peak is measured on your longest rows, cut to this
+
+device:
+  type: cuda
+  memory_limit: 14GiB        # the card has 14.7 GiB, and the CUDA context is outside the limit
+
+budget:
+  trials: 24
+  time: 3h                   # for each run; the same command goes on with the study
+  train_examples: 256
+  eval_examples: 128
+
+space:
+  batch_size: [1, 2, 4, 8]
+  lora_rank: [8, 16, 32]
+  lora_alpha: 2r
+  quantization: [none, int8, nf4]
+  checkpointing: [false, true]
+  learning_rate: {low: 1e-4, high: 1e-3, log: true}
+  precision: fp16            # a T4 has no bf16; the loss is scaled for you

@@ -1,0 +1,25 @@
+"""The `sweeper` command. A subcommand imports slow libraries only once its input is checked."""
+
+import sys
+
+import typer
+
+from sweeper.cli.run import run
+from sweeper.errors import SweeperError
+from sweeper.tracking.location import redact
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(run)
+
+
+@app.callback()
+def _sweeper() -> None:
+    """Measure which fine-tuning settings are fastest, smallest and best on your device."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="sweeper")
+    except SweeperError as error:
+        print(redact(str(error)), file=sys.stderr)
+        sys.exit(error.exit_code)

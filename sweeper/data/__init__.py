@@ -1,0 +1,1 @@
+"""From files to tokens: rows, then texts, then examples, then a study's sample."""

@@ -1,0 +1,41 @@
+"""Tokenized examples, and the few of them that a study's trials need."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Example:
+    tokens: NDArray[np.int32]
+    trained: NDArray[np.bool_]  # per token: is predicting it part of the loss? Never the first.
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def n_trained(self) -> int:
+        return int(self.trained.sum())
+
+
+@dataclass(frozen=True)
+class DataSummary:
+    train_examples: int
+    eval_examples: int
+    tokens: int
+    trained_tokens: int
+    truncated: int
+    dropped: int
+    digest: str
+
+
+@dataclass(frozen=True)
+class Sample:
+    train: list[Example]
+    eval: list[Example]
+    eval_bytes: int  # of the text that the eval examples are scored on
+    # The whole file's longest rows, longest first. Each is marked as trained on as many tokens as
+    # the row of its rank by that count, so no batch of the file outdoes these in either respect.
+    longest: list[Example]
+    summary: DataSummary

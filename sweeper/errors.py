@@ -1,0 +1,28 @@
+"""Failures that are the user's to mend. Each is shown as a message, with no traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class SweeperError(Exception):
+    exit_code = 1
+
+
+class InputError(SweeperError, ValueError):
+    """The space, the data, the model or an argument is wrong."""
+
+    exit_code = 2
+
+
+class NoResultError(SweeperError):
+    """No trial completed, or none meets the limits asked for."""
+
+    exit_code = 3
+
+
+def suggest(word: object, options: Iterable[str]) -> str:
+    """A sentence that names the likeliest meaning of `word`, or else every option."""
+    options = list(options)
+    if close := get_close_matches(str(word).lower(), options, n=1):
+        return f"Did you mean {close[0]}?"
+    return f"Use one of: {', '.join(options)}."

@@ -1,0 +1,80 @@
+"""The study folder: where each file is, and the record of what the study measures."""
+
+import io
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from ruamel.yaml import YAML
+
+from sweeper.errors import InputError
+from sweeper.files import write_text
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Manifest:
+    """study.json. Everything in it but the baselines is fixed when the study is created."""
+
+    id: str
+    name: str
+    space: dict[str, Any]  # as resolved: absolute paths, and every default filled in
+    device: dict[str, Any]
+    memory_limit_bytes: int
+    versions: dict[str, str]
+    models: dict[str, dict[str, Any]]  # by name: revision, architecture, and the data's summary
+    baselines: dict[str, dict[str, Any]] = field(default_factory=dict)
+    format_version: int = FORMAT_VERSION
+
+
+class StudyFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.database, self.log = path / "optuna.db", path / "worker.log"
+        self.trials, self.frontier = path / "trials.csv", path / "frontier.csv"
+        self.space, self._manifest = path / "space.resolved.yaml", path / "study.json"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        lock = FileLock(self.path / ".lock", blocking=False)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise InputError(
+                f"Another sweeper run is using {self.path}. Wait for it, or choose another --out."
+            ) from None
+        except OSError as error:
+            raise InputError(
+                f"Cannot use {self.path} as a study folder: {error.strerror}"
+            ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def read_manifest(self) -> Manifest | None:
+        if not self._manifest.exists():
+            return None
+        try:
+            stored = json.loads(self._manifest.read_text(encoding="utf-8"))
+            if stored["format_version"] <= FORMAT_VERSION:
+                return Manifest(**stored)
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{self._manifest} is damaged, or is not sweeper's.") from None
+        raise InputError(
+            f"{self.path} has study format {stored['format_version']}, and this sweeper reads up "
+            f"to {FORMAT_VERSION}. Upgrade sweeper."
+        )
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        text, yaml = io.StringIO(), YAML()
+        yaml.default_flow_style, yaml.width = None, 1000
+        yaml.dump(manifest.space, text)
+        write_text(self.space, text.getvalue())
+        write_text(self._manifest, json.dumps(asdict(manifest), indent=2) + "\n")

@@ -1,0 +1,94 @@
+"""Progress on stderr: a live bar in a terminal, and plain timestamped lines anywhere else."""
+
+import time
+from collections.abc import Sequence
+from datetime import datetime
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+from rich.table import Column
+
+from sweeper import trial
+from sweeper.knobs import TrialConfig
+from sweeper.record import Record
+from sweeper.reporting.words import describe, result
+from sweeper.spec.schema import Spec
+from sweeper.units import format_duration
+
+_STYLES = {"complete": "", "failed": "red"}
+
+
+class Terminal:
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        self._bar = Progress(
+            SpinnerColumn(),
+            BarColumn(20),
+            TextColumn("{task.fields[left]}"),
+            TextColumn(
+                "{task.description}", markup=False, table_column=Column(ratio=1, no_wrap=True)
+            ),
+            console=self._console,
+            transient=True,
+            expand=True,
+            refresh_per_second=2,  # On a CPU, drawing takes time from the trial.
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task("", total=None, left="")
+        self._searched: list[str] = []
+        self._seconds: list[float] = []  # of each trial that used the budget
+        self._total, self._deadline, self._trial_start = 0, float("inf"), 0.0
+
+    def __enter__(self) -> "Terminal":
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._console.is_terminal:
+            self._bar.stop()
+
+    def say(self, text: str, style: str = "") -> None:
+        if not self._console.is_terminal:
+            text = f"{datetime.now():%Y-%m-%d %H:%M:%S} {text}"
+        self._console.print(text, style=style, soft_wrap=True)
+
+    def warn(self, text: str) -> None:
+        self.say(f"Warning: {text}", "yellow")
+
+    def status(self, text: str) -> None:
+        self._bar.update(self._task, description=text)
+        if not self._console.is_terminal:
+            self.say(text)
+
+    def begin_study(self, spec: Spec, records: Sequence[Record], deadline: float) -> None:
+        self._searched, self._total, self._deadline = (
+            list(spec.searched),
+            spec.budget.trials,
+            deadline,
+        )
+        self._seconds = [record.seconds for record in records if record.uses_budget]
+        self._bar.update(self._task, total=self._total, completed=len(self._seconds))
+        if self._seconds:
+            self.say(
+                f"Going on with the study: {len(self._seconds)} of {self._total} trials are done"
+            )
+
+    def begin_trial(self, number: int, config: TrialConfig) -> None:
+        self._trial_start = time.monotonic()
+        self._bar.update(self._task, description=f"#{number} {describe(config, self._searched)}")
+
+    def advance(self, progress: trial.Progress) -> None:
+        done, now = len(self._seconds) + progress.done, time.monotonic()
+        left = f"{len(self._seconds)}/{self._total}"
+        if done:
+            spent = sum(self._seconds) + (now - self._trial_start if progress.done else 0)
+            seconds = min(spent / done * (self._total - done), self._deadline - now)
+            left += f", {format_duration(max(0, seconds))} left"
+        self._bar.update(self._task, completed=done, left=left)
+
+    def end_trial(self, record: Record) -> None:
+        if record.uses_budget:
+            self._seconds.append(record.seconds)
+        what = f"#{record.number:<2} {describe(record.config, self._searched)}"
+        line = f"{what} -> {result(record)} ({format_duration(record.seconds)})"
+        self.say(line, _STYLES.get(record.state, "dim"))

@@ -1,0 +1,1 @@
+"""The coordinator: it owns the study, and asks, runs, records and tells."""

@@ -1,0 +1,94 @@
+"""What a study's numbers depend on. A folder's study goes on only while all of it is unchanged."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from sweeper.data.example import Sample
+from sweeper.errors import InputError
+from sweeper.folder import Manifest
+from sweeper.knobs import KNOBS
+from sweeper.spec.rules import Rules
+from sweeper.spec.schema import Spec
+
+
+def resolved_space(spec: Spec) -> dict[str, Any]:
+    """The space with its defaults filled in and its paths absolute. It holds no passwords."""
+    data = {k: str(v) if isinstance(v, Path) else v for k, v in spec.data if v is not None}
+    locations = [source.location for source in spec.model]
+    top = spec.model_dump(
+        include={"name", "seed", "revision", "trust_remote_code"}, exclude_none=True
+    )
+    return top | {
+        "model": locations if len(locations) > 1 else locations[0],
+        "data": data,
+        "device": spec.device.model_dump(exclude_none=True),
+        "budget": spec.budget.model_dump(exclude={"time"}),
+        "space": {name: spec.domains[name].written() for name in KNOBS},
+    }
+
+
+def new_manifest(spec: Spec, rules: Rules, samples: Mapping[str, Sample]) -> Manifest:
+    device = asdict(rules.device)
+    return Manifest(
+        id=uuid4().hex,
+        name=spec.name,
+        space=resolved_space(spec),
+        device={key: device[key] for key in ("type", "name", "total_bytes", "capability")},
+        memory_limit_bytes=spec.device.memory_limit or rules.device.free_bytes,
+        versions=rules.device.versions,
+        models={
+            name: {
+                "revision": facts.source.revision,
+                "architecture": facts.architecture,
+                "data": asdict(samples[name].summary),
+            }
+            for name, facts in rules.models.items()
+        },
+    )
+
+
+def check_same_space(old: Manifest, spec: Spec, folder: Path) -> None:
+    """The part of the check that needs no model or data, so that it can come first."""
+
+    def settings(space: dict[str, Any]) -> dict[str, Any]:
+        return {
+            "seed": space["seed"],
+            "device.memory_limit": space["device"].get("memory_limit"),
+            **{f"budget.{k}": space["budget"][k] for k in ("train_examples", "eval_examples")},
+            **{f"space.{k}": space["space"].get(k, KNOBS[k].default) for k in KNOBS},
+        }
+
+    before = settings(old.space) | {"model": list(old.models)}
+    after = settings(resolved_space(spec)) | {"model": [source.name for source in spec.model]}
+    _refuse(list(_differences(before, after)), folder)
+
+
+def check_same_measurements(old: Manifest, new: Manifest, folder: Path) -> None:
+    changes = list(
+        _differences({"the device": old.device["name"]}, {"the device": new.device["name"]})
+    )
+    for name, model in old.models.items():
+        if model["revision"] != new.models[name]["revision"]:
+            changes.append(f"{name} is a different revision")
+        if model["data"]["digest"] != new.models[name]["data"]["digest"]:
+            changes.append("the data gives different tokens (its rows, or a setting under data)")
+    _refuse(list(dict.fromkeys(changes)), folder)
+
+
+def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
+    for key, value in old.items():
+        if value != new[key]:
+            before, after = ("unset" if it is None else it for it in (value, new[key]))
+            yield f"{key} was {before} and is now {after}"
+
+
+def _refuse(changes: list[str], folder: Path) -> None:
+    if changes:
+        listed = "".join(f"\n  - {change}" for change in changes)
+        raise InputError(
+            f"New trials could not be compared with those in {folder}:{listed}\n"
+            "To start afresh, pass another --out or delete that folder."
+        )

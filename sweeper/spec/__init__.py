@@ -1,0 +1,1 @@
+"""From space.yaml to checked, frozen objects."""

@@ -1,0 +1,71 @@
+"""The values that a space allows each knob."""
+
+from dataclasses import dataclass
+
+from sweeper.errors import suggest
+from sweeper.knobs import KNOBS, Knob, Value
+
+
+@dataclass(frozen=True)
+class Choice:
+    values: tuple[Value, ...]
+
+    def written(self) -> object:
+        return list(self.values) if len(self.values) > 1 else self.values[0]
+
+
+@dataclass(frozen=True)
+class Range:
+    low: float
+    high: float
+    log: bool
+    whole: bool
+
+    def written(self) -> object:
+        return {"low": self.low, "high": self.high, "log": self.log}
+
+
+Domain = Choice | Range
+
+
+def ends(domain: Domain) -> tuple[Value, ...]:
+    """Every value of a choice, or the two ends of a range."""
+    return domain.values if isinstance(domain, Choice) else (domain.low, domain.high)
+
+
+def parse_domain(name: str, written: object) -> Domain:
+    """Raises a ValueError that completes "space.<name> ..."."""
+    if name not in KNOBS:
+        raise ValueError(f"is not a knob. {suggest(name, KNOBS)}")
+    knob = KNOBS[name]
+    if isinstance(written, dict):
+        return _parse_range(knob, written)
+    listed = written if isinstance(written, list) else [written]
+    if not listed or written is None:
+        raise ValueError("is empty. Give it a value, or remove it.")
+    values = tuple(dict.fromkeys(knob.check(value) for value in listed))
+    bare = [str(v) for v in values if v not in knob.words and "," not in str(v)]
+    if knob.free_text and len(bare) == len(values) > 1:
+        raise ValueError(
+            "is a list, which would try each module alone. To adapt them together, "
+            f"write them with commas and no brackets: {','.join(bare)}"
+        )
+    return Choice(values)
+
+
+def _parse_range(knob: Knob, written: dict[str, object]) -> Domain:
+    if not knob.number:
+        raise ValueError("is not a number, so it cannot be a range. List its values in brackets.")
+    if not {"low", "high"} <= set(written) <= {"low", "high", "log"}:
+        found = ", ".join(map(str, written))
+        raise ValueError(f"must have low, high and perhaps log, and has: {found}")
+    low, high = knob.check(written["low"]), knob.check(written["high"])
+    if isinstance(low, str) or isinstance(high, str) or low > high:
+        raise ValueError(f"must run from a low number to a higher one, not from {low} to {high}")
+    try:
+        log = bool(KNOBS["padding_free"].check(written.get("log", False)))
+    except ValueError:
+        raise ValueError(f"has log: {written['log']}, which must be true or false") from None
+    if log and low == 0:
+        raise ValueError("has log: true, so low must be above 0")
+    return Choice((low,)) if low == high else Range(low, high, log, knob.number is int)

@@ -1,0 +1,136 @@
+"""Read a space, and refuse a wrong one with its file, line and cause."""
+
+from collections.abc import Mapping, Sequence
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+from ruamel.yaml import YAML, YAMLError
+
+from sweeper.errors import InputError, suggest
+from sweeper.knobs import KNOBS
+from sweeper.spec.domains import ends, parse_domain
+from sweeper.spec.rules import contradiction
+from sweeper.spec.schema import Spec
+
+Key = Sequence[str | int]
+
+
+class _Mistake(Exception):
+    def __init__(self, key: Key, message: str) -> None:
+        self.key, self.message = key, message
+
+
+def load_spec(path: Path, needs_data: bool = True, check_files: bool = True) -> Spec:
+    try:
+        text = path.expanduser().read_text(encoding="utf-8-sig")
+        written = YAML(typ="safe", pure=True).load(text)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: this is not UTF-8 text. Save it as UTF-8.") from None
+    except YAMLError as error:
+        raise InputError(_syntax_message(path, error)) from None
+    if not isinstance(written, dict):
+        raise InputError(f"{path}:1: a space is a set of keys, such as `model:` and `data:`")
+    try:
+        folder = path.expanduser().parent
+        return _check({"name": path.stem} | written, folder, needs_data, check_files)
+    except _Mistake as mistake:
+        raise InputError(f"{path}:{_line(text, mistake.key)}: {_sentence(mistake)}") from None
+
+
+def spec_from_dict(written: Mapping[str, Any], needs_data: bool = True) -> Spec:
+    try:
+        return _check({"name": "study", **written}, Path.cwd(), needs_data, check_files=True)
+    except _Mistake as mistake:
+        raise InputError(_sentence(mistake)) from None
+
+
+def _check(written: dict[str, Any], folder: Path, needs_data: bool, check_files: bool) -> Spec:
+    try:
+        spec = Spec.model_validate(written, context={"folder": folder, "check_files": check_files})
+    except ValidationError as error:
+        # A misspelt key explains a missing one, so it goes first.
+        first = min(error.errors(), key=lambda it: it["type"] != "extra_forbidden")
+        raise _Mistake(first["loc"], _explain(first)) from None
+    if needs_data and not spec.data.train:
+        raise _Mistake(["data", "train"], "is missing. Name the file to train on.")
+    domains = {}
+    for name, value in spec.space.items():
+        try:
+            domains[name] = parse_domain(name, value)
+        except ValueError as error:
+            raise _Mistake(["space", name], str(error)) from None
+    spec = spec.model_copy(update={"space": domains})
+    _check_combinations(spec)
+    return spec
+
+
+def _check_combinations(spec: Spec) -> None:
+    values: dict[str, Any] = {name: ends(domain) for name, domain in spec.domains.items()}
+    batch, step = max(values["batch_size"]), max(values["effective_batch_size"])
+    if batch > step:
+        raise _Mistake(
+            ["space", "batch_size"],
+            f"{batch} is above effective_batch_size ({step}), the examples per optimizer step. "
+            f"Raise effective_batch_size to {batch} or more.",
+        )
+    names = ["method", "quantization", "precision"]
+    combinations = product(*(values[name] for name in names))
+    reasons = [contradiction(dict(zip(names, it, strict=True))) for it in combinations]
+    if all(reasons):
+        raise _Mistake(["space"], f"has no combination that can exist: {reasons[0]}")
+
+
+def _explain(error: ErrorDetails) -> str:
+    if error["type"] == "missing":
+        return "is missing"
+    if error["type"] == "value_error":
+        return str(error["ctx"]["error"])
+    if error["type"] in ("model_type", "dict_type"):
+        return f"must be a section with indented keys under it, not {error['input']!r}"
+    if error["type"] == "extra_forbidden":
+        *parents, key = error["loc"]
+        section: Any = Spec.model_fields[str(parents[0])].annotation if parents else Spec
+        home = _home_of(str(key))
+        advice = f"It belongs {home}." if home else suggest(key, section.model_fields)
+        return f"is not a setting. {advice}"
+    rule = error["msg"].replace("Input should", "must").replace("String should", "must")
+    return f"{rule.split(', unable')[0]}, not {error['input']!r}"
+
+
+def _home_of(key: str) -> str | None:
+    if key in KNOBS:
+        return "under space"
+    for name, field in Spec.model_fields.items():
+        if isinstance(field.default, BaseModel) and key in type(field.default).model_fields:
+            return f"under {name}"
+    return "at the top level" if key in Spec.model_fields else None
+
+
+def _sentence(mistake: _Mistake) -> str:
+    return f"{'.'.join(map(str, mistake.key))} {mistake.message}"
+
+
+def _line(text: str, key: Key) -> int:
+    """The line of the key, or of the nearest section above it that is in the file."""
+    node, line = YAML(typ="safe", pure=True).compose(text), 0
+    for part in key:
+        entries = node.value if node.id == "mapping" else []
+        for name, value in entries:
+            if name.value == str(part):
+                node, line = value, name.start_mark.line
+    return line + 1
+
+
+def _syntax_message(path: Path, error: Any) -> str:
+    mark = getattr(error, "problem_mark", None)
+    problem = getattr(error, "problem", None) or str(error).split("\n")[0]
+    if "'\\t'" in problem:
+        problem = "a tab is used for indentation. Use spaces."
+    elif getattr(error, "context", None) and (start := error.context_mark):
+        problem += f" ({error.context} from line {start.line + 1})"
+    return f"{path}:{mark.line + 1 if mark else 1}: not valid YAML: {problem}"

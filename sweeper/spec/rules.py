@@ -1,0 +1,155 @@
+"""Which combinations of knobs can exist, and what `auto` means for a device and a model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+from sweeper.errors import InputError, suggest
+from sweeper.knobs import KNOBS, TrialConfig
+from sweeper.spec.domains import Domain, ends
+from sweeper.trial import Device, ModelFacts
+
+Point = Mapping[str, Any]  # knob values as the space writes them
+
+# The knobs that the rules below look at.
+_RULED = (
+    *("model", "method", "quantization", "precision", "attention", "kernels"),
+    *("checkpointing", "optimizer", "lora_targets"),
+)
+
+
+def contradiction(point: Point) -> str | None:
+    """Why no device could run this point."""
+    if point["method"] == "full" and point["quantization"] != "none":
+        return "method full cannot train quantized weights"
+    if point["method"] == "full" and point["precision"] == "fp16":
+        return "method full needs fp16-mixed, as fp16 weights cannot take scaled gradients"
+    if point.get("batch_size", 0) > point.get("effective_batch_size", 0):
+        return "batch_size is above effective_batch_size"
+    return None
+
+
+@dataclass(frozen=True)
+class Rules:
+    device: Device
+    models: Mapping[str, ModelFacts]
+
+    def resolve(self, point: Point) -> TrialConfig | None:
+        """What would really run, or None. Points that would run alike give equal configurations."""
+        if contradiction(point):
+            return None
+        config = self._settle(TrialConfig(**point))
+        return None if self._obstacle(config) else config
+
+    def review(self, domains: Mapping[str, Domain]) -> list[str]:
+        """What the user should know before the study starts. Raises if nothing can run."""
+        notes: dict[str, None] = {}
+        obstacles = []
+        for values in product(*(ends(domains[name]) for name in _RULED)):
+            point: dict[str, Any] = dict(zip(_RULED, values, strict=True))
+            if contradiction(point):
+                continue
+            config = self._settle(TrialConfig(**point))
+            self._check_targets(config)
+            obstacles.append(self._obstacle(config))
+            found = (
+                [f"Never tried: {obstacles[-1]}"] if obstacles[-1] else self._notes(point, config)
+            )
+            notes |= dict.fromkeys(found)
+        if all(obstacles):
+            raise InputError(f"Nothing in the space can run here: {obstacles[0]}")
+        return list(notes)
+
+    def _settle(self, config: TrialConfig) -> TrialConfig:
+        facts, device = self.models[config.model], self.device
+        on_gpu, changes = device.type == "cuda", dict[str, Any]()
+        if config.method == "full":
+            changes |= {name: k.default for name, k in KNOBS.items() if name.startswith("lora_")}
+        elif (times := {"r": 1, "2r": 2}.get(str(config.lora_alpha))) is not None:
+            changes["lora_alpha"] = times * config.lora_rank
+
+        precision = config.precision
+        if precision == "auto":
+            half = "fp16-mixed" if config.method == "full" else "fp16"
+            precision = "bf16" if device.native_bf16 else half if on_gpu else "fp32"
+
+        kernels = config.kernels
+        adapts_head = config.method != "full" and "lm_head" in config.lora_targets.split(",")
+        if not facts.fused or adapts_head:
+            kernels = "none"
+        elif kernels == "auto":
+            kernels = "triton" if on_gpu and not device.triton_fault else "torch"
+
+        attention = config.attention
+        if facts.softcapped_attention or not facts.has_sdpa:
+            attention = "eager"
+        elif attention == "auto":
+            flash = facts.fused and device.capability >= 8 and precision != "fp32"
+            attention = "flash" if flash else "sdpa"
+
+        flat = config.padding_free and facts.fused
+        changes |= dict(
+            precision=precision, kernels=kernels, attention=attention, padding_free=flat
+        )
+        return replace(config, **changes)
+
+    def _obstacle(self, config: TrialConfig) -> str | None:
+        facts, device = self.models[config.model], self.device
+        on_gpu = device.type == "cuda"
+        if config.precision.startswith("bf16") and on_gpu and not device.native_bf16:
+            return f"precision {config.precision} needs an Ampere or newer GPU. Use fp16."
+        if config.attention == "flash" and device.capability < 8:
+            return "attention flash needs an Ampere or newer GPU. Use sdpa."
+        if config.attention == "flash" and config.precision == "fp32":
+            return "attention flash does not run in fp32."
+        if config.kernels == "triton" and device.triton_fault:
+            return f"kernels triton cannot run ({device.triton_fault})."
+        if config.kernels == "triton" and not on_gpu and config.precision.startswith("bf16"):
+            return "kernels triton in bf16 needs a GPU, as Triton's interpreter has no bf16."
+        if config.checkpointing == "offload" and not on_gpu:
+            return "checkpointing offload needs a GPU to offload from."
+        if config.optimizer == "paged_adamw_8bit" and not on_gpu:
+            return "optimizer paged_adamw_8bit needs a GPU. Use adamw_8bit."
+        if config.checkpointing and not facts.can_checkpoint:
+            return f"{config.model} does not support checkpointing."
+        if not facts.fused and config.checkpointing == "selective":
+            return f"checkpointing selective is not available for {facts.architecture} models."
+        if not facts.fused and config.attention == "flash":
+            return f"attention flash is not available for {facts.architecture} models."
+        return None
+
+    def _notes(self, point: Point, config: TrialConfig) -> list[str]:
+        facts, device, notes = self.models[config.model], self.device, []
+        if not facts.fused:
+            notes.append(
+                f"{config.model} ({facts.architecture}) has no tested fused layers, so it trains "
+                "on the stock path: kernels none, padding_free false."
+            )
+        elif config.kernels == "none" != point["kernels"]:
+            notes.append("Trials with an adapter on lm_head train on the stock path.")
+        elif point["kernels"] == "auto" and device.type == "cuda" and device.triton_fault:
+            notes.append(f"kernels auto uses PyTorch, as Triton fails: {device.triton_fault}")
+        if config.attention == "eager" != point["attention"]:
+            notes.append(
+                f"{config.model} uses attention eager, the only kind that is exact for it."
+            )
+        if device.type == "cpu" and config.kernels == "triton":
+            notes.append(
+                "On a CPU, kernels triton runs in an interpreter: its speed means nothing."
+            )
+        if device.type == "cpu" and config.precision.startswith("bf16") and not device.native_bf16:
+            notes.append("This CPU has no bf16 instructions, so bf16 trials will be very slow.")
+        return notes
+
+    def _check_targets(self, config: TrialConfig) -> None:
+        if config.lora_targets in KNOBS["lora_targets"].words:
+            return
+        paths = self.models[config.model].adaptable
+        for target in config.lora_targets.split(","):
+            if not any(f".{path}".endswith(f".{target}") for path in paths):
+                names = sorted({path.rpartition(".")[2] for path in paths})
+                raise InputError(
+                    f"space.lora_targets: {config.model} has no layer {target}. "
+                    + suggest(target, names)
+                )

@@ -1,0 +1,1 @@
+"""MLflow: one parent run per study, and one child run per trial."""

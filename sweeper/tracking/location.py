@@ -1,0 +1,40 @@
+"""Where MLflow keeps a study's runs. Nothing here imports MLflow, which takes seconds."""
+
+import os
+import re
+import shlex
+from pathlib import Path
+from urllib.parse import unquote
+
+from sweeper.errors import InputError
+from sweeper.files import sqlite_url
+from sweeper.spec.schema import Spec
+
+
+def tracking_uri(spec: Spec) -> str:
+    uri = spec.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db"
+    if uri.startswith("file:") or not ("://" in uri or uri == "databricks"):
+        raise InputError(
+            f"MLflow no longer stores runs in plain folders such as {uri}. Set tracking.uri or "
+            "MLFLOW_TRACKING_URI to sqlite:///some/file.db or to a server's URL."
+        )
+    path = sqlite_path(uri)
+    return sqlite_url(path) if path else uri
+
+
+def sqlite_path(uri: str) -> Path | None:
+    if not uri.startswith("sqlite:///"):
+        return None
+    return Path(unquote(uri.removeprefix("sqlite:///"))).expanduser().resolve()
+
+
+def redact(text: str) -> str:
+    """`text` without the password of any URL in it."""
+    text = re.sub(r"(://[^\s:/@]*:)\S*@", r"\1***@", text)
+    return re.sub(r"(?i)([?&](?:password|pwd|token)=)[^\s&]+", r"\1***", text)
+
+
+def how_to_open(uri: str) -> str:
+    if uri.startswith("http"):
+        return redact(uri)
+    return f"mlflow ui --workers 1 --backend-store-uri {shlex.quote(redact(uri))}"

@@ -1,0 +1,1 @@
+"""The one trainer. It runs in workers, and knows nothing of studies."""

@@ -1,0 +1,48 @@
+"""A trial's own model: new modules and adapters around a base's shared, frozen tensors."""
+
+from copy import deepcopy
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers.pytorch_utils import Conv1D
+
+from sweeper.knobs import TrialConfig
+from sweeper.training.meter import resident_tensors
+from sweeper.training.precision import compute_dtype
+
+
+def alters_base(config: TrialConfig) -> bool:
+    return config.method == "full"
+
+
+def make_trainable(base: Any, config: TrialConfig, seed: int) -> Any:
+    """The model to train. Unless `alters_base`, the base is untouched and can serve again."""
+    torch.manual_seed(seed)
+    if config.method == "full":
+        return base.requires_grad_(True)
+    # Unloading adapters leaves hooks behind, so each trial gets a copy and throws it away.
+    model = deepcopy(base, {id(tensor): tensor for tensor in resident_tensors(base)})
+    for module in model.modules():
+        if hasattr(module, "compute_dtype"):
+            module.compute_dtype = compute_dtype(config.precision)
+    return get_peft_model(model, lora_config(model, config)).get_base_model().train()
+
+
+def lora_config(model: Any, config: TrialConfig) -> Any:
+    targets: str | list[str] = config.lora_targets
+    if targets == "attention":
+        targets = [
+            name
+            for name, module in model.named_modules()
+            if isinstance(module, torch.nn.Linear | Conv1D)
+            and any(sign in name.lower() for sign in ("attn.", "attention."))
+        ]
+    elif targets != "all-linear":
+        targets = config.lora_targets.split(",")
+    return LoraConfig(
+        r=config.lora_rank,
+        lora_alpha=config.lora_alpha,
+        lora_dropout=config.lora_dropout,
+        target_modules=targets,
+    )

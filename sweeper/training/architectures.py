@@ -1,0 +1,41 @@
+"""The architectures that the fused layers are tested on, and how they differ.
+
+Norm variants and soft-capping go wrong silently, so any other model takes the stock path.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Architecture:
+    norm_offset: float = 0.0  # a norm multiplies by this plus its weight
+    sandwich_norms: bool = False  # a block's output is normalised too
+    window_in_config: bool = False  # one sliding window for all layers, not one per layer
+
+
+_GEMMA = Architecture(norm_offset=1.0, sandwich_norms=True)
+ARCHITECTURES = {
+    "llama": Architecture(),
+    "mistral": Architecture(window_in_config=True),
+    "qwen2": Architecture(),
+    "qwen3": Architecture(),
+    "gemma2": _GEMMA,
+    "gemma3_text": _GEMMA,
+    "phi3": Architecture(window_in_config=True),
+}
+SILU, GELU = "silu", "gelu_pytorch_tanh"
+
+
+def activation(config: Any) -> str | None:
+    return getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", None)
+
+
+def is_tested(model: Any) -> bool:
+    config = model.config
+    return (
+        config.model_type in ARCHITECTURES
+        and type(model).__module__.startswith("transformers.models.")
+        and activation(config) in (SILU, GELU)
+        and not getattr(config, "use_bidirectional_attention", False)
+    )

@@ -1,0 +1,102 @@
+"""Causal attention over a flat row of examples, which never computes across two of them."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from sweeper.training.batch import Batch
+from sweeper.trial import Device
+
+# From this length cuDNN's kernel beats PyTorch's flash kernel on Hopper. It is planned anew for
+# each shape, so it serves only batches whose shape recurs.
+_CUDNN_FROM_LENGTH = 1024
+
+
+@dataclass(frozen=True)
+class AttentionRule:
+    scale: float
+    window: int | None = None  # a token sees this many, itself included
+    softcap: float | None = None
+
+
+class Attention:
+    """Attention for one batch. Queries, keys and values are `(tokens, heads, width)`."""
+
+    def __init__(self, batch: Batch, kind: str, device: Device) -> None:
+        self._kind, self._on_gpu, self._lengths = kind, device.type == "cuda", batch.lengths
+        self._longest = max(batch.lengths)
+        self._offsets = batch.offsets.to(torch.int32)
+        self._cudnn = (
+            batch.full_length and self._longest >= _CUDNN_FROM_LENGTH and device.capability == 9
+        )
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> list[Tensor]:
+        """The result in consecutive pieces, so that nobody need keep a joined copy too."""
+        window = rule.window if rule.window and rule.window < self._longest else None
+        if self._kind == "flash":
+            return [self._flash(q, k, v, rule.scale, window)]
+        if self._on_gpu or self._kind == "eager":
+            k, v = (_repeat_heads(x, q.shape[1]) for x in (k, v))
+        if self._on_gpu and self._kind == "sdpa" and not window:
+            return [self._memory_efficient(q, k, v, rule.scale)]
+        if len(set(self._lengths)) == 1:
+            return [self._dense(q, k, v, self._longest, rule)]
+        pieces = zip(*(x.split(list(self._lengths)) for x in (q, k, v)), strict=True)
+        return [self._dense(q, k, v, len(q), rule) for q, k, v in pieces]
+
+    def _flash(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+        if self._cudnn and not window and q.is_cuda:
+            backends = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]
+            with sdpa_kernel(backends, set_priority=True):
+                return self._dense(q, k, v, self._longest, AttentionRule(scale))
+        sides = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
+        return torch.ops.aten._flash_attention_forward(
+            *(q, k, v, self._offsets, self._offsets, self._longest, self._longest),
+            dropout_p=0.0,
+            is_causal=True,
+            return_debug_mask=False,
+            scale=scale,
+            **sides,
+        )[0]
+
+    def _memory_efficient(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        """The variable-length kernel for fp32, and for cards older than Ampere."""
+        return torch.ops.aten._efficient_attention_forward(
+            *(q[None], k[None], v[None], None),
+            *(self._offsets, self._offsets, self._longest, self._longest),
+            dropout_p=0.0,
+            custom_mask_type=1,  # causal
+            compute_log_sumexp=torch.is_grad_enabled(),
+            scale=scale,
+        )[0].squeeze(0)
+
+    def _dense(self, q: Tensor, k: Tensor, v: Tensor, length: int, rule: AttentionRule) -> Tensor:
+        """Attention over examples that are all `length` long."""
+        q, k, v = (x.unflatten(0, (-1, length)).transpose(1, 2) for x in (q, k, v))
+        visible = None
+        if self._kind == "eager" or (rule.window and rule.window < length):
+            visible = q.new_ones(length, length, dtype=torch.bool).tril_()
+            visible.triu_(1 - (rule.window or length))
+        if self._kind == "eager" and visible is not None:
+            scores = q @ k.mT * rule.scale
+            if rule.softcap:
+                scores = torch.tanh(scores / rule.softcap) * rule.softcap
+            scores = scores.masked_fill(~visible, float("-inf"))
+            mixed = scores.softmax(-1, dtype=torch.float32).to(v.dtype) @ v
+        else:
+            grouped = q.shape[1] != k.shape[1]
+            mixed = F.scaled_dot_product_attention(
+                q, k, v, visible, is_causal=visible is None, scale=rule.scale, enable_gqa=grouped
+            )
+        return mixed.transpose(1, 2).flatten(0, 1)
+
+
+def join(pieces: list[Tensor]) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+
+def _repeat_heads(x: Tensor, heads: int) -> Tensor:
+    return x[:, :, None].expand(-1, -1, heads // x.shape[1], -1).flatten(1, 2)

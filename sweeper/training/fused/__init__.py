@@ -1,0 +1,1 @@
+"""The fused path: a tested architecture's weights, run through hand-derived passes."""

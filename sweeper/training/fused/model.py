@@ -1,0 +1,70 @@
+"""A batch's loss through the fused layers. It reads the model's weights and patches nothing."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sweeper.knobs import TrialConfig
+from sweeper.training.architectures import ARCHITECTURES
+from sweeper.training.attention import Attention
+from sweeper.training.batch import Batch
+from sweeper.training.fused.blocks import Context
+from sweeper.training.fused.layer import Layer
+from sweeper.training.fused.norm import Norm
+from sweeper.training.fused.offload import Offloader
+from sweeper.training.precision import compute_dtype
+from sweeper.trial import Device
+from sweeper_kernels import load_ops
+from sweeper_kernels.linear_cross_entropy import linear_cross_entropy
+
+# Each chunk of logits reads the whole output matrix twice, so a smaller chunk is slower.
+_LOGITS_BYTES = {"cuda": 256 * 2**20, "cpu": 48 * 2**20}
+
+
+class FusedLoss:
+    def __init__(self, model: Any, config: TrialConfig, device: Device) -> None:
+        self._body, self._config, self._device = model.model, config, device
+        self._ops, dtype = load_ops(config.kernels), compute_dtype(config.precision)
+        self._layers = [Layer(m, model.config, config, self._ops) for m in self._body.layers]
+        offset = ARCHITECTURES[model.config.model_type].norm_offset
+        self._norm = Norm(self._body.norm, self._ops, offset, dtype)
+        self._head = model.lm_head.weight
+        self._softcap = getattr(model.config, "final_logit_softcapping", None) or 0.0
+        rows = _LOGITS_BYTES[device.type] // (len(self._head) * dtype.itemsize)
+        self._chunk = max(128, rows // 128 * 128)
+        # Gemma 3 alone has a rotary table for each type of layer.
+        per_type = model.config.model_type == "gemma3_text"
+        self._rope_arguments = [
+            (model.config.layer_types[i],) if per_type else () for i in range(len(self._layers))
+        ]
+        copies = [pair for layer in self._layers for pair in layer.copies]
+        self.working_tensors = [working for working, _ in copies]
+        self._originals = [parameter for _, parameter in copies]
+
+    def __call__(self, batch: Batch) -> Tensor:
+        """The sum of the loss over the batch's trained tokens."""
+        if self._originals:
+            with torch.no_grad():
+                torch._foreach_copy_(self.working_tensors, self._originals)
+        training = torch.is_grad_enabled()
+        attention = Attention(batch, self._config.attention, self._device)
+        contexts = {
+            arguments: Context(attention, *self._angles(batch, arguments), training)
+            for arguments in set(self._rope_arguments)
+        }
+        offloader = Offloader() if training and self._config.checkpointing == "offload" else None
+        x = self._body.embed_tokens(batch.tokens)
+        for layer, arguments in zip(self._layers, self._rope_arguments, strict=True):
+            x = layer(x, contexts[arguments], offloader)
+        x = self._norm.differentiable(x.index_select(0, batch.predictors))
+        return linear_cross_entropy(
+            self._ops, x, self._head, batch.targets, self._softcap, self._chunk
+        )
+
+    def _angles(self, batch: Batch, arguments: tuple[str, ...]) -> tuple[Tensor, Tensor]:
+        # The module reads only the type and device of its first argument, and repeats each angle.
+        like = batch.numbers.new_empty(0, dtype=torch.float32)
+        cos, sin = self._body.rotary_emb(like, batch.positions[None], *arguments)
+        pairs = cos.shape[-1] // 2
+        return cos[0, :, :pairs].contiguous(), sin[0, :, :pairs].contiguous()

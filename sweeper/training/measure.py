@@ -1,0 +1,118 @@
+"""One trial: probe, train, evaluate."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from sweeper.training.adapters import make_trainable
+from sweeper.training.base_cache import BaseCache
+from sweeper.training.meter import StorageMeter, cuda_bytes, limit_cuda_memory, resident_tensors
+from sweeper.training.optimizers import learning_rate, paged_bytes
+from sweeper.training.probe import probe
+from sweeper.training.trainer import Trainer, chunks
+from sweeper.trial import Baseline, Completed, Job, Phase, Progress, Stopped
+from sweeper.units import format_size
+
+
+class Measurement:
+    """Raises whatever the device raises; `phase` then says where."""
+
+    def __init__(self, job: Job, bases: BaseCache, report: Callable[[Progress], None]) -> None:
+        self._job, self._bases, self._report = job, bases, report
+        self._on_gpu = bases.device.type == "cuda"
+        self._done, self._peak_bytes, self._paged_bytes = 0.0, 0, 0
+        self.phase: Phase = "load"
+
+    def trial(self) -> Completed | Stopped:
+        job, trainer = self._job, self._build()
+        with self._metered(trainer):
+            probe(trainer, job.sample.longest, job.sample.eval)
+        trainer.reset()
+        torch.manual_seed(job.seed)
+
+        losses, seconds = self._train(trainer)
+        if not math.isfinite(losses[-1]):
+            return Stopped(f"diverged: the loss is {losses[-1]} at step {len(losses)}", losses[:-1])
+        loss, bits_per_byte = self._evaluate(trainer)
+        if not math.isfinite(loss):
+            return Stopped(f"diverged: the eval loss is {loss}", losses)
+        return Completed(
+            tokens_per_second=sum(map(len, job.sample.train)) / seconds,
+            peak_memory_bytes=self._peak(),
+            eval_loss=loss,
+            bits_per_byte=bits_per_byte,
+            train_losses=losses,
+            reserved_memory_bytes=torch.cuda.max_memory_reserved() if self._on_gpu else None,
+        )
+
+    def baseline(self) -> Baseline:
+        trainer = self._build()
+        with self._metered(trainer):
+            trainer.evaluate([max(self._job.sample.eval, key=len)])
+        return Baseline(*self._evaluate(trainer), self._job.config.quantization)
+
+    def _enter(self, phase: Phase) -> None:
+        self.phase = phase
+        self._report(Progress(phase, self._done))
+
+    def _build(self) -> Trainer:
+        job = self._job
+        self._enter("load")
+        if self._on_gpu:
+            limit_cuda_memory(job.memory_limit_bytes)
+        base = self._bases.base(job.source, job.config)
+        if not self._on_gpu:
+            StorageMeter(resident_tensors(base), job.memory_limit_bytes)
+        self._enter("adapters")
+        model = make_trainable(base, job.config, job.seed)
+        longest = len(job.sample.longest[0])
+        return Trainer(model, job.config, self._bases.device, longest, self._enter)
+
+    @contextmanager
+    def _metered(self, trainer: Trainer) -> Iterator[None]:
+        limit = self._job.memory_limit_bytes
+        if self._on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+            yield
+            self._paged_bytes = paged_bytes(trainer.optimizer)
+            if self._peak() > limit:
+                raise torch.OutOfMemoryError(
+                    f"needs {format_size(self._peak())} with its paged optimizer state "
+                    f"and the limit is {format_size(limit)}"
+                )
+        else:
+            resident = [*resident_tensors(trainer.model), *trainer.loss.working_tensors]
+            with StorageMeter(resident, limit) as meter:
+                yield
+            self._peak_bytes = meter.peak_bytes
+
+    def _peak(self) -> int:
+        return cuda_bytes("peak") + self._paged_bytes if self._on_gpu else self._peak_bytes
+
+    def _train(self, trainer: Trainer) -> tuple[list[float], float]:
+        """Each step's loss, and the seconds that all took. The probe was the warm-up."""
+        config = self._job.config
+        steps = list(chunks(self._job.sample.train, config.effective_batch_size))
+        losses: list[float] = []
+        batches = trainer.micro_batches(steps[0])
+        if self._on_gpu:
+            torch.cuda.synchronize()
+        start = time.perf_counter()
+        for index, following in enumerate([*steps[1:], []]):
+            loss = trainer.step(batches, learning_rate(config, index, len(steps)))
+            batches = trainer.micro_batches(following)  # while a GPU is still busy
+            losses.append(loss.item())
+            self._done = (index + 1) / (len(steps) + 1)
+            if not math.isfinite(losses[-1]):
+                break
+        return losses, time.perf_counter() - start
+
+    def _evaluate(self, trainer: Trainer) -> tuple[float, float]:
+        """The held-out loss per token in nats, and per byte in bits."""
+        sample = self._job.sample
+        nats = trainer.evaluate(sample.eval).item()
+        n_trained = sum(example.n_trained for example in sample.eval)
+        return nats / n_trained, nats / math.log(2) / sample.eval_bytes

@@ -1,0 +1,13 @@
+"""What each value of the `precision` knob means."""
+
+import torch
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def compute_dtype(precision: str) -> torch.dtype:
+    return _DTYPES[precision.removesuffix("-mixed")]
+
+
+def weight_dtype(precision: str) -> torch.dtype:
+    return torch.float32 if precision.endswith("-mixed") else _DTYPES[precision]

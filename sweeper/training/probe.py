@@ -1,0 +1,38 @@
+"""Meet a configuration's worst moment first, so that an oversized one ends in seconds."""
+
+from itertools import cycle, islice
+
+import torch
+
+from sweeper.data.example import Example
+from sweeper.training.trainer import Trainer
+
+
+def probe(trainer: Trainer, longest: list[Example], held_out: list[Example]) -> None:
+    """Run the worst micro-batch, an optimizer step and the worst evaluation batch.
+
+    The rate is zero, so the weights stay as they are. `trainer.reset()` clears the rest.
+    """
+    config = trainer.config
+    trainer.on_phase("optimizer")
+    # A step on zero gradients creates the optimizer's state without the cost of a batch.
+    for parameter in trainer.parameters:
+        parameter.grad = torch.zeros_like(parameter)
+    for group in trainer.optimizer.param_groups:
+        group["lr"] = 0.0
+    trainer.optimizer.step()
+    if config.effective_batch_size <= config.batch_size:
+        trainer.optimizer.zero_grad()  # Only under accumulation does a batch meet older gradients.
+
+    worst = list(islice(cycle(longest), config.batch_size))
+    (batch,) = trainer.micro_batches(worst)
+    trainer.accumulate(batch, batch.n_trained)
+    trainer.optimizer.zero_grad(set_to_none=False)  # Zero times an overflowed gradient is NaN.
+    trainer.update(rate=0.0)
+
+    # Evaluating needs less than training on as many tokens, so only a larger batch is worth trying.
+    worst_held_out = sorted(held_out, key=len, reverse=True)[: config.batch_size]
+    most_trained = sorted((it.n_trained for it in held_out), reverse=True)[: config.batch_size]
+    longer = any(len(ours) > len(its) for ours, its in zip(worst_held_out, worst, strict=False))
+    if longer or sum(most_trained) > batch.n_trained:
+        trainer.evaluate(worst_held_out)

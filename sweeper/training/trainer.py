@@ -1,0 +1,96 @@
+"""The training step and evaluation, for any model and any knobs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sweeper.data.example import Example
+from sweeper.knobs import TrialConfig
+from sweeper.training.batch import Batch
+from sweeper.training.fused.model import FusedLoss
+from sweeper.training.optimizers import build_optimizer
+from sweeper.training.stock import StockLoss
+from sweeper.trial import Device, Phase
+
+# torch starts at 65,536 and halves it on each overflow, which would skip a short trial's steps.
+_INITIAL_LOSS_SCALE = 1024.0
+
+
+class Trainer:
+    def __init__(
+        self,
+        model: Any,
+        config: TrialConfig,
+        device: Device,
+        longest: int,
+        on_phase: Callable[[Phase], None] = lambda phase: None,
+    ) -> None:
+        self.model, self.config, self.device = model, config, device
+        self._longest, self.on_phase = longest, on_phase
+        self.parameters = [p for p in model.parameters() if p.requires_grad]
+        self._where = self.parameters[0].device
+        self.loss = (StockLoss if config.kernels == "none" else FusedLoss)(model, config, device)
+        self._dropouts = [m for name, m in model.named_modules() if "lora_dropout" in name]
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget gradients, optimizer state and the loss scale."""
+        self.optimizer = build_optimizer(self.parameters, self.config)
+        self.optimizer.zero_grad()
+        self.scaler = torch.amp.GradScaler(
+            self._where.type, _INITIAL_LOSS_SCALE, enabled=self.config.precision.startswith("fp16")
+        )
+
+    def micro_batches(self, examples: Sequence[Example]) -> list[Batch]:
+        size, padded = self.config.batch_size, not self.config.padding_free
+        return [
+            Batch.of(part, padded, self._longest, pin=self._where.type == "cuda")
+            for part in chunks(examples, size)
+        ]
+
+    def step(self, batches: Sequence[Batch], rate: float) -> Tensor:
+        """One optimizer step. Returns its mean loss without waiting for the device."""
+        # Dividing by the whole step's tokens makes accumulation equal to one large batch.
+        n_trained = sum(batch.n_trained for batch in batches)
+        loss = torch.stack([self.accumulate(batch, n_trained) for batch in batches]).sum()
+        self.update(rate)
+        return loss
+
+    def accumulate(self, batch: Batch, n_trained: int) -> Tensor:
+        self.on_phase("forward")
+        loss = self.loss(batch.to(self._where)) / n_trained
+        self.on_phase("backward")
+        self.scaler.scale(loss).backward()
+        return loss.detach()
+
+    def update(self, rate: float) -> None:
+        self.on_phase("optimizer")
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+        if self.config.max_grad_norm:
+            self.scaler.unscale_(self.optimizer)
+            torch.nn.utils.clip_grad_norm_(self.parameters, self.config.max_grad_norm, foreach=True)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+
+    @torch.no_grad()
+    def evaluate(self, examples: Sequence[Example]) -> Tensor:
+        """The sum of the loss over the examples' trained tokens, one micro-batch at a time."""
+        # Only dropout is switched. In eval mode bitsandbytes takes other paths on a CPU, and one
+        # of them repacks the shared weights for good.
+        for module in self._dropouts:
+            module.eval()
+        total = torch.zeros((), dtype=torch.float64, device=self._where)
+        for batch in self.micro_batches(examples):
+            self.on_phase("evaluation")
+            total += self.loss(batch.to(self._where))
+        for module in self._dropouts:
+            module.train()
+        return total
+
+
+def chunks(examples: Sequence[Example], size: int) -> Iterator[Sequence[Example]]:
+    return (examples[start : start + size] for start in range(0, len(examples), size))

@@ -1,0 +1,59 @@
+"""A worker's main loop: pickled requests on stdin, pickled replies on stdout."""
+
+import os
+import pickle
+import queue
+import sys
+import threading
+import traceback
+from typing import BinaryIO
+
+from sweeper.errors import InputError
+from sweeper.trial import Failed
+from sweeper.workers.messages import Describe, Reply, Request
+
+
+def main(device_type: str) -> None:
+    # Whatever a library prints or asks must not enter the conversation, so it moves aside.
+    source, sink = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(source, requests), daemon=True).start()
+
+    def send(message: object) -> None:
+        pickle.dump(message, sink)
+        sink.flush()
+
+    device = handler = None
+    while True:
+        request = requests.get()
+        try:
+            from sweeper.training.hardware import open_device
+
+            device = device or open_device(device_type)
+            if isinstance(request, Describe):
+                send(Reply(device))
+                continue
+            from sweeper.workers.handler import Handler
+
+            handler = handler or Handler(device, send)
+            send(handler.handle(request))
+        except InputError as error:
+            send(Reply(InputError(str(error))))
+        except Exception as error:  # noqa: BLE001 - the worker's boundary
+            traceback.print_exc()
+            reason = f"{type(error).__name__}: {error}".strip().split("\n")[0]
+            send(Reply(Failed(reason), healthy=False))
+
+
+def _listen(source: BinaryIO, requests: "queue.SimpleQueue[Request]") -> None:
+    try:
+        while True:
+            requests.put(pickle.load(source))
+    finally:
+        os._exit(0)  # The pipe closes when the coordinator ends, however it ends.
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,44 @@
+"""Stop a run in good order, on a signal or when its time is up."""
+
+import signal
+import threading
+import time
+from collections.abc import Collection, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import contextmanager
+from typing import Any
+
+
+class Stop(Exception):
+    """Raised from a wait, which is the only place where a run stops."""
+
+
+class StopSwitch:
+    """A signal only sets a flag, so it can never land in the middle of a write."""
+
+    def __init__(self, seconds: float | None) -> None:
+        self.signal: int | None = None
+        self.deadline = time.monotonic() + seconds if seconds else float("inf")
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+        previous = {number: signal.signal(number, self._receive) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def _receive(self, number: int, frame: object) -> None:
+        self.signal = number
+
+    def check(self) -> None:
+        if self.signal or time.monotonic() >= self.deadline:
+            raise Stop
+
+    def first_done(self, futures: Collection[Future[Any]]) -> Future[Any]:
+        while not (done := wait(futures, 0.1, FIRST_COMPLETED).done):
+            self.check()
+        return done.pop()
