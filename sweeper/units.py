@@ -36,7 +36,8 @@ def parse_duration(value: object) -> float:
     text = str(value).strip().lower()
     parts = re.findall(_AMOUNT, text) if re.fullmatch(f"(?:{_AMOUNT})+", text) else []
     known = all(unit in _SECONDS for _, unit in parts)
-    if not (seconds := known and sum(float(n) * _SECONDS[unit] for n, unit in parts)):
+    seconds = sum([float(n) * _SECONDS[unit] for n, unit in parts if known])
+    if not seconds:
         raise ValueError(f"must be a time with a unit, such as 45s, 90m or 2h, not {value!r}")
     return seconds
 

@@ -1,5 +1,6 @@
 import functools
 import os
+import shutil
 
 import pytest
 import torch
@@ -32,3 +33,19 @@ def device():
     from sweeper.training.hardware import open_device
 
     return open_device("auto")
+
+
+@pytest.fixture(scope="session")
+def empty_mlflow_database(tmp_path_factory):
+    from sweeper.tracking.client import connect
+
+    path = tmp_path_factory.mktemp("mlflow") / "mlflow.db"
+    connect(f"sqlite:///{path}")
+    return path
+
+
+@pytest.fixture
+def home(tmp_path, empty_mlflow_database):
+    """A working directory whose MLflow database is already made, which saves seconds."""
+    shutil.copy(empty_mlflow_database, tmp_path)
+    return tmp_path

@@ -36,6 +36,6 @@ def describe(config: TrialConfig, knobs: Iterable[str]) -> str:
 def result(record: Record) -> str:
     outcome = record.outcome
     if not isinstance(outcome, Completed):
-        return f"{record.state}: {record.reason}"
+        return str(record.reason) if record.state == "oom" else f"{record.state}: {record.reason}"
     memory = format_size(outcome.peak_memory_bytes)
     return f"{outcome.tokens_per_second:,.0f} tokens/s, {memory}, loss {outcome.eval_loss:.4f}"

@@ -55,14 +55,15 @@ class StorageMeter(TorchDispatchMode):
         return result
 
     def count(self, tensors: Iterable[object]) -> None:
+        before = self.live_bytes
         for tensor in tensors:
             if isinstance(tensor, Tensor) and id(tensor.untyped_storage()) not in self._live:
                 self._add(tensor.untyped_storage())
         self.peak_bytes = max(self.peak_bytes, self.live_bytes)
         if self.live_bytes > self._limit_bytes:
             raise torch.OutOfMemoryError(
-                f"needs at least {format_size(self.live_bytes)} "
-                f"and the limit is {format_size(self._limit_bytes)}"
+                f"asked for {format_size(self.live_bytes - before)} with {format_size(before)} "
+                f"of {format_size(self._limit_bytes)} in use"
             )
 
     def _add(self, storage: torch.UntypedStorage) -> None:

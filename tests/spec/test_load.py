@@ -1,0 +1,100 @@
+from pathlib import Path
+
+import pytest
+
+from sweeper.errors import InputError
+from sweeper.spec.domains import Choice, Range
+from sweeper.spec.load import load_spec
+from sweeper.units import parse_duration, parse_size
+
+HEAD = "model: a/b\ndata:\n  train: rows.jsonl\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    (tmp_path / "rows.jsonl").touch()
+
+    def load(text, encoding="utf-8"):
+        (tmp_path / "space.yaml").write_text(text, encoding=encoding, newline="")
+        return load_spec(tmp_path / "space.yaml")
+
+    return load
+
+
+def test_values_are_read_as_people_type_them(load):
+    text = HEAD + (
+        "device: {type: CPU, memory_limit: 8 GB}\nbudget: {time: 1h 30m}\nspace:\n"
+        "  learning_rate: {low: 1e-4, high: 2E-3, log: yes}\n  quantization: [None, NF4, nf4]\n"
+        "  checkpointing: [off, on, Selective]\n  lora_alpha: [2r, 16.0]\n"
+        "  lora_targets: v_proj, q_proj\n"
+    )
+    spec = load(text.replace("\n", "\r\n"), "utf-8-sig")
+    assert (spec.name, spec.device.memory_limit, spec.budget.time) == ("space", 8 * 10**9, 5400)
+    assert spec.space == {
+        "learning_rate": Range(1e-4, 2e-3, log=True, whole=False),
+        "quantization": Choice(("none", "nf4")),
+        "checkpointing": Choice((False, True, "selective")),
+        "lora_alpha": Choice(("2r", 16)),
+        "lora_targets": Choice(("q_proj,v_proj",)),
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "space:\n  quantisation: nf4",
+            ":5: space.quantisation is not a knob. Did you mean quantization?",
+        ),
+        (
+            "space:\n  quantization: [nf8]",
+            ":5: space.quantization cannot be 'nf8'. Did you mean nf4?",
+        ),
+        ("space:\n  batch_size: [2, 0]", ":5: space.batch_size must be a whole number above 0"),
+        ("space:\n  batch_size: true", ":5: space.batch_size must be a whole number"),
+        ("space:\n  batch_size: []", ":5: space.batch_size is empty"),
+        ("space:\n  learning_rate: .nan", ":5: space.learning_rate must be a number"),
+        ("space:\n  batch_size: [8, 32]", "Raise effective_batch_size to 32"),
+        ("space:\n  learning_rate: {low: 1, high: 0.1}", "from a low number to a higher one"),
+        ("space:\n  learning_rate: {low: 0, high: 1, log: true}", "low must be above 0"),
+        ("space:\n  lora_targets: [q_proj, v_proj]", "no brackets: q_proj,v_proj"),
+        (
+            "space:\n  method: full\n  quantization: nf4",
+            ":4: space has no combination that can exist",
+        ),
+        ("device:\n  memory_limit: 8", ":5: device.memory_limit must be a size with a unit"),
+        ("budget:\n  trails: 3", ":5: budget.trails is not a setting. Did you mean trials?"),
+        ("budget:\n  trials: many", ":5: budget.trials must be a valid integer, not 'many'"),
+        ("budget: 3", ":4: budget must be a section"),
+        ("batch_size: 3", ":4: batch_size is not a setting. It belongs under space."),
+        ("  eval: 5", ":4: data.eval must be a file, or a share"),
+        ("  eval: gone.csv", "gone.csv, which is missing"),
+        ("model: c/d", ":4: not valid YAML: found duplicate key"),
+        ("space:\n\tbatch_size: 2", ":5: not valid YAML: a tab"),
+    ],
+)
+def test_a_mistake_is_named_with_its_line(load, text, message):
+    with pytest.raises(InputError) as caught:
+        load(HEAD + text)
+    assert "space.yaml:" in str(caught.value)
+    assert message in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("1.5GiB", 3 * 2**29), ("500 mb", 5 * 10**8), ("6G", 6 * 2**30), (10**6, 10**6)],
+)
+def test_sizes(text, size):
+    assert parse_size(text) == size
+
+
+@pytest.mark.parametrize("text", ["90", "0s", "2 weeks", "1h30", "-1h"])
+def test_an_unclear_time_is_refused(text):
+    with pytest.raises(ValueError, match="time with a unit"):
+        parse_duration(text)
+
+
+def test_the_shipped_spaces_load():
+    paths = list((Path(__file__).parents[2] / "search_spaces").glob("*.yaml"))
+    assert len(paths) == 5
+    assert all(load_spec(path).searched for path in paths)

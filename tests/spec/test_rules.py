@@ -1,0 +1,63 @@
+from dataclasses import replace
+
+import pytest
+
+from sweeper.errors import InputError
+from sweeper.spec.load import spec_from_dict
+from sweeper.spec.rules import Rules
+from sweeper.trial import Device, ModelFacts, ModelSource
+
+CPU = Device("cpu", "cpu", 1, 1)
+V100 = Device("cuda", "V100", 1, 1, capability=7.0)
+A100 = Device("cuda", "A100", 1, 1, capability=8.0, native_bf16=True)
+LLAMA = ModelFacts(ModelSource("m", "m"), "llama", True, False, True, True, None, 9, ("a.q_proj",))
+
+
+def resolve(device, facts=LLAMA, **knobs):
+    return Rules(device, {"m": facts}).resolve({"model": "m"} | knobs)
+
+
+def review(device, facts=LLAMA, **space):
+    spec = spec_from_dict({"model": "m", "space": space}, needs_data=False)
+    return Rules(device, {"m": facts}).review(spec.domains)
+
+
+@pytest.mark.parametrize(
+    ("device", "method", "expected"),
+    [
+        (CPU, "lora", ("fp32", "torch", "sdpa")),
+        (V100, "lora", ("fp16", "triton", "sdpa")),
+        (V100, "full", ("fp16-mixed", "triton", "sdpa")),
+        (A100, "full", ("bf16", "triton", "flash")),
+        (replace(A100, triton_fault="no compiler"), "lora", ("bf16", "torch", "flash")),
+    ],
+)
+def test_auto_is_the_fastest_that_the_device_does(device, method, expected):
+    config = resolve(device, method=method)
+    assert (config.precision, config.kernels, config.attention) == expected
+
+
+def test_points_that_would_run_alike_are_one_configuration():
+    assert resolve(CPU, method="full", lora_rank=8) == resolve(CPU, method="full", lora_rank=64)
+    assert resolve(CPU, lora_alpha="2r") == resolve(CPU, lora_alpha=32, kernels="torch")
+    assert resolve(CPU, method="full", quantization="nf4") is None
+
+
+def test_what_the_device_cannot_run_is_named_beforehand():
+    (note,) = review(V100, precision=["bf16", "fp16"])
+    assert "Never tried: precision bf16 needs an Ampere" in note
+    assert resolve(V100, precision="bf16") is None
+    with pytest.raises(InputError, match="offload needs a GPU"):
+        review(CPU, checkpointing="offload")
+
+
+def test_an_untested_model_takes_the_stock_path_and_says_so():
+    other = replace(LLAMA, fused=False)
+    config = resolve(A100, other, kernels="triton")
+    assert (config.kernels, config.padding_free) == ("none", False)
+    assert "stock path" in review(A100, other)[0]
+
+
+def test_a_misspelt_target_is_refused():
+    with pytest.raises(InputError, match=r"no layer qproj\. Did you mean q_proj"):
+        review(CPU, lora_targets="qproj")

@@ -1,0 +1,101 @@
+"""Run the real command on a tiny model, and read what it leaves."""
+
+import os
+import subprocess
+import sys
+import time
+
+import optuna
+import pandas as pd
+from ruamel.yaml import YAML
+
+from tests import tiny
+
+COMMAND = [sys.executable, "-m", "sweeper"]
+
+
+def write_space(folder, model, space=None, budget=None, **sections):
+    """A space.yaml and its data. Its study lands in reports/space."""
+    tiny.write_sums(folder / "sums.jsonl")
+    written = {
+        "model": [str(it) for it in model] if isinstance(model, list) else str(model),
+        "data": {"train": "sums.jsonl", "eval": 0.2},
+        "budget": {"trials": 50, "train_examples": 16, "eval_examples": 6} | (budget or {}),
+        "space": {"effective_batch_size": 8, "precision": "fp32", "learning_rate": 0.003}
+        | (space or {}),
+    }
+    YAML().dump(written | sections, folder / "space.yaml")
+    return folder / "space.yaml"
+
+
+def sweeper(folder, *arguments, expect=0, env=None):
+    done = subprocess.run(
+        [*COMMAND, *map(str, arguments)],
+        cwd=folder,
+        capture_output=True,
+        text=True,
+        env=os.environ | (env or {}),
+    )
+    assert done.returncode == expect, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def start(folder, *arguments):
+    with (folder / "output.txt").open("a") as output:
+        command = [*COMMAND, *map(str, arguments)]
+        return subprocess.Popen(command, cwd=folder, stdout=output, stderr=output)
+
+
+def wait_until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return value
+
+
+def trials(folder, name="trials.csv"):
+    path = folder / "reports/space" / name
+    return pd.read_csv(path, float_precision="round_trip") if path.exists() else pd.DataFrame()
+
+
+def optuna_study(folder, url=None):
+    url = url or f"sqlite:///{folder}/reports/space/optuna.db"
+    return optuna.load_study(study_name=None, storage=url)
+
+
+def mlflow_runs(uri):
+    """The client, the parent run, and the children in order of trial."""
+    from mlflow import MlflowClient
+
+    client = MlflowClient(uri)
+    runs = client.search_runs([client.get_experiment_by_name("space").experiment_id])
+    (parent,) = [run for run in runs if "mlflow.parentRunId" not in run.data.tags]
+    children = [run for run in runs if "trial" in run.data.tags]
+    assert all(run.data.tags["mlflow.parentRunId"] == parent.info.run_id for run in children)
+    return client, parent, sorted(children, key=lambda run: int(run.data.tags["trial"]))
+
+
+def assert_all_agree(folder, mlflow_uri=None, optuna_url=None):
+    """trials.csv, Optuna and MLflow tell of the same trials, none of them still running."""
+    table, study = trials(folder), optuna_study(folder, optuna_url)
+    _, parent, runs = mlflow_runs(mlflow_uri or f"sqlite:///{folder}/mlflow.db")
+    assert parent.info.status != "RUNNING"
+    assert list(table.trial) == list(range(len(table)))
+    states = {"complete": "COMPLETE", "failed": "FAIL", "interrupted": "FAIL"}
+    numbers = ["tokens_per_second", "peak_memory_bytes", "eval_loss"]
+    for row, trial, run in zip(table.to_dict("records"), study.trials, runs, strict=True):
+        assert trial.state.name == states.get(row["state"], "PRUNED")
+        assert (trial.constraints.get("memory", 0) > 0) == row["state"].endswith("oom")
+        assert run.info.status != "RUNNING"
+        assert run.data.tags["state"] == row["state"]
+        assert run.data.tags["pareto"] == str(row["pareto"]).lower()
+        assert run.data.params["batch_size"] == str(row["batch_size"])
+        assert trial.params.get("batch_size", row["batch_size"]) == row["batch_size"]
+        if row["state"] == "complete":
+            assert [run.data.metrics[name] for name in numbers] == [row[name] for name in numbers]
+            assert trial.values[:2] == [row[name] for name in numbers[:2]]
+            assert trial.values[2] in (row["eval_loss"], row["bits_per_byte"])
+    best = [trial.number for trial in study.best_trials]
+    assert list(trials(folder, "frontier.csv").trial) == list(table[table.pareto].trial) == best
