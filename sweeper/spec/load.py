@@ -10,7 +10,7 @@ from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML, YAMLError
 
 from sweeper.errors import InputError, suggest
-from sweeper.knobs import KNOBS
+from sweeper.knobs import KNOBS, TrialConfig
 from sweeper.spec.domains import ends, parse_domain
 from sweeper.spec.rules import contradiction
 from sweeper.spec.schema import Spec
@@ -80,7 +80,9 @@ def _check_combinations(spec: Spec) -> None:
         )
     names = ["method", "quantization", "precision"]
     combinations = product(*(values[name] for name in names))
-    reasons = [contradiction(dict(zip(names, it, strict=True))) for it in combinations]
+    reasons = [
+        contradiction(TrialConfig("", **dict(zip(names, it, strict=True)))) for it in combinations
+    ]
     if all(reasons):
         raise _Mistake(["space"], f"has no combination that can exist: {reasons[0]}")
 

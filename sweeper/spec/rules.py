@@ -19,13 +19,13 @@ _RULED = (
 )
 
 
-def contradiction(point: Point) -> str | None:
-    """Why no device could run this point."""
-    if point["method"] == "full" and point["quantization"] != "none":
+def contradiction(config: TrialConfig) -> str | None:
+    """Why no device could run this."""
+    if config.method == "full" and config.quantization != "none":
         return "method full cannot train quantized weights"
-    if point["method"] == "full" and point["precision"] == "fp16":
+    if config.method == "full" and config.precision == "fp16":
         return "method full needs fp16-mixed, as fp16 weights cannot take scaled gradients"
-    if point.get("batch_size", 0) > point.get("effective_batch_size", 0):
+    if config.batch_size > config.effective_batch_size:
         return "batch_size is above effective_batch_size"
     return None
 
@@ -37,7 +37,7 @@ class Rules:
 
     def resolve(self, point: Point) -> TrialConfig | None:
         """What would really run, or None. Points that would run alike give equal configurations."""
-        if contradiction(point):
+        if contradiction(TrialConfig(**point)):
             return None
         config = self._settle(TrialConfig(**point))
         return None if self._obstacle(config) else config
@@ -48,7 +48,7 @@ class Rules:
         obstacles = []
         for values in product(*(ends(domains[name]) for name in _RULED)):
             point: dict[str, Any] = dict(zip(_RULED, values, strict=True))
-            if contradiction(point):
+            if contradiction(TrialConfig(**point)):
                 continue
             config = self._settle(TrialConfig(**point))
             self._check_targets(config)

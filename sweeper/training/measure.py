@@ -97,15 +97,13 @@ class Measurement:
         config = self._job.config
         steps = list(chunks(self._job.sample.train, config.effective_batch_size))
         losses: list[float] = []
-        batches = trainer.micro_batches(steps[0])
+        rates = [learning_rate(config, index, len(steps)) for index in range(len(steps))]
         if self._on_gpu:
             torch.cuda.synchronize()
         start = time.perf_counter()
-        for index, following in enumerate([*steps[1:], []]):
-            loss = trainer.step(batches, learning_rate(config, index, len(steps)))
-            batches = trainer.micro_batches(following)  # while a GPU is still busy
-            losses.append(loss.item())
-            self._done = (index + 1) / (len(steps) + 1)
+        for loss in trainer.train(zip(steps, rates, strict=True)):
+            losses.append(loss)
+            self._done = len(losses) / (len(steps) + 1)
             if not math.isfinite(losses[-1]):
                 break
         return losses, time.perf_counter() - start

@@ -1,6 +1,6 @@
 """The training step and evaluation, for any model and any knobs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -49,6 +49,17 @@ class Trainer:
             Batch.of(part, padded, self._longest, pin=self._where.type == "cuda")
             for part in chunks(examples, size)
         ]
+
+    def train(self, steps: Iterable[tuple[Sequence[Example], float]]) -> Iterator[float]:
+        """Run each step, given as its examples and rate, and yield its loss once it is done."""
+        loss = None
+        for examples, rate in steps:
+            batches = self.micro_batches(examples)  # while a GPU is still busy with the last step
+            if loss is not None:
+                yield loss.item()
+            loss = self.step(batches, rate)
+        if loss is not None:
+            yield loss.item()
 
     def step(self, batches: Sequence[Batch], rate: float) -> Tensor:
         """One optimizer step. Returns its mean loss without waiting for the device."""

@@ -1,0 +1,93 @@
+"""The examples, the model and the arithmetic that every contender is given."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sweeper.data.example import Example
+from sweeper.data.split import draw_sample, split
+from sweeper.spec.load import spec_from_dict
+
+RANK, ALPHA, LEARNING_RATE = 16, 32, 2e-4
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    steps: list[list[Example]]
+
+    @property
+    def examples(self) -> list[Example]:
+        return [example for step in self.steps for example in step]
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.examples))
+
+
+def from_file(path: Path, tokenizer: Any, batch: int, steps: int, max_length: int) -> Workload:
+    """The first examples that a study on this file would train on."""
+    data = {"train": path, "max_length": max_length}
+    spec = spec_from_dict({"model": "-", "data": data, "budget": {"train_examples": batch * steps}})
+    examples = draw_sample(spec, *split(spec, tokenizer), tokenizer).train
+    return Workload(path.name, [examples[n * batch : (n + 1) * batch] for n in range(steps)])
+
+
+def long_rows(source: Workload, length: int, steps: int) -> Workload:
+    """One row a step, of the source's text end to end, all of it trained on."""
+    text = np.concatenate([example.tokens for example in source.examples])
+    rows = np.resize(text, (steps, length))
+    return Workload(f"{length}-token rows", [[Example(row, np.arange(length) > 0)] for row in rows])
+
+
+def save_random_model(shape: str, tokenizer: Any, folder: str) -> None:
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    config = AutoConfig.from_pretrained(shape, eos_token_id=tokenizer.eos_token_id)
+    config.bos_token_id = tokenizer.bos_token_id
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.convert_ids_to_tokens(3)
+    tokenizer.save_pretrained(folder)
+
+
+def useful_flops(config: Any, workload: Workload) -> float:
+    """The products that LoRA training of a Llama-like model needs. Recomputation is not counted."""
+    hidden, inner = config.hidden_size, config.intermediate_size
+    width = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
+    queries, keys = width * config.num_attention_heads, width * config.num_key_value_heads
+    shapes = [(hidden, queries)] * 2 + [(hidden, keys)] * 2 + [(hidden, inner)] * 3
+    per_token = sum(4 * a * b + 6 * RANK * (a + b) for a, b in shapes)
+    attention = sum(6 * queries * len(example) ** 2 for example in workload.examples)  # causal
+    head = 4 * hidden * config.vocab_size * sum(it.n_trained for it in workload.examples)
+    return config.num_hidden_layers * (per_token * workload.tokens + attention) + head
+
+
+def matmul_rate(precision: str) -> float:
+    """The best FLOP/s of a large square product on random data."""
+    import torch
+
+    from sweeper.training.precision import compute_dtype
+
+    device, size = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 1536)
+    a, b, out = torch.randn(3, size, size, device=device, dtype=compute_dtype(precision))
+    rates = []
+    for right in [b, b.T] * 3:
+        start = now()
+        for _ in range(5):
+            torch.mm(a, right, out=out)
+        rates.append(5 * 2 * size**3 / (now() - start))
+    return max(rates)
+
+
+def now() -> float:
+    import torch
+
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
