@@ -51,7 +51,8 @@ class StorageMeter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        self.count([result] if isinstance(result, Tensor) else tree_leaves(result))
+        if func is not torch.ops.aten.lift_fresh.default:  # which only wraps the host's arrays
+            self.count([result] if isinstance(result, Tensor) else tree_leaves(result))
         return result
 
     def count(self, tensors: Iterable[object]) -> None:
