@@ -91,11 +91,8 @@ def prepare(args: argparse.Namespace, scratch: str) -> dict[str, Any]:
     precision = "fp32" if not on_gpu else "bf16" if device.native_bf16 else "fp16"
     config = AutoConfig.from_pretrained(folder)
     flops = {it.name: workloads.useful_flops(config, it) for it in work}
-    rate = workloads.matmul_rate(precision)
-    print(f"{device.name}, {precision}: a large matrix product runs at {rate / 1e9:,.0f} GFLOP/s")
-    return dict(
-        on_gpu=on_gpu, folder=folder, work=work, precision=precision, flops=flops, rate=rate
-    )
+    print(f"{device.name}, {precision}")
+    return dict(on_gpu=on_gpu, folder=folder, work=work, precision=precision, flops=flops, rates=[])
 
 
 def measure(args: argparse.Namespace, scratch: str) -> tuple[dict[str, Any], list[dict[str, Any]]]:
@@ -124,9 +121,11 @@ def measure(args: argparse.Namespace, scratch: str) -> tuple[dict[str, Any], lis
             visit = processes[library].submit(
                 contenders.visit, library, *model, [r for _, r in pairs]
             )
+            rate = processes[library].submit(workloads.matmul_rate, setup["precision"])
             if error := visit.exception():
                 traceback.print_exception(error)
                 continue
+            setup["rates"].append(rate.result())
             for (work, run), result in zip(pairs, visit.result(), strict=True):
                 row = dict(
                     quantization=quantization, work=work.name, tokens=work.tokens, library=library
@@ -150,7 +149,8 @@ def report(setup: dict[str, Any], rows: list[dict[str, Any]]) -> None:
             timed[row["quantization"], row["work"]][
                 f"{row['library']} {row['setting']}".strip()
             ].append(row)
-    speedups = defaultdict(list)
+    speedups, peak_rate = defaultdict(list), median(setup["rates"])
+    print(f"A large matrix product, after each turn: median {peak_rate / 1e9:,.0f} GFLOP/s")
     print("\n| base | work | trainer | tokens/s (range) | ours is | MiB above weights | loss |")
     print("| --- " * 7 + "|")
     for (quantization, work), contenders_rows in timed.items():
@@ -162,7 +162,7 @@ def report(setup: dict[str, Any], rows: list[dict[str, Any]]) -> None:
             ours = rates.get("sweeper offload" if "offload" in name else "sweeper", [float("nan")])
             rate, ratio = median(rates[name]), median(ours) / median(rates[name])
             speed = f"{rate:,.0f} ({min(rates[name]):,.0f} to {max(rates[name]):,.0f})"
-            share = setup["flops"][work] * rate / first["tokens"] / setup["rate"]
+            share = setup["flops"][work] * rate / first["tokens"] / peak_rate
             verdict = f"{share:.0%} of peak" if name.startswith("sweeper") else f"{ratio:.2f}x"
             memory = f"{first['peak_bytes'] / 2**20:,.0f}" if first["peak_bytes"] else ""
             cells = [quantization, work, name, speed, verdict, memory, f"{first['loss']:.4f}"]

@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -69,7 +70,7 @@ def useful_flops(config: Any, workload: Workload) -> float:
 
 
 def matmul_rate(precision: str) -> float:
-    """The best FLOP/s of a large square product on random data."""
+    """FLOP/s of a large square product on random data, in the faster of its two layouts."""
     import torch
 
     from sweeper.training.precision import compute_dtype
@@ -82,7 +83,7 @@ def matmul_rate(precision: str) -> float:
         for _ in range(5):
             torch.mm(a, right, out=out)
         rates.append(5 * 2 * size**3 / (now() - start))
-    return max(rates)
+    return max(median(rates[0::2]), median(rates[1::2]))
 
 
 def now() -> float:

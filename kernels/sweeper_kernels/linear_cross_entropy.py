@@ -19,6 +19,13 @@ def linear_cross_entropy(
     return _LinearCrossEntropy.apply(hidden, weight, ops, targets, softcap, chunk, grad_enabled)
 
 
+def _logits(hidden: Tensor, matrix: Tensor) -> Tensor:
+    if hidden.is_cpu and hidden.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        # On so wide a product oneDNN is nearly twice as fast as the default, MKL.
+        return torch.ops.mkldnn._linear_pointwise(hidden, matrix, None, "none", [], "")
+    return hidden @ matrix.T
+
+
 class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -34,14 +41,11 @@ class _LinearCrossEntropy(torch.autograd.Function):
         hidden_grad = torch.empty_like(hidden) if with_grad else None
         weight_grad = torch.zeros_like(weight) if with_grad and weight.requires_grad else None
         matrix = weight.to(hidden.dtype)
-        buffer = hidden.new_empty(min(chunk, len(hidden)), len(weight))
-        # Even chunks, so that the last product is not a thin, slow one.
-        size = -(-len(hidden) // -(-len(hidden) // chunk))
         losses = []
-        for start in range(0, len(hidden), size):
-            rows = slice(start, start + size)
+        for start in range(0, len(hidden), chunk):
+            rows = slice(start, start + chunk)
             part = hidden[rows]
-            logits = torch.mm(part, matrix.T, out=buffer[: len(part)])
+            logits = _logits(part, matrix)
             losses.append(ops.cross_entropy_(logits, targets[rows], softcap, with_grad))
             if hidden_grad is not None:
                 torch.mm(logits, matrix, out=hidden_grad[rows])
@@ -49,6 +53,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 weight_grad.addmm_(logits.T, part)
             elif weight_grad is not None:
                 weight_grad.add_(logits.T @ part)
+            del logits
         ctx.grads = hidden_grad, weight_grad
         return torch.cat(losses).sum()
 
