@@ -31,12 +31,19 @@ class Manifest:
     baselines: dict[str, dict[str, Any]] = field(default_factory=dict)
     format_version: int = FORMAT_VERSION
 
+    @property
+    def loss_name(self) -> str:
+        """The third objective. Losses per token compare only between equal tokenizations."""
+        digests = {model["data"]["digest"] for model in self.models.values()}
+        return "bits_per_byte" if len(digests) > 1 else "eval_loss"
+
 
 class StudyFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.database, self.log = path / "optuna.db", path / "worker.log"
         self.trials, self.frontier = path / "trials.csv", path / "frontier.csv"
+        self.finalists = path / "finalists.csv"
         self.space, self._manifest = path / "space.resolved.yaml", path / "study.json"
 
     @contextmanager

@@ -7,19 +7,27 @@ import numpy as np
 from sweeper.record import Record
 from sweeper.trial import Completed
 
-
-def objectives(outcome: Completed) -> tuple[float, float, float]:
-    return outcome.tokens_per_second, outcome.peak_memory_bytes, outcome.eval_loss
+Numbers = tuple[float, float, float]  # speed, memory, loss
 
 
-def frontier(records: Sequence[Record]) -> set[int]:
+def objectives(outcome: Completed, loss_name: str) -> Numbers:
+    return outcome.tokens_per_second, outcome.peak_memory_bytes, getattr(outcome, loss_name)
+
+
+def undominated(points: Sequence[Numbers]) -> list[bool]:
+    costs = np.array(points).reshape(-1, 3) * [-1, 1, 1]
+    kept = np.ones(len(costs), dtype=bool)
+    for index, cost in enumerate(costs):
+        if kept[index]:  # Whatever a beaten point beats, its conqueror beats too.
+            kept &= ~((cost <= costs).all(1) & (cost < costs).any(1))
+    return list(kept.tolist())
+
+
+def frontier(records: Sequence[Record], loss_name: str) -> set[int]:
     """The numbers of the trials on it."""
     points = {
-        it.number: objectives(it.outcome) for it in records if isinstance(it.outcome, Completed)
+        it.number: objectives(it.outcome, loss_name)
+        for it in records
+        if isinstance(it.outcome, Completed)
     }
-    costs = np.array(list(points.values())).reshape(-1, 3) * [-1, 1, 1]
-    return {
-        number
-        for number, cost in zip(points, costs, strict=True)
-        if not ((costs <= cost).all(1) & (costs < cost).any(1)).any()
-    }
+    return {n for n, kept in zip(points, undominated(list(points.values())), strict=True) if kept}

@@ -4,11 +4,20 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from sweeper.knobs import KNOBS, TrialConfig
-from sweeper.trial import Completed, Failed, Interrupted, Outcome, OutOfMemory, Stopped
+from sweeper.trial import (
+    Completed,
+    Failed,
+    Interrupted,
+    Outcome,
+    OutOfMemory,
+    PredictedOutOfMemory,
+    Stopped,
+)
 
 _STATES: dict[type[Outcome], str] = {
     Completed: "complete",
     OutOfMemory: "oom",
+    PredictedOutOfMemory: "predicted_oom",
     Stopped: "stopped",
     Failed: "failed",
     Interrupted: "interrupted",
@@ -17,6 +26,7 @@ NUMBERS = ("tokens_per_second", "peak_memory_bytes", "eval_loss")
 COLUMNS = (
     *("trial", "state", "model", *KNOBS, *NUMBERS, "pareto", "tokens_per_second_error"),
     *("bits_per_byte", "predicted_peak_memory_bytes", "loss_from_trial", "seconds", "reason"),
+    "speed_from_trial",
 )
 
 
@@ -27,6 +37,7 @@ class Record:
     outcome: Outcome
     started: float  # seconds since the epoch
     seconds: float
+    predicted_peak_memory_bytes: int | None = None
 
     @property
     def state(self) -> str:
@@ -34,14 +45,14 @@ class Record:
 
     @property
     def uses_budget(self) -> bool:
-        return not isinstance(self.outcome, Interrupted)
+        return not isinstance(self.outcome, Interrupted | PredictedOutOfMemory)
 
     @property
     def reason(self) -> str | None:
         match self.outcome:
             case OutOfMemory(phase, detail):
                 return f"out of memory in the {phase} phase: {detail}"
-            case Stopped(reason) | Failed(reason):
+            case Stopped(reason) | Failed(reason) | PredictedOutOfMemory(reason):
                 return reason
             case Interrupted():
                 return "the run was stopped"
@@ -51,6 +62,7 @@ class Record:
         known = {"trial": self.number, "state": self.state, "pareto": pareto}
         known |= vars(self.outcome) | self.config.values()
         known |= {"seconds": round(self.seconds, 2), "reason": self.reason}
+        known["predicted_peak_memory_bytes"] = self.predicted_peak_memory_bytes
         return {column: known.get(column) for column in COLUMNS}
 
     def to_json(self) -> dict[str, Any]:

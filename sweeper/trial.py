@@ -1,6 +1,6 @@
 """What the coordinator and its workers say to each other: plain, picklable dataclasses."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from typing import Literal
 
 from sweeper.data.example import Sample
@@ -41,16 +41,8 @@ class ModelFacts:
     can_checkpoint: bool
     max_positions: int | None
     vocabulary_size: int
+    has_tokenizer: bool
     adaptable: tuple[str, ...]  # paths of the modules that an adapter can attach to
-
-
-@dataclass(frozen=True)
-class Job:
-    config: TrialConfig
-    source: ModelSource
-    sample: Sample
-    seed: int
-    memory_limit_bytes: int
 
 
 @dataclass(frozen=True)
@@ -59,20 +51,50 @@ class Progress:
     done: float  # of the trial, from 0 to 1
 
 
-@dataclass(frozen=True)
-class Completed:
+@dataclass(frozen=True, kw_only=True)
+class Cost:
     tokens_per_second: float
+    tokens_per_second_error: float
     peak_memory_bytes: int
+    reserved_memory_bytes: int | None = None
+    speed_from_trial: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loss:
     eval_loss: float
     bits_per_byte: float
     train_losses: list[float]
-    reserved_memory_bytes: int | None = None
+    loss_from_trial: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completed(Loss, Cost):
+    @classmethod
+    def of(cls, cost: Cost, loss: Loss) -> "Completed":
+        return cls(**vars(cost), **vars(loss))
+
+    def cost(self, number: int) -> Cost:
+        """This half of trial `number`, for another trial to take."""
+        source = number if self.speed_from_trial is None else self.speed_from_trial
+        values = {it.name: getattr(self, it.name) for it in fields(Cost)}
+        return replace(Cost(**values), speed_from_trial=source)
+
+    def loss(self, number: int) -> Loss:
+        values = {it.name: getattr(self, it.name) for it in fields(Loss)}
+        return replace(Loss(**values), loss_from_trial=number)
 
 
 @dataclass(frozen=True)
 class OutOfMemory:
     phase: Phase
     detail: str
+    killed: bool = False  # by the host, so nothing was measured
+
+
+@dataclass(frozen=True)
+class PredictedOutOfMemory:
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -91,7 +113,7 @@ class Interrupted:
     """The run was stopped, so this configuration is tried again."""
 
 
-Outcome = Completed | OutOfMemory | Stopped | Failed | Interrupted
+Outcome = Completed | OutOfMemory | PredictedOutOfMemory | Stopped | Failed | Interrupted
 
 
 @dataclass(frozen=True)
@@ -101,3 +123,49 @@ class Baseline:
     eval_loss: float
     bits_per_byte: float
     quantization: str
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """Bytes at the moment of the peak."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    lower_bound: bool  # the trace could not follow the model to the end
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weights + self.gradients + self.optimizer + self.activations
+
+
+@dataclass(frozen=True)
+class Rival:
+    """A complete trial that a running one is compared with."""
+
+    number: int
+    result: Completed
+    same_family: bool  # so it can reach any loss that the running one can
+    may_stop_it: bool  # early stopping is on, and their curves are comparable
+
+    def can_stop(self, cost: Cost) -> bool:
+        """Only a trial that is as fast and as small can keep another off the frontier."""
+        return (
+            self.may_stop_it
+            and self.result.peak_memory_bytes <= cost.peak_memory_bytes
+            and self.result.tokens_per_second >= cost.tokens_per_second
+        )
+
+
+@dataclass(frozen=True)
+class Job:
+    config: TrialConfig
+    source: ModelSource
+    sample: Sample
+    train_examples: int
+    seed: int
+    memory_limit_bytes: int
+    cost: Cost | None = None  # if known, the probe and the timing are skipped
+    loss: Loss | None = None  # if known, training and evaluation are skipped
+    rivals: list[Rival] = field(default_factory=list)

@@ -12,7 +12,12 @@ class Bench:
     def __init__(self, device, model, folder, data=None, **budget):
         data = {"train": tiny.write_sums(folder / "sums.jsonl"), "eval": 0.2} | (data or {})
         budget = {"train_examples": 16, "eval_examples": 8} | budget
-        written = {"model": model, "data": data, "budget": budget, "space": {"batch_size": 16}}
+        written = {
+            "model": model,
+            "data": data,
+            "budget": budget,
+            "space": {"batch_size": 8, "effective_batch_size": 8},
+        }
         self.spec = spec_from_dict(written)
         self.handler = Handler(device, lambda progress: None)
         self.facts, self.sample = self.handler.handle(
@@ -23,7 +28,9 @@ class Bench:
     def job(self, limit=2**33, **knobs):
         point = dict(batch_size=4, effective_batch_size=8, precision="fp32", learning_rate=0.003)
         config = self.rules.resolve({"model": self.facts.source.name} | point | knobs)
-        return Job(config, self.facts.source, self.sample, 0, limit)
+        return Job(
+            config, self.facts.source, self.sample, self.spec.budget.train_examples, 0, limit
+        )
 
     def run(self, **knobs):
         return self.handler.handle(RunTrial(self.job(**knobs))).value

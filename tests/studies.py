@@ -92,6 +92,7 @@ def assert_all_agree(folder, mlflow_uri=None, optuna_url=None):
         assert run.data.tags["state"] == row["state"]
         assert run.data.tags["pareto"] == str(row["pareto"]).lower()
         assert run.data.params["batch_size"] == str(row["batch_size"])
+        assert run.data.tags.get("loss_from_trial", "nan") == f"{row['loss_from_trial']:.0f}"
         assert trial.params.get("batch_size", row["batch_size"]) == row["batch_size"]
         if row["state"] == "complete":
             assert [run.data.metrics[name] for name in numbers] == [row[name] for name in numbers]

@@ -4,12 +4,14 @@ import sys
 
 import typer
 
+from sweeper.cli.plan import plan
 from sweeper.cli.run import run
 from sweeper.errors import SweeperError
 from sweeper.tracking.location import redact
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(run)
+app.command()(plan)
 
 
 @app.callback()

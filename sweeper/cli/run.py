@@ -36,7 +36,7 @@ def run(
     ending = run_study(spec, out, terminal)
     completed = any(record.state == "complete" for record in ending.records)
     if completed and ending.manifest:
-        print_frontier(spec, ending.manifest, ending.records)
+        print_frontier(spec, ending.manifest, ending.records, ending.finalists)
         print(f"Tables: {out}\nMLflow: {how_to_open(uri)}")
     if ending.signal:
         terminal.say("Stopped. The same command goes on from here.")

@@ -32,7 +32,8 @@ class DataSummary:
 
 @dataclass(frozen=True)
 class Sample:
-    train: list[Example]
+    train: list[Example]  # enough for a finalist; a trial takes the first ones
+    timed: list[Example]  # every trial's speed is measured on these
     eval: list[Example]
     eval_bytes: int  # of the text that the eval examples are scored on
     # The whole file's longest rows, longest first. Each is marked as trained on as many tokens as

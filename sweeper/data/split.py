@@ -43,20 +43,33 @@ def split(spec: Spec, tokenizer: Any) -> tuple[Part, Part]:
     return Part(corpus, np.flatnonzero(~held)), Part(corpus, np.flatnonzero(held))
 
 
-def draw_sample(spec: Spec, train: Part, held_out: Part, tokenizer: Any) -> Sample:
+def draw_sample(
+    spec: Spec, train: Part, held_out: Part, tokenizer: Any, timed_steps: int = 1
+) -> Sample:
     order = np.random.default_rng(spec.seed).permutation(train.rows)
+    count = spec.finalist_examples if spec.search.finalists else spec.budget.train_examples
+    step = int(max(ends(spec.domains["effective_batch_size"])))
+    timed = _typical(train, step * max(1, min(timed_steps, spec.budget.train_examples // step)))
     by_key = held_out.rows[np.argsort(held_out.corpus.keys[held_out.rows], kind="stable")]
     _, firsts = np.unique(held_out.corpus.keys[by_key], return_index=True)
     distinct_first = np.concatenate([by_key[firsts], np.delete(by_key, firsts)])
     scored = held_out.examples(distinct_first[: spec.budget.eval_examples])
     texts = (tokenizer.decode(it.tokens[it.trained], skip_special_tokens=True) for it in scored)
     return Sample(
-        train=train.examples(np.resize(order, spec.budget.train_examples)),
+        train=train.examples(np.resize(order, count)),
+        timed=timed,
         eval=scored,
         eval_bytes=max(1, sum(len(text.encode()) for text in texts)),
         longest=_longest(train, int(max(ends(spec.domains["batch_size"])))),
         summary=summarise(train, held_out),
     )
+
+
+def _typical(train: Part, count: int) -> list[Example]:
+    """Rows spread evenly over the file's lengths, shuffled, so that a few can stand for all."""
+    by_length = train.rows[np.argsort(train.corpus.lengths[train.rows], kind="stable")]
+    places = ((np.arange(count) + 0.5) * len(by_length) / count).astype(int)
+    return train.examples(np.random.default_rng(0).permutation(by_length[places]))
 
 
 def _longest(train: Part, count: int) -> list[Example]:

@@ -1,4 +1,4 @@
-"""trials.csv and frontier.csv."""
+"""trials.csv, frontier.csv and finalists.csv."""
 
 import csv
 import io
@@ -8,16 +8,21 @@ from typing import Any
 
 from sweeper.files import write_text
 from sweeper.folder import StudyFolder
-from sweeper.frontier import frontier
 from sweeper.knobs import label
 from sweeper.record import COLUMNS, Record
 
 
-def write_tables(folder: StudyFolder, records: Sequence[Record]) -> None:
-    on_frontier = frontier(records)
+def write_tables(
+    folder: StudyFolder,
+    records: Sequence[Record],
+    on_frontier: set[int],
+    finalists: Sequence[Record],
+) -> None:
     rows = [it.row(it.number in on_frontier) for it in sorted(records, key=lambda it: it.number)]
     _write(folder.trials, rows)
     _write(folder.frontier, (row for row in rows if row["pareto"]))
+    if finalists:
+        _write(folder.finalists, (it.row(pareto=False) for it in finalists))
 
 
 def _write(path: Path, rows: Iterable[dict[str, Any]]) -> None:

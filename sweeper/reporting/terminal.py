@@ -1,8 +1,9 @@
 """Progress on stderr: a live bar in a terminal, and plain timestamped lines anywhere else."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
+from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
@@ -15,6 +16,7 @@ from sweeper.reporting.words import describe, result
 from sweeper.spec.schema import Spec
 from sweeper.units import format_duration
 
+T = TypeVar("T")
 _STYLES = {"complete": "", "failed": "red"}
 
 
@@ -60,6 +62,12 @@ class Terminal:
         if not self._console.is_terminal:
             self.say(text)
 
+    def track(self, items: Sequence[T], text: str) -> Iterator[T]:
+        self.status(f"{text} {len(items)} configurations")
+        for done, item in enumerate(items):
+            self._bar.update(self._task, total=len(items), completed=done)
+            yield item
+
     def begin_study(self, spec: Spec, records: Sequence[Record], deadline: float) -> None:
         self._searched, self._total, self._deadline = (
             list(spec.searched),
@@ -90,5 +98,6 @@ class Terminal:
         if record.uses_budget:
             self._seconds.append(record.seconds)
         what = f"#{record.number:<2} {describe(record.config, self._searched)}"
-        line = f"{what} -> {result(record)} ({format_duration(record.seconds)})"
+        took = f" in {format_duration(record.seconds)}" if record.seconds >= 0.5 else ""
+        line = f"{what} -> {result(record)}{took}"
         self.say(line, _STYLES.get(record.state, "dim"))

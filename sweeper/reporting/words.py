@@ -38,4 +38,12 @@ def result(record: Record) -> str:
     if not isinstance(outcome, Completed):
         return str(record.reason) if record.state == "oom" else f"{record.state}: {record.reason}"
     memory = format_size(outcome.peak_memory_bytes)
-    return f"{outcome.tokens_per_second:,.0f} tokens/s, {memory}, loss {outcome.eval_loss:.4f}"
+    shared = "" if outcome.loss_from_trial is None else f" (from #{outcome.loss_from_trial})"
+    return f"{speed(outcome)} tokens/s, {memory}, loss {outcome.eval_loss:.4f}{shared}"
+
+
+def speed(outcome: Completed) -> str:
+    digits = int(outcome.tokens_per_second < 100)
+    return (
+        f"{outcome.tokens_per_second:,.{digits}f} +/- {outcome.tokens_per_second_error:,.{digits}f}"
+    )

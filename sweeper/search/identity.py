@@ -26,6 +26,7 @@ def resolved_space(spec: Spec) -> dict[str, Any]:
         "data": data,
         "device": spec.device.model_dump(exclude_none=True),
         "budget": spec.budget.model_dump(exclude={"time"}),
+        "search": spec.search.model_dump(),
         "space": {name: spec.domains[name].written() for name in KNOBS},
     }
 

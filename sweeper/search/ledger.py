@@ -17,17 +17,20 @@ from optuna.distributions import (
 )
 from optuna.trial import FrozenTrial, TrialState
 
-from sweeper.frontier import objectives
+from sweeper.frontier import frontier, objectives
 from sweeper.knobs import TrialConfig
 from sweeper.record import Record
-from sweeper.spec.domains import Choice, Domain
-from sweeper.trial import Completed, Failed, Interrupted, OutOfMemory
+from sweeper.spec.domains import Choice, Domain, ends
+from sweeper.spec.schema import Spec
+from sweeper.trial import Completed, Failed, Interrupted, OutOfMemory, PredictedOutOfMemory
 
 
 class Ledger:
-    def __init__(self, url: str, name: str, searched: Mapping[str, Domain]) -> None:
+    def __init__(self, url: str, name: str, spec: Spec, loss_name: str) -> None:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
-        self.distributions = {name: _distribution(domain) for name, domain in searched.items()}
+        self.distributions = {name: _distribution(domain) for name, domain in spec.searched.items()}
+        self._fixed = {name: ends(domain)[0] for name, domain in spec.domains.items()}
+        self.loss_name = loss_name
         self._storage = optuna.storages.get_storage(url)
         self.study = optuna.create_study(
             storage=self._storage,
@@ -41,6 +44,23 @@ class Ledger:
         self._open: dict[int, optuna.Trial] = {}
         for trial in self.study.get_trials(deepcopy=False):
             self._recover(trial)
+        self.finalists = [Record.from_json(it) for it in self.study.user_attrs.get("finalists", [])]
+
+    @property
+    def used(self) -> int:
+        """Trials of the budget."""
+        return sum(record.uses_budget for record in self.records)
+
+    def frontier(self) -> set[int]:
+        return frontier(self.records, self.loss_name)
+
+    def point(self, record: Record) -> dict[str, Any]:
+        """The trial's knobs as the space writes them."""
+        return self._fixed | self.params[record.number]
+
+    def add_finalist(self, record: Record) -> None:
+        self.finalists.append(record)
+        self.study.set_user_attr("finalists", [it.to_json() for it in self.finalists])
 
     def begin(self, point: Mapping[str, Any], config: TrialConfig) -> int:
         """Store a running trial, whole or not at all, and return its number."""
@@ -62,9 +82,10 @@ class Ledger:
             self.study.tell(trial, state=TrialState.FAIL)
         else:
             if "memory" not in trial.constraints:
-                trial.set_constraint("memory", 1.0 if isinstance(outcome, OutOfMemory) else 0.0)
+                violated = isinstance(outcome, OutOfMemory | PredictedOutOfMemory)
+                trial.set_constraint("memory", float(violated))
             if isinstance(outcome, Completed):
-                self.study.tell(trial, objectives(outcome))
+                self.study.tell(trial, objectives(outcome, self.loss_name))
             else:
                 self.study.tell(trial, state=TrialState.PRUNED)
         self.records.append(record)

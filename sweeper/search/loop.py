@@ -7,41 +7,42 @@ from sweeper.knobs import TrialConfig
 from sweeper.record import Record
 from sweeper.reporting.terminal import Terminal
 from sweeper.search.ledger import Ledger
-from sweeper.search.sampler import candidates
+from sweeper.search.planner import Planner
 from sweeper.search.setup import Setup
-from sweeper.spec.rules import Point
-from sweeper.trial import Interrupted, Outcome
-from sweeper.workers.messages import RunTrial
+from sweeper.trial import Completed, Interrupted, Outcome, Prediction
+from sweeper.workers.messages import Predict, RunTrial
 from sweeper.workers.pool import Pool
 
 
 def run_trials(
     setup: Setup, ledger: Ledger, pool: Pool, terminal: Terminal, publish: Callable[[], None]
 ) -> None:
-    while sum(record.uses_budget for record in ledger.records) < setup.spec.budget.trials:
+    def predict(config: TrialConfig) -> int | None:
+        job = setup.job(config)
+        request = Predict(
+            job.source, config, setup.rules.device, job.sample.longest, job.sample.eval
+        )
+        prediction = pool.call(request)
+        return prediction.total_bytes if isinstance(prediction, Prediction) else None
+
+    planner = Planner(setup, ledger, terminal.end_trial)
+    while ledger.used < setup.spec.budget.trials:
         pool.switch.check()
-        if (proposal := _propose(setup, ledger)) is None:
-            terminal.say("Every configuration in the space has been tried.")
+        if (proposal := planner.propose([], predict)) is None:
+            terminal.say("Every configuration that might fit has been tried.")
             return
-        point, config = proposal
-        number, started = ledger.begin(point, config), time.time()
-        terminal.begin_trial(number, config)
+        job = proposal.job
+        number, started = ledger.begin(proposal.point, job.config), time.time()
+        terminal.begin_trial(number, job.config)
         outcome: Outcome = Interrupted()
         try:
-            outcome = pool.call(RunTrial(setup.job(config)), terminal.advance)
+            if job.cost and job.loss:
+                outcome = Completed.of(job.cost, job.loss)
+            else:
+                outcome = pool.call(RunTrial(job), terminal.advance)
         finally:
-            ledger.finish(Record(number, config, outcome, started, time.time() - started))
-            terminal.end_trial(ledger.records[-1])
+            seconds = time.time() - started
+            record = Record(number, job.config, outcome, started, seconds, proposal.predicted_bytes)
+            ledger.finish(record)
+            terminal.end_trial(record)
         publish()
-
-
-def _propose(setup: Setup, ledger: Ledger) -> tuple[Point, TrialConfig] | None:
-    tried = {record.config for record in ledger.records if record.uses_budget}
-    for record in ledger.records:
-        if record.config not in tried:
-            return ledger.params[record.number], record.config
-    for point in candidates(ledger, setup.spec.domains, setup.spec.seed):
-        config = setup.rules.resolve(point)
-        if config and config not in tried:
-            return point, config
-    return None

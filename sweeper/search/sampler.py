@@ -9,7 +9,7 @@ from typing import Any
 import optuna
 
 from sweeper.search.ledger import Ledger
-from sweeper.spec.domains import Choice, Domain
+from sweeper.spec.domains import Choice, Domain, ends
 from sweeper.spec.rules import Point
 
 _RANDOM_START = 6  # Trials are dear, so TPE takes over sooner than Optuna's ten.
@@ -17,10 +17,23 @@ _TPE_DRAWS = 8
 _RANDOM_DRAWS = 200
 
 
-def candidates(ledger: Ledger, domains: Mapping[str, Domain], seed: int) -> Iterator[Point]:
+def candidates(
+    ledger: Ledger, domains: Mapping[str, Domain], sampler: str, seed: int
+) -> Iterator[Point]:
     """Ends only after offering every combination, so an exhausted space is known for certain."""
     # Seeded by the trial's number too, or a resumed study would replay its first draws.
     rng = random.Random(f"{seed} {len(ledger.params)}")
+    if sampler == "tpe":
+        yield from _tpe(ledger, domains, rng)
+    if sampler != "grid":
+        yield from (_draw(domains, rng) for _ in range(_RANDOM_DRAWS))
+    # The knobs that decide which base is loaded change most slowly.
+    names = sorted(domains, key=lambda name: name not in ("model", "quantization", "precision"))
+    for values in product(*(_every_value(domains[name], rng) for name in names)):
+        yield dict(zip(names, values, strict=True))
+
+
+def _tpe(ledger: Ledger, domains: Mapping[str, Domain], rng: random.Random) -> Iterator[Point]:
     tpe = optuna.samplers.TPESampler(
         seed=rng.getrandbits(32),
         n_startup_trials=_RANDOM_START,
@@ -28,14 +41,11 @@ def candidates(ledger: Ledger, domains: Mapping[str, Domain], seed: int) -> Iter
         constant_liar=False,
     )
     unsaved = optuna.trial.create_trial(state=optuna.trial.TrialState.RUNNING)
+    free = {name: it for name, it in ledger.distributions.items() if len(ends(domains[name])) > 1}
     for _ in range(_TPE_DRAWS):
-        if not (params := tpe.sample_relative(ledger.study, unsaved, ledger.distributions)):
-            break
+        if not (params := tpe.sample_relative(ledger.study, unsaved, free)):
+            return
         yield _draw(domains, rng) | params
-    for _ in range(_RANDOM_DRAWS):
-        yield _draw(domains, rng)
-    for values in product(*(_every_value(domain, rng) for domain in domains.values())):
-        yield dict(zip(domains, values, strict=True))
 
 
 def _draw(domains: Mapping[str, Domain], rng: random.Random) -> dict[str, Any]:

@@ -26,7 +26,8 @@ class Setup:
 
     def job(self, config: TrialConfig) -> Job:
         source, limit = self.rules.models[config.model].source, self.manifest.memory_limit_bytes
-        return Job(config, source, self.samples[config.model], self.spec.seed, limit)
+        sample, examples = self.samples[config.model], self.spec.budget.train_examples
+        return Job(config, source, sample, examples, self.spec.seed, limit)
 
 
 def set_up(
@@ -63,6 +64,8 @@ def set_up(
                 f"{summary.dropped:,} rows are dropped: their completion is empty, or their "
                 "prompt fills data.max_length."
             )
+    if manifest.loss_name == "bits_per_byte":
+        terminal.say("The models tokenize differently, so their losses compare in bits per byte.")
     for note in dict.fromkeys(notes):
         terminal.warn(note)
     return Setup(spec, rules, samples, manifest)

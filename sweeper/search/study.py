@@ -12,6 +12,7 @@ from sweeper.record import Record
 from sweeper.reporting.tables import write_tables
 from sweeper.reporting.terminal import Terminal
 from sweeper.search.baseline import measure_baselines
+from sweeper.search.finalists import train_finalists
 from sweeper.search.identity import check_same_space
 from sweeper.search.ledger import Ledger
 from sweeper.search.loop import run_trials
@@ -27,6 +28,7 @@ from sweeper.workers.stopping import Stop, StopSwitch
 class Ending:
     manifest: Manifest | None  # None if the run stopped before the study began
     records: list[Record]
+    finalists: list[Record]
     signal: int | None
 
 
@@ -41,30 +43,33 @@ def run_study(spec: Spec, out: Path, terminal: Terminal) -> Ending:
                 setup = set_up(spec, folder, pool.ask, terminal)
                 measure_baselines(setup, pool, folder, terminal)
             except Stop:
-                return Ending(None, [], switch.signal)
-            records = _search(setup, folder, pool, terminal)
-    return Ending(setup.manifest, records, switch.signal)
+                return Ending(None, [], [], switch.signal)
+            ledger = _search(setup, folder, pool, terminal)
+    return Ending(setup.manifest, ledger.records, ledger.finalists, switch.signal)
 
 
-def _search(setup: Setup, folder: StudyFolder, pool: Pool, terminal: Terminal) -> list[Record]:
+def _search(setup: Setup, folder: StudyFolder, pool: Pool, terminal: Terminal) -> Ledger:
     spec = setup.spec
     if not folder.database.exists():
         with replacing(folder.database) as partial:  # A kill must not leave half a schema.
             optuna.storages.RDBStorage(sqlite_url(partial)).engine.dispose()
-    ledger = Ledger(sqlite_url(folder.database), setup.manifest.name, spec.searched)
+    ledger = Ledger(
+        sqlite_url(folder.database), setup.manifest.name, spec, setup.manifest.loss_name
+    )
     tracker = Tracker(tracking_uri(spec), spec, setup.manifest, folder)
 
     def publish() -> None:
-        write_tables(folder, ledger.records)
-        tracker.deliver(ledger.records)
+        write_tables(folder, ledger.records, ledger.frontier(), ledger.finalists)
+        tracker.deliver(ledger.records, ledger.finalists)
 
     publish()
     terminal.begin_study(spec, ledger.records, pool.switch.deadline)
     try:
         with suppress(Stop):
             run_trials(setup, ledger, pool, terminal, publish)
+            train_finalists(setup, ledger, pool, terminal, publish)
     finally:
         pool.close()
         publish()
         tracker.finish(stopped=pool.switch.signal is not None)
-    return ledger.records
+    return ledger

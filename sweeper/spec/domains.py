@@ -33,6 +33,14 @@ def ends(domain: Domain) -> tuple[Value, ...]:
     return domain.values if isinstance(domain, Choice) else (domain.low, domain.high)
 
 
+def landmarks(domain: Domain) -> tuple[Value, ...]:
+    """As `ends`, with the powers of two inside a range of whole numbers."""
+    if isinstance(domain, Choice) or not domain.whole:
+        return ends(domain)
+    inside = (2**n for n in range(17) if domain.low < 2**n < domain.high)
+    return (domain.low, *inside, domain.high)
+
+
 def parse_domain(name: str, written: object) -> Domain:
     """Raises a ValueError that completes "space.<name> ..."."""
     if name not in KNOBS:

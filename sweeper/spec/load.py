@@ -11,7 +11,7 @@ from ruamel.yaml import YAML, YAMLError
 
 from sweeper.errors import InputError, suggest
 from sweeper.knobs import KNOBS, TrialConfig
-from sweeper.spec.domains import ends, parse_domain
+from sweeper.spec.domains import Range, ends, parse_domain
 from sweeper.spec.rules import contradiction
 from sweeper.spec.schema import Spec
 
@@ -71,6 +71,9 @@ def _check(written: dict[str, Any], folder: Path, needs_data: bool, check_files:
 
 def _check_combinations(spec: Spec) -> None:
     values: dict[str, Any] = {name: ends(domain) for name, domain in spec.domains.items()}
+    for name, domain in spec.space.items():
+        if spec.search.sampler == "grid" and isinstance(domain, Range) and not domain.whole:
+            raise _Mistake(["space", name], "is a range, and the grid sampler needs a list.")
     batch, step = max(values["batch_size"]), max(values["effective_batch_size"])
     if batch > step:
         raise _Mistake(

@@ -116,6 +116,7 @@ class DataSpec(Section):
 class DeviceSpec(Section):
     type: Annotated[Literal["auto", "cuda", "cpu"], BeforeValidator(_lower)] = "auto"
     memory_limit: Size | None = None
+    capability: Annotated[float, Field(ge=5, lt=20)] | None = None
 
 
 class Budget(Section):
@@ -123,6 +124,14 @@ class Budget(Section):
     time: Seconds | None = None
     train_examples: Count = 256
     eval_examples: Count = 64
+
+
+class Search(Section):
+    sampler: Annotated[Literal["tpe", "random", "grid"], BeforeValidator(_lower)] = "tpe"
+    predict_memory: bool = True
+    share_training: bool = True
+    stop_early: bool = True
+    finalists: Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)] = 0
 
 
 class Tracking(Section):
@@ -140,7 +149,12 @@ class Spec(Section):
     device: DeviceSpec = DeviceSpec()
     budget: Budget = Budget()
     space: dict[str, Any] = {}  # of Domain, once loaded
+    search: Search = Search()
     tracking: Tracking = Tracking()
+
+    @property
+    def finalist_examples(self) -> int:
+        return 4 * self.budget.train_examples
 
     @property
     def sources(self) -> list[ModelSource]:

@@ -6,14 +6,21 @@ from typing import Any
 from sweeper.folder import Manifest, StudyFolder
 from sweeper.frontier import frontier
 from sweeper.knobs import label
-from sweeper.record import Record
+from sweeper.record import NUMBERS, Record
 from sweeper.reporting.words import describe
 from sweeper.spec.schema import Spec
 from sweeper.tracking.client import connect, experiment_id
 
 # MLflow has no status for a pruned run. The `state` tag tells the kinds apart.
 _STATUS = {"complete": "FINISHED", "failed": "FAILED"}
+_METRICS = (
+    *NUMBERS,
+    *("tokens_per_second_error", "bits_per_byte"),
+    *("predicted_peak_memory_bytes", "reserved_memory_bytes"),
+)
+_TAGS = ("state", "pareto", "reason", "loss_from_trial", "speed_from_trial")
 _ALL_RUNS = 3  # mlflow.entities.ViewType.ALL: a run that the user deleted is not sent again
+_RunKey = tuple[str, int]  # the tag that marks a child run, and its value
 
 
 class Tracker:
@@ -21,42 +28,51 @@ class Tracker:
         self._client, self._manifest, self._folder = connect(uri), manifest, folder
         self._searched = list(spec.searched)
         self._experiment = experiment_id(self._client, uri, spec.tracking.experiment or spec.name)
-        self._runs: dict[int, str] = {}
-        self._pareto: dict[int, bool] = {}  # of the trials that MLflow has whole
-        self._deleted: set[int] = set()
+        self._runs: dict[_RunKey, str] = {}
+        self._pareto: dict[_RunKey, bool] = {}  # of the trials that MLflow has whole
+        self._deleted: set[_RunKey] = set()
         self._parent = self._find_runs() or self._create(manifest.name, {})
         self._log_study()
 
-    def deliver(self, records: Sequence[Record]) -> None:
-        on_frontier = frontier(records)
+    def deliver(self, records: Sequence[Record], finalists: Sequence[Record]) -> None:
+        on_frontier = frontier(records, self._manifest.loss_name)
         for record in records:
-            number, pareto = record.number, record.number in on_frontier
-            if number in self._deleted:
-                continue
-            if number not in self._pareto:
-                self._log_trial(record, pareto)
-            elif self._pareto[number] != pareto:
-                self._client.set_tag(self._runs[number], "pareto", label(pareto))
-            self._pareto[number] = pareto
+            self._deliver(("trial", record.number), record, record.number in on_frontier)
+        for record in finalists:
+            self._deliver(("finalist_of", record.number), record, pareto=False)
+
+    def _deliver(self, key: _RunKey, record: Record, pareto: bool) -> None:
+        if key in self._deleted:
+            return
+        if key not in self._pareto:
+            self._log_trial(key, record, pareto)
+        elif self._pareto[key] != pareto:
+            self._client.set_tag(self._runs[key], "pareto", label(pareto))
+        self._pareto[key] = pareto
 
     def finish(self, stopped: bool) -> None:
-        for path in (self._folder.trials, self._folder.frontier, self._folder.space):
-            self._client.log_artifact(self._parent, str(path))
+        folder = self._folder
+        for path in (folder.trials, folder.frontier, folder.finalists, folder.space):
+            if path.exists():
+                self._client.log_artifact(self._parent, str(path))
         self._client.set_terminated(self._parent, "KILLED" if stopped else "FINISHED")
 
     def _find_runs(self) -> str | None:
         parent = None
         for run in self._search():
             deleted = run.info.lifecycle_stage == "deleted"
-            if "trial" not in run.data.tags:
+            tags = run.data.tags
+            key = next(
+                ((tag, int(tags[tag])) for tag in ("trial", "finalist_of") if tag in tags), None
+            )
+            if key is None:
                 parent = parent if deleted else run.info.run_id
                 continue
-            number = int(run.data.tags["trial"])
-            self._runs[number] = run.info.run_id
+            self._runs[key] = run.info.run_id
             if deleted:
-                self._deleted.add(number)
+                self._deleted.add(key)
             elif run.info.status != "RUNNING":
-                self._pareto[number] = run.data.tags["pareto"] == "true"
+                self._pareto[key] = tags["pareto"] == "true"
         return parent
 
     def _search(self) -> Iterator[Any]:
@@ -85,19 +101,20 @@ class Tracker:
         self._client.update_run(self._parent, "RUNNING")
         self._log(self._parent, params, metrics, {}, time_ms=0)
 
-    def _log_trial(self, record: Record, pareto: bool) -> None:
-        number, start_ms = record.number, int(record.started * 1000)
+    def _log_trial(self, key: _RunKey, record: Record, pareto: bool) -> None:
+        finalist, start_ms = key[0] == "finalist_of", int(record.started * 1000)
         end_ms = start_ms + int(record.seconds * 1000)
-        if number not in self._runs:
-            name = f"#{number} {describe(record.config, self._searched)}".strip()
-            family = {"mlflow.parentRunId": self._parent, "trial": str(number)}
-            self._runs[number] = self._create(name, family, start_ms)
-        results = vars(record.outcome)
-        metrics = [(key, v, 0) for key, v in results.items() if isinstance(v, int | float)]
+        if key not in self._runs:
+            knobs = describe(record.config, self._searched)
+            name = f"{'finalist ' * finalist}#{record.number} {knobs}"
+            family = {"mlflow.parentRunId": self._parent, key[0]: str(record.number)}
+            self._runs[key] = self._create(name.strip(), family, start_ms)
+        results = vars(record.outcome) | record.row(pareto)
+        metrics = [(name, results[name], 0) for name in _METRICS if results.get(name) is not None]
         metrics += [("train_loss", v, n) for n, v in enumerate(results.get("train_losses", []), 1)]
-        tags = {"state": record.state, "pareto": pareto, "reason": record.reason}
-        self._log(self._runs[number], record.config.values(), metrics, tags, end_ms)
-        self._client.set_terminated(self._runs[number], _STATUS.get(record.state, "KILLED"), end_ms)
+        tags = {name: results[name] for name in _TAGS} | ({"state": "finalist"} if finalist else {})
+        self._log(self._runs[key], record.config.values(), metrics, tags, end_ms)
+        self._client.set_terminated(self._runs[key], _STATUS.get(record.state, "KILLED"), end_ms)
 
     def _log(
         self,

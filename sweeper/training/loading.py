@@ -40,6 +40,8 @@ def examine(source: ModelSource) -> ModelFacts:
         can_checkpoint=model.supports_gradient_checkpointing,
         max_positions=getattr(config, "max_position_embeddings", None),
         vocabulary_size=len(model.get_input_embeddings().weight),
+        has_tokenizer=not Path(source.location).is_dir()
+        or any(Path(source.location).glob("*tokenizer*")),
         adaptable=tuple(name for name, m in model.named_modules() if isinstance(m, adaptable)),
     )
 

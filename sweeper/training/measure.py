@@ -1,19 +1,20 @@
-"""One trial: probe, train, evaluate."""
+"""One trial: probe and time it for its cost, then train and evaluate it for its loss."""
 
 import math
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 
+from sweeper.early_stop import is_hopeless
 from sweeper.training.adapters import make_trainable
 from sweeper.training.base_cache import BaseCache
 from sweeper.training.meter import StorageMeter, cuda_bytes, limit_cuda_memory, resident_tensors
 from sweeper.training.optimizers import learning_rate, paged_bytes
 from sweeper.training.probe import probe
+from sweeper.training.timing import time_steps
 from sweeper.training.trainer import Trainer, chunks
-from sweeper.trial import Baseline, Completed, Job, Phase, Progress, Stopped
+from sweeper.trial import Baseline, Completed, Cost, Job, Loss, Phase, Progress, Stopped
 from sweeper.units import format_size
 
 
@@ -27,26 +28,16 @@ class Measurement:
         self.phase: Phase = "load"
 
     def trial(self) -> Completed | Stopped:
-        job, trainer = self._job, self._build()
-        with self._metered(trainer):
-            probe(trainer, job.sample.longest, job.sample.eval)
-        trainer.reset()
-        torch.manual_seed(job.seed)
+        trainer = self._build()
+        cost = self._job.cost or self._measure_cost(trainer)
+        loss = self._job.loss or self._measure_loss(trainer, cost)
+        return loss if isinstance(loss, Stopped) else Completed.of(cost, loss)
 
-        losses, seconds = self._train(trainer)
-        if not math.isfinite(losses[-1]):
-            return Stopped(f"diverged: the loss is {losses[-1]} at step {len(losses)}", losses[:-1])
-        loss, bits_per_byte = self._evaluate(trainer)
-        if not math.isfinite(loss):
-            return Stopped(f"diverged: the eval loss is {loss}", losses)
-        return Completed(
-            tokens_per_second=sum(map(len, job.sample.train)) / seconds,
-            peak_memory_bytes=self._peak(),
-            eval_loss=loss,
-            bits_per_byte=bits_per_byte,
-            train_losses=losses,
-            reserved_memory_bytes=torch.cuda.max_memory_reserved() if self._on_gpu else None,
-        )
+    def peak_bytes(self, trainer: Trainer | None = None) -> int:
+        trainer = trainer or self._build()
+        with self._metered(trainer):
+            probe(trainer, self._job.sample.longest, self._job.sample.eval)
+        return self._peak()
 
     def baseline(self) -> Baseline:
         trainer = self._build()
@@ -92,21 +83,40 @@ class Measurement:
     def _peak(self) -> int:
         return cuda_bytes("peak") + self._paged_bytes if self._on_gpu else self._peak_bytes
 
-    def _train(self, trainer: Trainer) -> tuple[list[float], float]:
-        """Each step's loss, and the seconds that all took. The probe was the warm-up."""
-        config = self._job.config
-        steps = list(chunks(self._job.sample.train, config.effective_batch_size))
-        losses: list[float] = []
+    def _measure_cost(self, trainer: Trainer) -> Cost:
+        job = self._job
+        peak = self.peak_bytes(trainer)
+        no_larger = [it for it in job.rivals if it.result.peak_memory_bytes <= peak]
+        rival_speeds = [it.result.tokens_per_second for it in no_larger if it.same_family]
+        speed, error = time_steps(trainer, job.sample.timed, rival_speeds)
+        trainer.reset()
+        return Cost(
+            tokens_per_second=speed,
+            tokens_per_second_error=error,
+            peak_memory_bytes=self._peak(),
+            reserved_memory_bytes=torch.cuda.max_memory_reserved() if self._on_gpu else None,
+        )
+
+    def _measure_loss(self, trainer: Trainer, cost: Cost) -> Loss | Stopped:
+        job, config = self._job, self._job.config
+        rivals = [it for it in job.rivals if it.can_stop(cost)]
+        steps = list(chunks(job.sample.train[: job.train_examples], config.effective_batch_size))
         rates = [learning_rate(config, index, len(steps)) for index in range(len(steps))]
-        if self._on_gpu:
-            torch.cuda.synchronize()
-        start = time.perf_counter()
+        losses: list[float] = []
+        torch.manual_seed(job.seed)
         for loss in trainer.train(zip(steps, rates, strict=True)):
+            if not math.isfinite(loss):
+                return Stopped(f"diverged: the loss is {loss} at step {len(losses) + 1}", losses)
             losses.append(loss)
             self._done = len(losses) / (len(steps) + 1)
-            if not math.isfinite(losses[-1]):
-                break
-        return losses, time.perf_counter() - start
+            for rival in rivals:
+                if is_hopeless(losses, rival.result.train_losses):
+                    reason = f"hopeless against trial {rival.number} at step {len(losses)}"
+                    return Stopped(f"{reason} of {len(steps)}", losses)
+        loss, bits_per_byte = self._evaluate(trainer)
+        if not math.isfinite(loss):
+            return Stopped(f"diverged: the eval loss is {loss}", losses)
+        return Loss(eval_loss=loss, bits_per_byte=bits_per_byte, train_losses=losses)
 
     def _evaluate(self, trainer: Trainer) -> tuple[float, float]:
         """The held-out loss per token in nats, and per byte in bits."""

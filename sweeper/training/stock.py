@@ -26,12 +26,16 @@ class StockLoss:
         self._flat = is_tested(model)
         model.config._attn_implementation = _FLAT_ATTENTION if self._flat else config.attention
         self.working_tensors: list[Tensor] = []
+        self.offloading: Any = partial(torch.autograd.graph.save_on_cpu, pin_memory=True)
         if config.checkpointing == "selective":
             for layer in model.model.layers:
-                layer.mlp.forward = partial(checkpoint, layer.mlp.forward, use_reentrant=False)
+                plain = partial(type(layer.mlp).forward, layer.mlp)
+                layer.mlp.forward = partial(checkpoint, plain, use_reentrant=False)
         elif config.checkpointing:
             offloaded = config.checkpointing == "offload"
-            wrap = _offloaded if offloaded else partial(checkpoint, use_reentrant=False)
+            wrap = (
+                partial(_offloaded, self) if offloaded else partial(checkpoint, use_reentrant=False)
+            )
             # The public switch is named differently across the supported transformers versions.
             model._set_gradient_checkpointing(True, wrap)
 
@@ -49,8 +53,8 @@ class StockLoss:
         return F.cross_entropy(logits.flatten(0, 1).float(), labels, reduction="sum")
 
 
-def _offloaded(function: Any, *arguments: Any, **keywords: Any) -> Any:
-    with torch.autograd.graph.save_on_cpu(pin_memory=True):
+def _offloaded(loss: StockLoss, function: Any, *arguments: Any, **keywords: Any) -> Any:
+    with loss.offloading():
         return checkpoint(function, *arguments, use_reentrant=False, **keywords)
 
 

@@ -11,18 +11,24 @@ from sweeper.training.base_cache import BaseCache
 from sweeper.training.loading import examine, load_tokenizer
 from sweeper.training.measure import Measurement
 from sweeper.training.meter import is_out_of_memory, out_of_memory_detail
+from sweeper.training.prediction.predictor import Predictor
 from sweeper.trial import Device, ModelFacts, OutOfMemory, Progress
-from sweeper.workers.messages import Prepare, Reply, RunBaseline, RunTrial
+from sweeper.workers.messages import Examine, Predict, Prepare, Reply, RunBaseline, RunTrial
 
 
 class Handler:
     def __init__(self, device: Device, report: Callable[[Progress], None]) -> None:
         self._bases, self._report = BaseCache(device), report
+        self._predictor = Predictor()
         gc.freeze()  # Collecting after each trial then skips the libraries' million objects.
 
-    def handle(self, request: Prepare | RunTrial | RunBaseline) -> Reply:
+    def handle(self, request: Examine | Prepare | Predict | RunTrial | RunBaseline) -> Reply:
+        if isinstance(request, Examine):
+            return Reply(examine(request.source))
         if isinstance(request, Prepare):
-            return Reply(_prepare(request))
+            return Reply(_prepare(request, self._bases.device))
+        if isinstance(request, Predict):
+            return Reply(self._predictor.predict(**vars(request)))
         measurement = Measurement(request.job, self._bases, self._report)
         value: object
         try:
@@ -36,7 +42,7 @@ class Handler:
         return Reply(value, healthy=self._bases.tidy())
 
 
-def _prepare(request: Prepare) -> tuple[ModelFacts, Sample]:
+def _prepare(request: Prepare, device: Device) -> tuple[ModelFacts, Sample]:
     facts = examine(request.source)
     tokenizer, name = load_tokenizer(facts.source), request.source.name
     parts = split(request.spec, tokenizer)
@@ -51,4 +57,5 @@ def _prepare(request: Prepare) -> tuple[ModelFacts, Sample]:
             f"The tokenizer of {name} yields tokens that the model has no embedding for. "
             "Save the model with its own tokenizer."
         )
-    return facts, draw_sample(request.spec, *parts, tokenizer)
+    timed_steps = 4 if device.type == "cuda" else 1  # A GPU's steps are short.
+    return facts, draw_sample(request.spec, *parts, tokenizer, timed_steps)

@@ -77,7 +77,8 @@ class LocalWorker:
 
     def _death(self, code: int | None, phase: Phase) -> Outcome:
         if code == -9:
-            return OutOfMemory(phase, "the worker got SIGKILL, as when the host runs out of memory")
+            detail = "the worker got SIGKILL, as when the host runs out of memory"
+            return OutOfMemory(phase, detail, killed=True)
         how = signal.strsignal(-code) if code and code < 0 else f"exit code {code}"
         return Failed(f"the worker died during {phase} ({how}); see {self.log.name}")
 

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+from sweeper.data.example import Example
+from sweeper.knobs import TrialConfig
 from sweeper.spec.schema import Spec
-from sweeper.trial import Job, ModelSource
+from sweeper.trial import Device, Job, ModelSource
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,24 @@ class Prepare:
 
 
 @dataclass(frozen=True)
+class Examine:
+    """Replies with the `ModelFacts`."""
+
+    source: ModelSource
+
+
+@dataclass(frozen=True)
+class Predict:
+    """Replies with a `Prediction` for the device, which need not be the worker's own."""
+
+    source: ModelSource
+    config: TrialConfig
+    device: Device
+    longest: list[Example]
+    held_out: list[Example]
+
+
+@dataclass(frozen=True)
 class RunTrial:
     """Replies with an `Outcome`."""
 
@@ -33,7 +53,7 @@ class RunBaseline:
     job: Job
 
 
-Request = Describe | Prepare | RunTrial | RunBaseline
+Request = Describe | Examine | Prepare | Predict | RunTrial | RunBaseline
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ class Pool:
         value = self.call(request)
         if isinstance(value, Failed | OutOfMemory):
             cause = value.reason if isinstance(value, Failed) else value.detail
-            raise SweeperError(f"The worker could not get ready: {cause}\nSee {self._log}")
+            raise SweeperError(f"The worker failed: {cause}\nSee {self._log}")
         return value
 
     def close(self) -> None:

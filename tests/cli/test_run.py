@@ -9,6 +9,7 @@ import torch
 from tests.studies import (
     assert_all_agree,
     mlflow_runs,
+    optuna_study,
     start,
     sweeper,
     trials,
@@ -17,6 +18,7 @@ from tests.studies import (
 )
 
 KNOBS = ["batch_size", "quantization", "checkpointing"]
+UNSHARED = {"share_training": False, "stop_early": False}
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +28,8 @@ def study(tmp_path_factory, tiny_model):
     space = dict(
         batch_size=[1, 8], quantization=["none", "int8", "nf4"], checkpointing=[False, True]
     )
-    write_space(folder, tiny_model(), space, device={"type": "cpu", "memory_limit": "2.4MiB"})
+    device = {"type": "cpu", "memory_limit": "2.4MiB"}
+    write_space(folder, tiny_model(), space, device=device, search={"predict_memory": False})
     sweeper(folder, "run", "space.yaml", "--trials", 5)
     first = trials(folder)
     return folder, first, sweeper(folder, "run", "space.yaml")
@@ -35,7 +38,7 @@ def study(tmp_path_factory, tiny_model):
 def test_a_second_run_goes_on_and_ends_when_the_space_is_used_up(study):
     folder, first, done = study
     table = trials(folder)
-    assert len(first[first.state != "predicted_oom"]) == 5
+    assert len(first) == 5
     assert list(table.seconds[: len(first)]) == list(first.seconds)
     assert len(table) == len(table.drop_duplicates(KNOBS)) == 12
     assert "Every configuration" in done.stderr
@@ -59,6 +62,7 @@ def test_optuna_mlflow_and_the_tables_agree(study):
     client, parent, runs = mlflow_runs(f"sqlite:///{study[0]}/mlflow.db")
     assert "frontier.csv" in [it.path for it in client.list_artifacts(parent.info.run_id)]
     trained = next(run for run in runs if run.data.tags["state"] == "complete")
+    assert trained.data.metrics["tokens_per_second_error"] > 0
     assert len(client.get_metric_history(trained.info.run_id, "train_loss")) == 2
 
 
@@ -81,7 +85,7 @@ def test_a_changed_space_is_not_mixed_into_the_study(study):
 def test_speed_and_memory_knobs_do_not_change_the_loss(home, tiny_model):
     space = dict(batch_size=[3, 8], checkpointing=[False, True], padding_free=[False, True])
     space |= dict(kernels=["none", "torch"])
-    write_space(home, tiny_model(), space)
+    write_space(home, tiny_model(), space, search=UNSHARED)
     sweeper(home, "run", "space.yaml")
     table = trials(home)
     assert list(table.state) == ["complete"] * 16
@@ -91,7 +95,7 @@ def test_speed_and_memory_knobs_do_not_change_the_loss(home, tiny_model):
 
 def test_triton_trains_to_the_same_loss_as_the_stock_model(home, tiny_model):
     space = dict(kernels=["triton", "none"], effective_batch_size=2, batch_size=2)
-    write_space(home, tiny_model(), space, dict(train_examples=4, eval_examples=2))
+    write_space(home, tiny_model(), space, dict(train_examples=4, eval_examples=2), search=UNSHARED)
     done = sweeper(home, "run", "space.yaml")
     table = trials(home)
     assert set(table[table.loss_from_trial.isna()].kernels) == {"triton", "none"}
@@ -107,12 +111,13 @@ def test_when_nothing_fits_it_says_what_to_try(home, tiny_model):
 
 
 def test_a_killed_run_is_closed_and_its_trial_run_again(home, tiny_model):
-    write_space(home, tiny_model(), dict(lora_rank=[2, 4, 8]), dict(train_examples=800))
+    write_space(
+        home, tiny_model(), dict(lora_rank=[2, 4, 8]), dict(train_examples=800), search=UNSHARED
+    )
     process = start(home, "run", "space.yaml")
     wait_until(lambda: len(trials(home)) == 1)
     (worker,) = psutil.Process(process.pid).children()
-    busy = sum(worker.cpu_times()[:2]) + 0.3
-    wait_until(lambda: sum(worker.cpu_times()[:2]) > busy)
+    wait_until(lambda: len(optuna_study(home).trials) == 2)
     process.kill()
     process.wait()
     wait_until(lambda: not worker.is_running() or worker.status() == "zombie", seconds=20)
@@ -140,7 +145,14 @@ def test_a_whole_sweep_on_a_gpu_meets_real_ooms(home, tiny_model):
     model = tiny_model(hidden_size=1024, intermediate_size=16384, num_hidden_layers=4)
     space = dict(batch_size=[1, 256], effective_batch_size=256, precision="auto")
     space |= dict(quantization=["none", "nf4"], learning_rate=3e-4)
-    write_space(home, model, space, dict(train_examples=256), device={"memory_limit": "1.5GiB"})
+    write_space(
+        home,
+        model,
+        space,
+        dict(train_examples=256),
+        device={"memory_limit": "1.5GiB"},
+        search={"predict_memory": False},
+    )
     sweeper(home, "run", "space.yaml")
     table = trials(home)
     assert list(table.state) == ["complete" if size == 1 else "oom" for size in table.batch_size]

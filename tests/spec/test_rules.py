@@ -10,7 +10,9 @@ from sweeper.trial import Device, ModelFacts, ModelSource
 CPU = Device("cpu", "cpu", 1, 1)
 V100 = Device("cuda", "V100", 1, 1, capability=7.0)
 A100 = Device("cuda", "A100", 1, 1, capability=8.0, native_bf16=True)
-LLAMA = ModelFacts(ModelSource("m", "m"), "llama", True, False, True, True, None, 9, ("a.q_proj",))
+LLAMA = ModelFacts(
+    ModelSource("m", "m"), "llama", True, False, True, True, None, 9, True, ("a.q_proj",)
+)
 
 
 def resolve(device, facts=LLAMA, **knobs):

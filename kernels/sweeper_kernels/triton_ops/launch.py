@@ -3,10 +3,13 @@
 from typing import Any
 
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-    kernel[grid](*arguments, **constants)
+    # A memory trace on fake tensors needs only the launcher's allocations.
+    if not isinstance(arguments[0], FakeTensor):
+        kernel[grid](*arguments, **constants)
 
 
 def next_power_of_two(n: int) -> int:

@@ -40,6 +40,7 @@ class FusedLoss:
         ]
         copies = [pair for layer in self._layers for pair in layer.copies]
         self.working_tensors = [working for working, _ in copies]
+        self.offloading: Any = Offloader
         self._originals = [parameter for _, parameter in copies]
 
     def __call__(self, batch: Batch) -> Tensor:
@@ -53,7 +54,9 @@ class FusedLoss:
             arguments: Context(attention, *self._angles(batch, arguments), training)
             for arguments in set(self._rope_arguments)
         }
-        offloader = Offloader() if training and self._config.checkpointing == "offload" else None
+        offloader = (
+            self.offloading() if training and self._config.checkpointing == "offload" else None
+        )
         x = self._body.embed_tokens(batch.tokens)
         for layer, arguments in zip(self._layers, self._rope_arguments, strict=True):
             x = layer(x, contexts[arguments], offloader)

@@ -1,0 +1,1 @@
+"""`sweeper plan`: what fits, before anything runs."""

@@ -1,0 +1,129 @@
+"""Predict the peak of every distinct memory configuration in a space."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from sweeper.data.example import Example
+from sweeper.errors import InputError
+from sweeper.knobs import TrialConfig, label
+from sweeper.search.sharing import EXECUTION, FAMILY, TUNING, cost_key
+from sweeper.spec.domains import Range, ends, landmarks
+from sweeper.spec.rules import Rules
+from sweeper.spec.schema import Spec
+from sweeper.trial import Device, Prediction
+from sweeper.units import format_size
+from sweeper.workers.messages import Describe, Examine, Predict, Prepare, Request
+
+MEMORY_KNOBS = [*FAMILY, *EXECUTION]
+_MOST_CONFIGURATIONS = 2000
+# Cheapest first, by what each costs in quality and speed.
+_LIGHTER: dict[str, Any] = {
+    "kernels": "auto",
+    "batch_size": 1,
+    "checkpointing": True,
+    "optimizer": "adamw_8bit",
+    "method": "lora",
+    "quantization": "nf4",
+    "lora_rank": 4,
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    config: TrialConfig
+    prediction: Prediction
+    fits: bool
+
+
+class Plan:
+    def __init__(self, spec: Spec, ask: Callable[[Request], Any]) -> None:
+        self.spec, self._ask, self.notes = spec, ask, list[str]()
+        self.device, self.limit_bytes = _target(spec, ask(Describe()))
+        models = {source.name: ask(Examine(source)) for source in spec.sources}
+        self._rules = Rules(self.device, models)
+        self.notes += self._rules.review(spec.domains)
+        self._rows = {name: self._measure_rows(name) for name in models}
+        self.longest = max(len(longest[0]) for longest, _ in self._rows.values())
+        self.configs = self._enumerate()
+
+    def entry(self, config: TrialConfig) -> Entry:
+        source = self._rules.models[config.model].source
+        prediction = self._ask(Predict(source, config, self.device, *self._rows[config.model]))
+        return Entry(config, prediction, prediction.total_bytes <= self.limit_bytes)
+
+    def tunings(self) -> float:
+        """How many ways the knobs that change only the loss can be set."""
+        domains = [self.spec.domains[name] for name in TUNING]
+        return math.prod(math.inf if isinstance(it, Range) else len(it.values) for it in domains)
+
+    def remedies(self, smallest: Entry) -> list[str]:
+        """Values outside the space that would make its smallest configuration fit."""
+
+        def attempt(changes: dict[str, Any]) -> Entry | None:
+            config = self._rules.resolve(vars(smallest.config) | changes)
+            return self.entry(config) if config else None
+
+        def sentence(changes: dict[str, Any], entry: Entry) -> str:
+            values = " and ".join(f"{knob}: {label(value)}" for knob, value in changes.items())
+            return f"{values} ({format_size(entry.prediction.total_bytes)})"
+
+        singles = [({knob: value}, attempt({knob: value})) for knob, value in _LIGHTER.items()]
+        if enough := [sentence(change, it) for change, it in singles if it and it.fits]:
+            return enough
+        changes, best = dict[str, Any](), smallest
+        for knob, value in _LIGHTER.items():
+            entry = attempt(changes | {knob: value})
+            if entry and entry.prediction.total_bytes < 0.99 * best.prediction.total_bytes:
+                changes, best = changes | {knob: value}, entry
+                if entry.fits:
+                    return [sentence(changes, entry)]
+        return []
+
+    def _measure_rows(self, model: str) -> tuple[list[Example], list[Example]]:
+        """The longest rows to train on, and the held-out ones."""
+        facts, length = self._rules.models[model], self.spec.data.max_length
+        if self.spec.data.train and facts.has_tokenizer:
+            _, sample = self._ask(Prepare(self.spec, facts.source))
+            return sample.longest, sample.eval
+        if self.spec.data.train:
+            self.notes.append(
+                f"{model} has no tokenizer, so every row is taken as max_length long."
+            )
+        return [Example(np.zeros(length, np.int32), np.arange(length) > 0)], []
+
+    def _enumerate(self) -> list[TrialConfig]:
+        domains = self.spec.domains
+        tuning = {name: ends(domains[name])[0] for name in TUNING}
+        values = [landmarks(domains[name]) for name in MEMORY_KNOBS]
+        if (count := math.prod(map(len, values))) > _MOST_CONFIGURATIONS:
+            raise InputError(
+                f"The space has {count:,} combinations of memory knobs, and a plan takes at most "
+                f"{_MOST_CONFIGURATIONS:,}. Shorten some lists; `sweeper run` has no such limit."
+            )
+        points = (tuning | dict(zip(MEMORY_KNOBS, it, strict=True)) for it in product(*values))
+        configs = filter(None, map(self._rules.resolve, points))
+        return list({cost_key(config): config for config in configs}.values())
+
+
+def is_elsewhere(spec: Spec) -> bool:
+    """Does the space describe its GPU fully, so that none need be here?"""
+    return spec.device.type != "cpu" and spec.device.capability is not None
+
+
+def _target(spec: Spec, here: Device) -> tuple[Device, int]:
+    wanted = spec.device
+    if not is_elsewhere(spec) and wanted.type in ("auto", here.type):
+        return here, wanted.memory_limit or here.free_bytes
+    if not wanted.memory_limit:
+        raise InputError("To plan for a GPU that is not here, set device.memory_limit.")
+    capability = wanted.capability or 8.0
+    name = f"a GPU of capability {capability:.1f}"
+    device = replace(
+        here, type="cuda", name=name, capability=capability, native_bf16=capability >= 8
+    )
+    return device, wanted.memory_limit

@@ -1,0 +1,113 @@
+"""One configuration's peak memory, from traces of its first two and three layers."""
+
+import logging
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch._subclasses import FakeTensorMode
+
+from sweeper.data.example import Example
+from sweeper.knobs import TrialConfig
+from sweeper.training.architectures import is_tested
+from sweeper.training.loading import skeleton
+from sweeper.training.prediction.fake_model import fake_model
+from sweeper.training.prediction.tracer import Peaks, Tracer
+from sweeper.training.probe import probe
+from sweeper.training.trainer import Trainer
+from sweeper.trial import Device, ModelSource, Prediction
+
+_log = logging.getLogger(__name__)
+
+
+class Predictor:
+    def __init__(self) -> None:
+        self._mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self._skeleton = lru_cache(lambda source: skeleton(source, torch.float32))
+        self._model = lru_cache(maxsize=32)(self._build)
+
+    def predict(
+        self,
+        source: ModelSource,
+        config: TrialConfig,
+        device: Device,
+        longest: list[Example],
+        held_out: list[Example],
+    ) -> Prediction:
+        whole = self._skeleton(source)
+        depth = _uniform_depth(whole, len(longest[0]))
+        traces = [
+            self._trace(source, layers, config, device, longest, held_out)
+            for layers in ([2, 3] if depth else [None])
+        ]
+        (two, _), (three, followed) = traces[0], traces[-1]
+        more_layers = depth - 3 if depth else 0
+        peaks = [
+            np.add(peak, more_layers * np.subtract(peak, two[place]))
+            for place, peak in three.items()
+            if place in two
+        ]
+        total, weights, gradients, optimizer = map(int, max(peaks, key=lambda peak: peak[0]))
+        total += _cublas_workspace_bytes(device)
+        rest = total - weights - gradients - optimizer
+        return Prediction(weights, gradients, optimizer, rest, lower_bound=not followed)
+
+    def _build(
+        self, source: ModelSource, depth: int | None, config: TrialConfig, on_gpu: bool
+    ) -> Any:
+        return fake_model(self._skeleton(source), depth, config, self._mode, on_gpu)
+
+    def _trace(
+        self,
+        source: ModelSource,
+        depth: int | None,
+        config: TrialConfig,
+        device: Device,
+        longest: list[Example],
+        held_out: list[Example],
+    ) -> tuple[Peaks, bool]:
+        """The peaks, and whether the trace reached the end of the probe."""
+        # The stock path sets its checkpointing on the model. Otherwise one model serves many.
+        stock = config.kernels == "none"
+        same_model = replace(
+            config,
+            batch_size=1,
+            effective_batch_size=1,
+            learning_rate=0,
+            checkpointing=stock and config.checkpointing,
+        )
+        model = self._model(source, depth, same_model, device.type == "cuda")
+        trainer = Trainer(model, config, device, len(longest[0]))
+        tracer = Tracer(trainer)
+        try:
+            with self._mode, tracer:
+                probe(trainer, longest, held_out)
+        except (RuntimeError, ValueError, TypeError, IndexError, AssertionError):
+            # The model's code depends on values. What was met up to there is still a lower bound.
+            _log.warning("The memory trace stopped early.", exc_info=True)
+            return tracer.peaks, False
+        finally:
+            trainer.optimizer.zero_grad()
+        return tracer.peaks, True
+
+
+def _uniform_depth(model: Any, longest: int) -> int | None:
+    """The number of layers, if there are many and all cost the same."""
+    config = model.config
+    depth = getattr(config, "num_hidden_layers", 0)
+    stacks = [m for m in model.modules() if isinstance(m, torch.nn.ModuleList) and len(m) == depth]
+    if depth <= 5 or len(stacks) != 1:
+        return None
+    shapes = {tuple(p.shape for p in layer.parameters()) for layer in stacks[0]}
+    windows_idle = is_tested(model) and longest <= (getattr(config, "sliding_window", 0) or 0)
+    one_type = len(set(getattr(config, "layer_types", None) or [])) <= 1 or windows_idle
+    return depth if len(shapes) == 1 and one_type else None
+
+
+def _cublas_workspace_bytes(device: Device) -> int:
+    """torch gives cuBLAS one workspace for the forward thread and one for the backward thread."""
+    if device.type == "cpu":
+        return 0
+    return 2 * (32 * 2**20 if device.capability >= 9 else 8 * 2**20 + 128 * 2**10)

@@ -1,0 +1,44 @@
+import json
+
+from transformers import AutoConfig
+
+from tests.studies import sweeper
+
+GIB = 2**30
+
+
+def write_plan(folder, limit, space):
+    """Llama-2-7B's shape, which is the default one, with no weights, tokenizer or data."""
+    AutoConfig.for_model("llama", max_position_embeddings=4096).save_pretrained(folder / "7b")
+    device = {"type": "cuda", "memory_limit": limit}
+    written = dict(model="7b", data={"max_length": 2048}, device=device, space=space)
+    (folder / "space.yaml").write_text(json.dumps(written))
+
+
+def test_a_plan_needs_only_a_config(tmp_path):
+    space = dict(
+        method=["lora", "full"], quantization=["none", "nf4"], checkpointing=[True, "offload"]
+    )
+    write_plan(tmp_path, "24GiB", space | dict(learning_rate=[1e-4, 2e-4]))
+    plan = json.loads(sweeper(tmp_path, "plan", "space.yaml", "--json").stdout)
+    rows = {(it["method"], it["quantization"], it["checkpointing"]): it for it in plan}
+    assert len(plan) == len(rows) == 6
+    for row in plan:
+        assert sum(row["breakdown"].values()) == row["predicted_peak_memory_bytes"]
+        assert row["fits"] == (row["method"] == "lora")
+        assert (row["kernels"], row["precision"], row["lower_bound"]) == ("triton", "bf16", False)
+    full = rows["full", "none", True]["breakdown"]
+    assert full["weights"] // 10**7 == 2 * 6_738_415_616 // 10**7
+    assert full["optimizer"] // 10**7 == 4 * 6_738_415_616 // 10**7
+    assert 3.6 * GIB < rows["lora", "nf4", True]["breakdown"]["weights"] < 3.9 * GIB
+    kept, offloaded = (
+        rows["lora", "none", it]["predicted_peak_memory_bytes"] for it in (True, "offload")
+    )
+    assert 28 < (kept - offloaded) / (4 * 2048 * 4096 * 2) < 32  # layers' inputs
+
+
+def test_when_nothing_fits_it_names_values_that_would(tmp_path):
+    write_plan(tmp_path, "8GiB", dict(batch_size=[1, 2], checkpointing=True))
+    output = sweeper(tmp_path, "plan", "space.yaml").stdout
+    assert "0 of 2 memory configurations fit" in output
+    assert "quantization: nf4" in output.split("It would fit with")[1]

@@ -1,0 +1,32 @@
+from pathlib import Path
+
+import pytest
+
+from benchmarks import prediction
+from sweeper.training.prediction.predictor import Predictor
+from tests.jobs import Bench
+
+SHARED = Path(__file__).parents[3] / "shared"
+
+
+def test_predictions_match_measured_peaks(device):
+    errors = prediction.against_measured(device, each=4)
+    assert max(map(abs, errors)) < (0.03 if device.type == "cpu" else 0.1)
+
+
+@pytest.mark.skipif(not SHARED.exists(), reason="the published table is not here")
+def test_predictions_match_the_published_a100_table(device):
+    results = prediction.against_table(device, SHARED / "data/a100_memory.csv", SHARED / "shapes")
+    assert [right for _, right in results] == [True] * 8
+    assert max(abs(error) for error, _ in results if error is not None) < 0.08
+
+
+def test_a_model_that_cannot_be_traced_gets_a_stated_lower_bound(device, tiny_model, tmp_path):
+    bench = Bench(device, tiny_model("mixtral"), tmp_path)
+    job, predictor = bench.job(method="full"), Predictor()
+    predictor._skeleton(
+        job.source
+    ).config._experts_implementation = "eager"  # It loops over routes.
+    bound = predictor.predict(job.source, job.config, device, job.sample.longest, job.sample.eval)
+    assert bound.lower_bound
+    assert 3 * bound.weights < bound.total_bytes <= bench.run(method="full").peak_memory_bytes
