@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.search import handwritten
-from benchmarks.search.grid import KNOBS, Grid
+from benchmarks.search.grid import KNOBS, SPACE, Grid
 from sweeper.early_stop import is_hopeless
 from sweeper.frontier import Numbers, objectives
 from sweeper.knobs import TrialConfig
@@ -18,6 +18,7 @@ from sweeper.record import Record
 from sweeper.search.ledger import Ledger
 from sweeper.search.planner import Planner
 from sweeper.search.sharing import cost_key, loss_key
+from sweeper.spec.load import spec_from_dict
 from sweeper.trial import Completed, Job, Outcome, OutOfMemory, Stopped
 
 Step = tuple[float, TrialConfig, str]  # seconds spent, on what, and the state that it ended in
@@ -81,7 +82,7 @@ class Replay:
         """The product's own planner, with its thinking on the clock. Only the worker is replayed."""
         grid, seconds, setup = self.grid, self.grid.seconds, self.grid.setup
         manifest = replace(setup.manifest, memory_limit_bytes=self.limit)
-        setup = replace(setup, spec=setup.spec.model_copy(update={"seed": seed}), manifest=manifest)
+        setup = replace(setup, spec=spec_from_dict(SPACE | {"seed": seed}), manifest=manifest)
         ledger = Ledger("sqlite:///:memory:", "replay", setup.spec, "eval_loss")
         planner, loaded = Planner(setup, ledger, lambda _: None), "none"
         charges = [

@@ -43,16 +43,10 @@ def print_plan(plan: Plan, entries: list[Entry]) -> None:
             "lower bounds: weights, gradients, optimizer, and the activations up to that point."
         )
     fitting, tunings = sum(entry.fits for entry in entries), plan.tunings()
-    size = "endless" if tunings == math.inf else f"{fitting * tunings:,}"
-    print(
-        f"{fitting} of {len(entries)} memory configurations fit."
-        + (
-            f" With the other knobs that gives {size} trials to choose from, and the budget is "
-            f"{plan.spec.budget.trials}."
-            if fitting
-            else ""
-        )
-    )
+    print(f"{fitting} of {len(entries)} memory configurations fit.")
+    if fitting:
+        size = f"{fitting * tunings:,} trials" if tunings < math.inf else "a continuous range"
+        print(f"The study has {size} to choose from, and a budget of {plan.spec.budget.trials}.")
 
 
 def nothing_fits(plan: Plan, entries: list[Entry]) -> str:

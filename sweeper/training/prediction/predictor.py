@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -82,7 +83,12 @@ class Predictor:
         trainer = Trainer(model, config, device, len(longest[0]))
         tracer = Tracer(trainer)
         try:
-            with self._mode, tracer:
+            # When transformers sees fake tensors it builds attention masks that a real run skips.
+            with (
+                self._mode,
+                tracer,
+                patch("transformers.masking_utils.is_tracing", lambda *_: False),
+            ):
                 probe(trainer, longest, held_out)
         except (RuntimeError, ValueError, TypeError, IndexError, AssertionError):
             # The model's code depends on values. What was met up to there is still a lower bound.

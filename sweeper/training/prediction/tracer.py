@@ -29,6 +29,7 @@ class Tracer(StorageMeter):
         self._trainer, self._on_gpu = trainer, trainer.device.type == "cuda"
         self._sizes = [(p, p.nbytes) for p in trainer.parameters]
         self._stage, self._optimizer_bytes = 0, 0
+        self._previous: object = None
         self.peaks: Peaks = {}
         trainer.on_phase = self._enter
         trainer.scaler = torch.amp.GradScaler(enabled=False)  # It reads values, and holds only two.
@@ -41,20 +42,36 @@ class Tracer(StorageMeter):
         self._optimizer_bytes = StorageMeter(tensors).live_bytes
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        before = self.live_bytes
+        # Fake operators are slow, and most calls are of these two kinds, which allocate nothing.
+        if func is torch.ops.prim.device.default:
+            return args[0].fake_device
+        if _only_changes_values(func, args):
+            return args[0] if func._schema.returns else None
+
+        before, previous, self._previous = self.live_bytes, self._previous, func
         try:
             result = super().__torch_dispatch__(func, types, args, kwargs)
         except DataDependentOutputException:
             if func is not torch.ops.aten._local_scalar_dense.default:
                 raise
-            return False if args[0].dtype == torch.bool else 1  # a check, or a step count
+            # A step count, or a check that all is well or that nothing is amiss.
+            return previous is torch.ops.aten.all.default if args[0].dtype == torch.bool else 1
         grown = self.live_bytes - before
         total = self.live_bytes + (_gpu_workspace(func.__name__, args) if self._on_gpu else 0)
-        place = (self._stage, func, grown)
+        # An operator on a list of parameters returns more at each depth, and is still one place.
+        place = (self._stage, func, None if isinstance(result, list) else grown)
         if grown > 0 and total > self.peaks.get(place, (0,))[0]:
             gradients = sum(size for p, size in self._sizes if p.grad is not None)
             self.peaks[place] = (total, self._weight_bytes, gradients, self._optimizer_bytes)
         return result
+
+
+def _only_changes_values(func: Any, args: Any) -> bool:
+    name = func.overloadpacket.__name__
+    if not name.endswith("_") or name.endswith("__") or torch.Tag.inplace_view in func.tags:
+        return False
+    target = args[0][0] if isinstance(args[0], list) else args[0]
+    return getattr(target, "constant", True) is None  # Small known values, such as steps, are kept.
 
 
 def _gpu_workspace(operator: str, args: Any) -> int:
