@@ -1,7 +1,7 @@
 """Every knob, declared once. Checking, the columns and the duplicates check derive from this."""
 
 import math
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from enum import Flag, auto
 from typing import Any
 
@@ -126,7 +126,7 @@ class TrialConfig:
     def values(self) -> dict[str, Value | None]:
         """The model and every knob, with None for those that do not apply."""
         unused = self.method == "full"
-        return {k: None if unused and k.startswith("lora_") else v for k, v in asdict(self).items()}
+        return {k: None if unused and k.startswith("lora_") else v for k, v in vars(self).items()}
 
 
 KNOBS: dict[str, Knob] = {f.name: f.metadata["knob"] for f in fields(TrialConfig) if f.metadata}

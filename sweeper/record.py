@@ -52,10 +52,13 @@ class Record:
         match self.outcome:
             case OutOfMemory(phase, detail):
                 return f"out of memory in the {phase} phase: {detail}"
-            case Stopped(reason) | Failed(reason) | PredictedOutOfMemory(reason):
+            case (
+                Stopped(reason)
+                | Failed(reason)
+                | PredictedOutOfMemory(reason)
+                | Interrupted(reason)
+            ):
                 return reason
-            case Interrupted():
-                return "the run was stopped"
         return None
 
     def row(self, pareto: bool) -> dict[str, Any]:

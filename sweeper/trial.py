@@ -16,6 +16,7 @@ class Device:
     total_bytes: int
     free_bytes: int
     capability: float = 0
+    visible: int = 1  # GPUs that the worker's process could see
     native_bf16: bool = False
     triton_fault: str | None = None  # why Triton cannot run here, if it cannot
     versions: dict[str, str] = field(default_factory=dict)
@@ -33,7 +34,7 @@ class ModelSource:
 class ModelFacts:
     """What a model's configuration tells, without its weights."""
 
-    source: ModelSource  # a hub model's revision is now a commit
+    source: ModelSource  # its revision is now a hub commit, or a folder's fingerprint
     architecture: str
     fused: bool  # the fused layers are tested on this architecture
     softcapped_attention: bool
@@ -89,7 +90,7 @@ class Completed(Loss, Cost):
 class OutOfMemory:
     phase: Phase
     detail: str
-    killed: bool = False  # by the host, so nothing was measured
+    external: bool = False  # the host's kill or another process, so it says little of the trial
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,9 @@ class Failed:
 
 @dataclass(frozen=True)
 class Interrupted:
-    """The run was stopped, so this configuration is tried again."""
+    """Nothing was learnt, so this configuration is tried again."""
+
+    reason: str = "the run was stopped"
 
 
 Outcome = Completed | OutOfMemory | PredictedOutOfMemory | Stopped | Failed | Interrupted

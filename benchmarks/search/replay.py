@@ -79,7 +79,7 @@ class Replay:
             start = 0
 
     def sweeper(self, seed: int) -> Iterator[Step]:
-        """The product's own planner, with its thinking on the clock. Only the worker is replayed."""
+        """The product's own planner, its thinking on the clock. Only the worker is replayed."""
         grid, seconds, setup = self.grid, self.grid.seconds, self.grid.setup
         manifest = replace(setup.manifest, memory_limit_bytes=self.limit)
         setup = replace(setup, spec=spec_from_dict(SPACE | {"seed": seed}), manifest=manifest)

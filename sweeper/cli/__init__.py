@@ -1,9 +1,11 @@
 """The `sweeper` command. A subcommand imports slow libraries only once its input is checked."""
 
 import sys
+import traceback
 
 import typer
 
+from sweeper.cli.compare import compare
 from sweeper.cli.plan import plan
 from sweeper.cli.run import run
 from sweeper.errors import SweeperError
@@ -12,6 +14,7 @@ from sweeper.tracking.location import redact
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(run)
 app.command()(plan)
+app.command()(compare)
 
 
 @app.callback()
@@ -25,3 +28,5 @@ def main() -> None:
     except SweeperError as error:
         print(redact(str(error)), file=sys.stderr)
         sys.exit(error.exit_code)
+    except Exception:  # noqa: BLE001 - a library's message may quote a URL with its password
+        sys.exit(redact(traceback.format_exc()))

@@ -24,13 +24,15 @@ def plan(
     from sweeper.planning import show
     from sweeper.planning.plan import Plan, is_elsewhere
     from sweeper.reporting.terminal import Terminal
+    from sweeper.workers.local import LocalWorker
     from sweeper.workers.pool import Pool
     from sweeper.workers.stopping import StopSwitch
 
     handle, name = tempfile.mkstemp(prefix="sweeper-plan-", suffix=".log")
     os.close(handle)
     device = "cpu" if is_elsewhere(spec) or spec.device.type == "cpu" else "auto"
-    with Terminal() as terminal, closing(Pool(device, Path(name), StopSwitch(None))) as pool:
+    with Terminal() as terminal, closing(Pool(Path(name), StopSwitch(None))) as pool:
+        pool.add(LocalWorker(device, pool.log))
         terminal.status("Reading the model's configuration")
         planned = Plan(spec, pool.ask)
         for note in planned.notes:

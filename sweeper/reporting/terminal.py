@@ -14,6 +14,7 @@ from sweeper.knobs import TrialConfig
 from sweeper.record import Record
 from sweeper.reporting.words import describe, result
 from sweeper.spec.schema import Spec
+from sweeper.tracking.location import redact
 from sweeper.units import format_duration
 
 T = TypeVar("T")
@@ -52,7 +53,7 @@ class Terminal:
     def say(self, text: str, style: str = "") -> None:
         if not self._console.is_terminal:
             text = f"{datetime.now():%Y-%m-%d %H:%M:%S} {text}"
-        self._console.print(text, style=style, soft_wrap=True)
+        self._console.print(redact(text), style=style, soft_wrap=True)
 
     def warn(self, text: str) -> None:
         self.say(f"Warning: {text}", "yellow")

@@ -24,8 +24,7 @@ class Forecast:
         self._ran_out = {
             cost_key(it.config): it
             for it in records
-            # A killed worker says little about the next one.
-            if isinstance(it.outcome, OutOfMemory) and not it.outcome.killed
+            if isinstance(it.outcome, OutOfMemory) and not it.outcome.external
         }
         self.is_checked = bool(ratios or self._ran_out)
 

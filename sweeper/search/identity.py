@@ -11,7 +11,7 @@ from sweeper.errors import InputError
 from sweeper.folder import Manifest
 from sweeper.knobs import KNOBS
 from sweeper.spec.rules import Rules
-from sweeper.spec.schema import Spec
+from sweeper.spec.schema import Spec, dated
 
 
 def resolved_space(spec: Spec) -> dict[str, Any]:
@@ -25,7 +25,7 @@ def resolved_space(spec: Spec) -> dict[str, Any]:
         "model": locations if len(locations) > 1 else locations[0],
         "data": data,
         "device": spec.device.model_dump(exclude_none=True),
-        "budget": spec.budget.model_dump(exclude={"time"}),
+        "budget": spec.budget.model_dump(exclude={"time", "hang_timeout"}),
         "search": spec.search.model_dump(),
         "space": {name: spec.domains[name].written() for name in KNOBS},
     }
@@ -35,7 +35,7 @@ def new_manifest(spec: Spec, rules: Rules, samples: Mapping[str, Sample]) -> Man
     device = asdict(rules.device)
     return Manifest(
         id=uuid4().hex,
-        name=spec.name,
+        name=dated(spec.name),
         space=resolved_space(spec),
         device={key: device[key] for key in ("type", "name", "total_bytes", "capability")},
         memory_limit_bytes=spec.device.memory_limit or rules.device.free_bytes,

@@ -15,6 +15,7 @@ from optuna.distributions import (
     FloatDistribution,
     IntDistribution,
 )
+from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from sweeper.frontier import frontier, objectives
@@ -26,12 +27,12 @@ from sweeper.trial import Completed, Failed, Interrupted, OutOfMemory, Predicted
 
 
 class Ledger:
-    def __init__(self, url: str, name: str, spec: Spec, loss_name: str) -> None:
+    def __init__(self, storage: str | BaseStorage, name: str, spec: Spec, loss_name: str) -> None:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         self.distributions = {name: _distribution(domain) for name, domain in spec.searched.items()}
         self._fixed = {name: ends(domain)[0] for name, domain in spec.domains.items()}
         self.loss_name = loss_name
-        self._storage = optuna.storages.get_storage(url)
+        self._storage = optuna.storages.get_storage(storage)
         self.study = optuna.create_study(
             storage=self._storage,
             study_name=name,

@@ -1,48 +1,112 @@
-"""Run trials until the budget or the space is used up."""
+"""Keep every worker busy with trials until the budget or the space is used up."""
 
+import re
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from sweeper.knobs import TrialConfig
 from sweeper.record import Record
 from sweeper.reporting.terminal import Terminal
 from sweeper.search.ledger import Ledger
-from sweeper.search.planner import Planner
+from sweeper.search.planner import Planner, Proposal
 from sweeper.search.setup import Setup
-from sweeper.trial import Completed, Interrupted, Outcome, Prediction
+from sweeper.trial import Completed, Failed, Interrupted, Outcome, Prediction
 from sweeper.workers.messages import Predict, RunTrial
-from sweeper.workers.pool import Pool
+from sweeper.workers.pool import Pool, Worker
+
+_SAME_FAILURES = 3
 
 
-def run_trials(
-    setup: Setup, ledger: Ledger, pool: Pool, terminal: Terminal, publish: Callable[[], None]
-) -> None:
-    def predict(config: TrialConfig) -> int | None:
-        job = setup.job(config)
-        request = Predict(
-            job.source, config, setup.rules.device, job.sample.longest, job.sample.eval
-        )
-        prediction = pool.call(request)
+class RepeatedFailure(Exception):
+    """More trials would only fail in the same way."""
+
+
+@dataclass(frozen=True)
+class _Trial:
+    number: int
+    proposal: Proposal
+    worker: Worker
+    started: float
+
+
+class TrialLoop:
+    def __init__(
+        self,
+        setup: Setup,
+        ledger: Ledger,
+        pool: Pool,
+        terminal: Terminal,
+        publish: Callable[[], None],
+    ) -> None:
+        self._setup, self._ledger, self._pool = setup, ledger, pool
+        self._terminal, self._publish = terminal, publish
+        self._planner = Planner(setup, ledger, terminal.end_trial)
+        self._running: dict[Future[Any], _Trial] = {}
+        self._failures: list[str] = []
+
+    def run(self) -> None:
+        try:
+            while self._start_trials():
+                future = self._pool.switch.first_done(self._running)
+                outcome = future.result()
+                self._finish(self._running.pop(future), outcome)
+                self._publish()
+                self._notice_failures(outcome)
+        finally:
+            for future, trial in self._running.items():
+                finished = future.done() and not future.exception()
+                self._finish(trial, future.result() if finished else Interrupted())
+        if self._ledger.used < self._setup.spec.budget.trials:
+            self._terminal.say("Every configuration that might fit has been tried.")
+
+    def _start_trials(self) -> bool:
+        """False once nothing is running and nothing is left to start."""
+        while self._ledger.used + len(self._running) < self._setup.spec.budget.trials:
+            self._pool.switch.check()
+            busy = [trial.worker for trial in self._running.values()]
+            if not (worker := next((it for it in self._pool.workers if it not in busy), None)):
+                break
+            configs = [trial.proposal.job.config for trial in self._running.values()]
+            if not (proposal := self._planner.propose(configs, partial(self._predict, worker))):
+                break
+            job = proposal.job
+            trial = _Trial(
+                self._ledger.begin(proposal.point, job.config), proposal, worker, time.time()
+            )
+            self._terminal.begin_trial(trial.number, job.config)
+            if job.cost and job.loss:
+                self._finish(trial, Completed.of(job.cost, job.loss))
+                self._publish()
+            else:
+                self._running[
+                    self._pool.start(worker.call, RunTrial(job), self._terminal.advance)
+                ] = trial
+        return bool(self._running)
+
+    def _predict(self, worker: Worker, config: TrialConfig) -> int | None:
+        self._pool.switch.check()
+        job, device = self._setup.job(config), self._setup.rules.device
+        request = Predict(job.source, config, device, job.sample.longest, job.sample.eval)
+        prediction = self._pool.call(request, worker)
         return prediction.total_bytes if isinstance(prediction, Prediction) else None
 
-    planner = Planner(setup, ledger, terminal.end_trial)
-    while ledger.used < setup.spec.budget.trials:
-        pool.switch.check()
-        if (proposal := planner.propose([], predict)) is None:
-            terminal.say("Every configuration that might fit has been tried.")
-            return
-        job = proposal.job
-        number, started = ledger.begin(proposal.point, job.config), time.time()
-        terminal.begin_trial(number, job.config)
-        outcome: Outcome = Interrupted()
-        try:
-            if job.cost and job.loss:
-                outcome = Completed.of(job.cost, job.loss)
-            else:
-                outcome = pool.call(RunTrial(job), terminal.advance)
-        finally:
-            seconds = time.time() - started
-            record = Record(number, job.config, outcome, started, seconds, proposal.predicted_bytes)
-            ledger.finish(record)
-            terminal.end_trial(record)
-        publish()
+    def _finish(self, trial: _Trial, outcome: Outcome) -> None:
+        config, predicted = trial.proposal.job.config, trial.proposal.predicted_bytes
+        seconds = time.time() - trial.started
+        record = Record(trial.number, config, outcome, trial.started, seconds, predicted)
+        self._ledger.finish(record)
+        self._terminal.end_trial(record)
+
+    def _notice_failures(self, outcome: Outcome) -> None:
+        self._failures = [*self._failures, outcome.reason] if isinstance(outcome, Failed) else []
+        if len(self._failures) >= _SAME_FAILURES:
+            # Sizes and addresses differ from trial to trial.
+            kinds = {re.sub(r"\d+", "", reason) for reason in self._failures[-_SAME_FAILURES:]}
+            if len(kinds) == 1:
+                raise RepeatedFailure(
+                    f"{_SAME_FAILURES} trials in a row failed: {self._failures[-1]}"
+                )

@@ -49,7 +49,7 @@ class Planner:
         skipped = {self._skip_key(it.config) for it in records if it.state == "predicted_oom"}
         too_large: dict[object, tuple[Proposal, PredictedOutOfMemory]] = {}
         chosen = None
-        for point in chain(self._unfinished(), self._candidates(busy)):
+        for point in chain(self._unfinished(), self._setup.first, self._candidates(busy)):
             config = self._setup.rules.resolve(point)
             if config is None or config in done:
                 continue
@@ -68,7 +68,7 @@ class Planner:
         if forecast.is_checked:
             for proposal, verdict in too_large.values():
                 self._skip(proposal, verdict)
-        elif too_large and not chosen:
+        elif too_large and not chosen and not busy:
             # Until one real trial has checked the predictor, it rules nothing out.
             chosen = min(
                 (it for it, _ in too_large.values()), key=lambda it: it.predicted_bytes or 0

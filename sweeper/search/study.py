@@ -1,75 +1,113 @@
 """A whole run: set up, search, and publish the results."""
 
-from contextlib import closing, suppress
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
 from pathlib import Path
 
-import optuna
+from optuna.storages import RDBStorage
 
-from sweeper.files import replacing, sqlite_url
+from sweeper.errors import InputError
 from sweeper.folder import Manifest, StudyFolder
+from sweeper.knobs import TrialConfig
 from sweeper.record import Record
+from sweeper.reporting.stored import read_trials
 from sweeper.reporting.tables import write_tables
 from sweeper.reporting.terminal import Terminal
 from sweeper.search.baseline import measure_baselines
 from sweeper.search.finalists import train_finalists
 from sweeper.search.identity import check_same_space
 from sweeper.search.ledger import Ledger
-from sweeper.search.loop import run_trials
-from sweeper.search.setup import Setup, set_up
+from sweeper.search.loop import RepeatedFailure, TrialLoop
+from sweeper.search.setup import set_up
+from sweeper.search.storage import explained_faults, open_storage
 from sweeper.spec.schema import Spec
-from sweeper.tracking.location import tracking_uri
-from sweeper.tracking.tracker import Tracker
+from sweeper.tracking.courier import Courier
 from sweeper.workers.pool import Pool
 from sweeper.workers.stopping import Stop, StopSwitch
 
 
-@dataclass(frozen=True)
+@dataclass
 class Ending:
-    manifest: Manifest | None  # None if the run stopped before the study began
-    records: list[Record]
-    finalists: list[Record]
-    signal: int | None
+    manifest: Manifest | None = None  # None if the run stopped before the study began
+    records: list[Record] = field(default_factory=list)
+    finalists: list[Record] = field(default_factory=list)
+    signal: int | None = None
+    failure: str | None = None
 
 
-def run_study(spec: Spec, out: Path, terminal: Terminal) -> Ending:
-    folder, switch = StudyFolder(out), StopSwitch(spec.budget.time)
-    with switch.listening(), folder.locked(), terminal:
-        if old := folder.read_manifest():
-            check_same_space(old, spec, out)
-        with closing(Pool(spec.device.type, folder.log, switch)) as pool:
-            try:
-                terminal.status("Starting the trainer")
-                setup = set_up(spec, folder, pool.ask, terminal)
-                measure_baselines(setup, pool, folder, terminal)
-            except Stop:
-                return Ending(None, [], [], switch.signal)
-            ledger = _search(setup, folder, pool, terminal)
-    return Ending(setup.manifest, ledger.records, ledger.finalists, switch.signal)
+def run_study(
+    spec: Spec,
+    folder: StudyFolder,
+    switch: StopSwitch,
+    terminal: Terminal,
+    warm_start: Sequence[TrialConfig] = (),
+) -> Ending:
+    """The caller holds the folder's lock."""
+    with explained_faults(folder), closing(Pool(folder.log, switch)) as pool:
+        run = _Run(spec, folder, pool, terminal)
+        try:
+            run.search(warm_start)
+        except Stop:
+            pass
+        except RepeatedFailure as failure:
+            run.ending.failure = f"{failure}\nThe study is stopped. See {folder.log}"
+        finally:
+            pool.close()
+            run.finish()
+    return run.ending
 
 
-def _search(setup: Setup, folder: StudyFolder, pool: Pool, terminal: Terminal) -> Ledger:
-    spec = setup.spec
-    if not folder.database.exists():
-        with replacing(folder.database) as partial:  # A kill must not leave half a schema.
-            optuna.storages.RDBStorage(sqlite_url(partial)).engine.dispose()
-    ledger = Ledger(
-        sqlite_url(folder.database), setup.manifest.name, spec, setup.manifest.loss_name
+class _Run:
+    def __init__(self, spec: Spec, folder: StudyFolder, pool: Pool, terminal: Terminal) -> None:
+        self._spec, self._folder, self._pool, self._terminal = spec, folder, pool, terminal
+        self.ending = Ending(folder.read_manifest())
+        if self.ending.manifest:
+            check_same_space(self.ending.manifest, spec, folder.path)
+        self._storage: RDBStorage = open_storage(spec, folder)
+        self._ledger = self._open_ledger(self.ending.manifest) if self.ending.manifest else None
+        self._courier = Courier(spec, folder, terminal.warn)
+
+    def search(self, warm_start: Sequence[TrialConfig]) -> None:
+        spec, pool, terminal = self._spec, self._pool, self._terminal
+        setup = set_up(spec, self._folder, pool, terminal, warm_start)
+        measure_baselines(setup, pool, self._folder, terminal)
+        self.ending.manifest = setup.manifest
+        ledger = self._ledger = self._ledger or self._open_ledger(setup.manifest)
+        self._publish(seconds=60)  # On a CPU, MLflow's start would slow the first trial.
+        terminal.begin_study(spec, ledger.records, pool.switch.deadline)
+        TrialLoop(setup, ledger, pool, terminal, self._publish).run()
+        train_finalists(setup, ledger, pool, terminal, self._publish)
+
+    def finish(self) -> None:
+        switch = self._pool.switch
+        if self._ledger:
+            self.ending.records, self.ending.finalists = (
+                self._ledger.records,
+                self._ledger.finalists,
+            )
+            self._publish(seconds=0)
+            self._courier.close("KILLED" if switch.signal else "FINISHED", switch)
+        self.ending.signal = switch.signal
+
+    def _open_ledger(self, manifest: Manifest) -> Ledger:
+        # A shared database holds many studies, some of one name.
+        name = f"{manifest.name}-{manifest.id[:8]}" if self._spec.storage else manifest.name
+        ledger = Ledger(self._storage, name, self._spec, manifest.loss_name)
+        if len(read_trials(self._folder.trials)) > len(ledger.records):
+            raise InputError(_lost_trials(self._folder.path))
+        return ledger
+
+    def _publish(self, seconds: float = 5) -> None:
+        ledger, manifest = self._ledger, self.ending.manifest
+        assert ledger and manifest
+        write_tables(self._folder, ledger.records, ledger.frontier(), ledger.finalists)
+        self._courier.send(manifest, ledger.records, ledger.finalists)
+        self._courier.wait(seconds, self._pool.switch)
+
+
+def _lost_trials(path: Path) -> str:
+    return (
+        f"{path} lists trials that Optuna's database lacks. Restore its optuna.db or the `storage` "
+        "that the study began with, or start afresh with another --out."
     )
-    tracker = Tracker(tracking_uri(spec), spec, setup.manifest, folder)
-
-    def publish() -> None:
-        write_tables(folder, ledger.records, ledger.frontier(), ledger.finalists)
-        tracker.deliver(ledger.records, ledger.finalists)
-
-    publish()
-    terminal.begin_study(spec, ledger.records, pool.switch.deadline)
-    try:
-        with suppress(Stop):
-            run_trials(setup, ledger, pool, terminal, publish)
-            train_finalists(setup, ledger, pool, terminal, publish)
-    finally:
-        pool.close()
-        publish()
-        tracker.finish(stopped=pool.switch.signal is not None)
-    return ledger

@@ -1,6 +1,8 @@
 """The sections of space.yaml. A validator's message completes "<section>.<key> ..."."""
 
 import codecs
+import re
+from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -19,6 +21,8 @@ from sweeper.knobs import KNOBS
 from sweeper.spec.domains import Choice, Domain
 from sweeper.trial import ModelSource
 from sweeper.units import parse_duration, parse_size
+
+_STARTED = date.today()  # One date for the whole run, even across midnight.
 
 
 def _beside_space(text: str, info: ValidationInfo) -> Path:
@@ -116,12 +120,14 @@ class DataSpec(Section):
 class DeviceSpec(Section):
     type: Annotated[Literal["auto", "cuda", "cpu"], BeforeValidator(_lower)] = "auto"
     memory_limit: Size | None = None
+    workers: Count | None = None
     capability: Annotated[float, Field(ge=5, lt=20)] | None = None
 
 
 class Budget(Section):
     trials: Count = 24
     time: Seconds | None = None
+    hang_timeout: Seconds = 600
     train_examples: Count = 256
     eval_examples: Count = 64
 
@@ -139,6 +145,20 @@ class Tracking(Section):
     experiment: Name | None = None
 
 
+class Cluster(Section):
+    ray: str | None = None
+
+
+def _postgres_url(url: str) -> str:
+    if not re.match(r"postgres(ql)?(\+\w+)?://", url):
+        raise ValueError("must be a URL such as postgresql://user:password@host/database")
+    return url
+
+
+def dated(text: str) -> str:
+    return text.replace("{date}", _STARTED.isoformat())
+
+
 class Spec(Section):
     name: Name
     model: Annotated[tuple[ModelSource, ...], PlainValidator(_models)]
@@ -151,6 +171,14 @@ class Spec(Section):
     space: dict[str, Any] = {}  # of Domain, once loaded
     search: Search = Search()
     tracking: Tracking = Tracking()
+    storage: Annotated[str, AfterValidator(_postgres_url)] | None = None
+    cluster: Cluster = Cluster()
+
+    @property
+    def experiment(self) -> str:
+        """Every night of a dated study shares one experiment."""
+        undated = re.sub(r"^\{date\}[-_ ./]*|[-_ ./]*\{date\}", "", self.name)
+        return self.tracking.experiment or undated or "sweeper"
 
     @property
     def finalist_examples(self) -> int:

@@ -13,9 +13,12 @@ from sweeper.tracking.location import sqlite_path
 def connect(uri: str) -> Any:
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+    # By default an unreachable server blocks each call for minutes. The courier does the retrying.
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
     from mlflow import MlflowClient
 
-    logging.getLogger("mlflow").setLevel(logging.ERROR)
+    logging.getLogger("mlflow").setLevel(logging.CRITICAL)
     if (path := sqlite_path(uri)) and not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         # A kill or a second process during the first migration would corrupt the database.

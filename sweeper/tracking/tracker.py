@@ -27,7 +27,7 @@ class Tracker:
     def __init__(self, uri: str, spec: Spec, manifest: Manifest, folder: StudyFolder) -> None:
         self._client, self._manifest, self._folder = connect(uri), manifest, folder
         self._searched = list(spec.searched)
-        self._experiment = experiment_id(self._client, uri, spec.tracking.experiment or spec.name)
+        self._experiment = experiment_id(self._client, uri, spec.experiment)
         self._runs: dict[_RunKey, str] = {}
         self._pareto: dict[_RunKey, bool] = {}  # of the trials that MLflow has whole
         self._deleted: set[_RunKey] = set()
@@ -50,12 +50,12 @@ class Tracker:
             self._client.set_tag(self._runs[key], "pareto", label(pareto))
         self._pareto[key] = pareto
 
-    def finish(self, stopped: bool) -> None:
+    def finish(self, status: str) -> None:
+        self._client.set_terminated(self._parent, status)
         folder = self._folder
         for path in (folder.trials, folder.frontier, folder.finalists, folder.space):
             if path.exists():
                 self._client.log_artifact(self._parent, str(path))
-        self._client.set_terminated(self._parent, "KILLED" if stopped else "FINISHED")
 
     def _find_runs(self) -> str | None:
         parent = None

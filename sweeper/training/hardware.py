@@ -6,6 +6,8 @@ Nothing here imports transformers or Triton early, as Triton reads its settings 
 import ctypes
 import os
 import platform
+import shutil
+import subprocess
 from importlib import metadata, util
 from pathlib import Path
 
@@ -39,9 +41,10 @@ def _open_cuda() -> Device:
         # Libraries load their kernels as they are first used, outside torch's allocator.
         free_bytes=max(free // 2, free - 256 * 2**20),
         capability=major + minor / 10,
+        visible=torch.cuda.device_count(),
         native_bf16=major >= 8,
         triton_fault=fault,
-        versions=_versions() | {"cuda": str(torch.version.cuda)},
+        versions=_versions() | {"cuda": str(torch.version.cuda), "driver": _driver()},
     )
 
 
@@ -58,6 +61,13 @@ def _open_cpu() -> Device:
         triton_fault=None if util.find_spec("triton") else "Triton is not installed",
         versions=_versions(),
     )
+
+
+def _driver() -> str:
+    if not shutil.which("nvidia-smi"):
+        return "unknown"
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    return subprocess.run(query, capture_output=True, text=True).stdout.split("\n")[0] or "unknown"
 
 
 def _triton_fault() -> str | None:

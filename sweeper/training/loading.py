@@ -18,6 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file
 
 from sweeper.errors import InputError
+from sweeper.model_files import fingerprint
 from sweeper.training.architectures import is_tested
 from sweeper.trial import ModelFacts, ModelSource
 
@@ -25,7 +26,9 @@ from sweeper.trial import ModelFacts, ModelSource
 def examine(source: ModelSource) -> ModelFacts:
     with _explained(source):
         path = cached_file(source.location, "config.json", revision=source.revision)
-    if not Path(source.location).is_dir():
+    if Path(source.location).is_dir():
+        source = replace(source, revision=fingerprint(Path(source.location)))
+    else:
         # The hub's cache names the folder after the commit, so every later load gets the same one.
         source = replace(source, revision=Path(path).parent.name)
     model = skeleton(source, torch.float32)

@@ -11,29 +11,6 @@ from torch.utils._pytree import tree_leaves
 
 from sweeper.units import format_size
 
-# Libraries that allocate for themselves report exhaustion as a plain RuntimeError.
-_OUT_OF_MEMORY_SIGNS = (
-    "out of memory",
-    "cublas_status_alloc_failed",
-    "cudnn_status_alloc_failed",
-    "cusolver_status_alloc_failed",
-    "can't allocate memory",
-    "cannot allocate memory",
-    "not enough memory",
-    "bad_alloc",
-)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return True
-    return any(sign in str(error).lower() for sign in _OUT_OF_MEMORY_SIGNS)
-
-
-def out_of_memory_detail(error: BaseException) -> str:
-    """The first two sentences. CUDA's message goes on with a page of general advice."""
-    return ". ".join(str(error).split("\n")[0].split(". ")[:2]) or type(error).__name__
-
 
 class StorageMeter(TorchDispatchMode):
     """Counts the storages that operators return, for as long as each lives.
@@ -63,8 +40,8 @@ class StorageMeter(TorchDispatchMode):
         self.peak_bytes = max(self.peak_bytes, self.live_bytes)
         if self.live_bytes > self._limit_bytes:
             raise torch.OutOfMemoryError(
-                f"asked for {format_size(self.live_bytes - before)} with {format_size(before)} "
-                f"of {format_size(self._limit_bytes)} in use"
+                f"exhausted: asked for {format_size(self.live_bytes - before)} "
+                f"with {format_size(before)} of {format_size(self._limit_bytes)} allocated"
             )
 
     def _add(self, storage: torch.UntypedStorage) -> None:

@@ -8,11 +8,11 @@ from sweeper.data.example import Sample
 from sweeper.data.split import draw_sample, split
 from sweeper.errors import InputError
 from sweeper.training.base_cache import BaseCache
+from sweeper.training.exhaustion import explain, is_out_of_memory
 from sweeper.training.loading import examine, load_tokenizer
 from sweeper.training.measure import Measurement
-from sweeper.training.meter import is_out_of_memory, out_of_memory_detail
 from sweeper.training.prediction.predictor import Predictor
-from sweeper.trial import Device, ModelFacts, OutOfMemory, Progress
+from sweeper.trial import Device, ModelFacts, Progress
 from sweeper.workers.messages import Examine, Predict, Prepare, Reply, RunBaseline, RunTrial
 
 
@@ -26,7 +26,7 @@ class Handler:
         if isinstance(request, Examine):
             return Reply(examine(request.source))
         if isinstance(request, Prepare):
-            return Reply(_prepare(request, self._bases.device))
+            return Reply(_prepare(request))
         if isinstance(request, Predict):
             return Reply(self._predictor.predict(**vars(request)))
         measurement = Measurement(request.job, self._bases, self._report)
@@ -37,12 +37,12 @@ class Handler:
             if not is_out_of_memory(error):
                 raise
             traceback.print_exc(limit=-1)
-            value = OutOfMemory(measurement.phase, out_of_memory_detail(error))
+            value = explain(error, measurement.phase, request.job.memory_limit_bytes)
         # The traceback references every activation, so memory is freed only after that block.
         return Reply(value, healthy=self._bases.tidy())
 
 
-def _prepare(request: Prepare, device: Device) -> tuple[ModelFacts, Sample]:
+def _prepare(request: Prepare) -> tuple[ModelFacts, Sample]:
     facts = examine(request.source)
     tokenizer, name = load_tokenizer(facts.source), request.source.name
     parts = split(request.spec, tokenizer)
@@ -57,5 +57,4 @@ def _prepare(request: Prepare, device: Device) -> tuple[ModelFacts, Sample]:
             f"The tokenizer of {name} yields tokens that the model has no embedding for. "
             "Save the model with its own tokenizer."
         )
-    timed_steps = 4 if device.type == "cuda" else 1  # A GPU's steps are short.
-    return facts, draw_sample(request.spec, *parts, tokenizer, timed_steps)
+    return facts, draw_sample(request.spec, *parts, tokenizer, request.timed_steps)

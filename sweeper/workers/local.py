@@ -6,46 +6,64 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from sweeper.errors import InputError
 from sweeper.trial import Failed, Interrupted, Outcome, OutOfMemory, Phase, Progress
-from sweeper.workers.messages import Reply, Request
+from sweeper.units import format_duration
+from sweeper.workers.messages import Prepare, Reply, Request
+
+# Downloading, loading and tokenizing report nothing for long, and a new process has its imports.
+_LOADING_SECONDS, _STARTING_SECONDS = 2 * 3600, 300
 
 
 class LocalWorker:
-    def __init__(self, device_type: str, log: Path) -> None:
-        self._device_type, self.log = device_type, log
+    def __init__(
+        self,
+        device_type: str,
+        log: Path,
+        hang_seconds: float = _LOADING_SECONDS,
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
+        self._device_type, self._log, self._hang_seconds = device_type, log, hang_seconds
+        self._environment = environment or {}
         self._process: subprocess.Popen[bytes] | None = None
-        self._closed, self._lock = False, threading.Lock()
+        self._lock = threading.Lock()
+        self.alive = True
 
     def call(
         self, request: Request, on_progress: Callable[[Progress], None] = lambda _: None
     ) -> Any:
         """The reply's value, or the `Outcome` that says why there is none."""
+        patience = self._patience(loading=isinstance(request, Prepare))
         with self._lock:
-            if self._closed:
+            if not self.alive:
                 return Interrupted()
             if self._process is None or self._process.poll() is not None:
-                self._process = self._start()
+                self._process, patience = self._start(), patience + _STARTING_SECONDS
             process = self._process
         assert process.stdin and process.stdout
         phase: Phase = "load"
+        watchdog = _Watchdog(process, patience)
         try:
             pickle.dump(request, process.stdin)
             process.stdin.flush()
             while not isinstance(message := pickle.load(process.stdout), Reply):
                 phase = message.phase
+                watchdog.allow(self._patience(loading=phase == "load"))
                 on_progress(message)
         except (EOFError, OSError, pickle.UnpicklingError):
             with suppress(subprocess.TimeoutExpired):
                 process.wait(5)
             code = process.poll()
             _end(process)
-            return Interrupted() if self._closed else self._death(code, phase)
+            return self._death(code, phase, watchdog.fired)
+        finally:
+            watchdog.cancel()
         if not message.healthy:
             _end(process)
         if isinstance(message.value, InputError):
@@ -55,17 +73,20 @@ class LocalWorker:
     def close(self) -> None:
         """End the process now. A call that is waiting for it returns `Interrupted`."""
         with self._lock:
-            self._closed = True
+            self.alive = False
             if self._process:
                 self._process.kill()
                 self._process.wait()
 
+    def _patience(self, loading: bool) -> float:
+        return max(self._hang_seconds, _LOADING_SECONDS * loading)
+
     def _start(self) -> "subprocess.Popen[bytes]":
-        environment = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", **os.environ}
+        environment = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", **os.environ, **self._environment}
         if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & set(environment):
             # Batches of ever new lengths fragment the default allocator.
             environment["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
-        with self.log.open("ab") as log:
+        with self._log.open("ab") as log:
             return subprocess.Popen(
                 [sys.executable, "-P", "-m", "sweeper.workers.serve", self._device_type],
                 stdin=subprocess.PIPE,
@@ -75,12 +96,39 @@ class LocalWorker:
                 start_new_session=True,  # Ctrl-C is for the coordinator to handle.
             )
 
-    def _death(self, code: int | None, phase: Phase) -> Outcome:
+    def _death(self, code: int | None, phase: Phase, hung: bool) -> Outcome:
+        # Slurm and systemd signal a job's every process, so the worker may hear of a stop first.
+        if not self.alive or code in (-signal.SIGTERM, -signal.SIGINT):
+            return Interrupted()
+        if hung:
+            silence = format_duration(self._patience(loading=False))
+            return Failed(f"hung: no progress for {silence} (budget.hang_timeout)")
         if code == -9:
             detail = "the worker got SIGKILL, as when the host runs out of memory"
-            return OutOfMemory(phase, detail, killed=True)
+            return OutOfMemory(phase, detail, external=True)
         how = signal.strsignal(-code) if code and code < 0 else f"exit code {code}"
-        return Failed(f"the worker died during {phase} ({how}); see {self.log.name}")
+        return Failed(f"the worker died during {phase} ({how}); see {self._log.name}")
+
+
+class _Watchdog:
+    """Kills a process that stays silent for too long."""
+
+    def __init__(self, process: "subprocess.Popen[bytes]", seconds: float) -> None:
+        self._process, self._cancelled, self.fired = process, threading.Event(), False
+        self.allow(seconds)
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def allow(self, seconds: float) -> None:
+        self._deadline = time.monotonic() + seconds
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+
+    def _watch(self) -> None:
+        while not self._cancelled.wait(0.5):
+            if time.monotonic() > self._deadline:
+                self.fired = True
+                self._process.kill()
 
 
 def _end(process: "subprocess.Popen[bytes]") -> None:

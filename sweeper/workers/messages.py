@@ -19,6 +19,7 @@ class Prepare:
 
     spec: Spec
     source: ModelSource
+    timed_steps: int = 1
 
 
 @dataclass(frozen=True)

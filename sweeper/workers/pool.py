@@ -1,37 +1,66 @@
 """Calls to workers, made from threads so that the coordinator stays free to stop."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from sweeper.errors import SweeperError
-from sweeper.trial import Failed, OutOfMemory, Progress
-from sweeper.workers.local import LocalWorker
+from sweeper.trial import Failed, Interrupted, OutOfMemory, Progress
 from sweeper.workers.messages import Request
 from sweeper.workers.stopping import StopSwitch
 
+OnProgress = Callable[[Progress], None]
+
+
+class Worker(Protocol):
+    alive: bool
+
+    def call(self, request: Request, on_progress: OnProgress) -> Any: ...
+
+    def close(self) -> None: ...
+
 
 class Pool:
-    def __init__(self, device_type: str, log: Path, switch: StopSwitch) -> None:
-        self.switch, self._log = switch, log
-        self._worker = LocalWorker(device_type, log)
-        self._threads = ThreadPoolExecutor()
+    def __init__(self, log: Path, switch: StopSwitch) -> None:
+        self.log, self.switch = log, switch
+        self._workers: list[Worker] = []
+        self._threads = ThreadPoolExecutor(max_workers=1024)  # made as they are needed
 
-    def call(
-        self, request: Request, on_progress: Callable[[Progress], None] = lambda _: None
-    ) -> Any:
-        future = self._threads.submit(self._worker.call, request, on_progress)
+    def add(self, worker: Worker) -> Worker:
+        self._workers.append(worker)
+        return worker
+
+    @property
+    def workers(self) -> list[Worker]:
+        if not (alive := [worker for worker in self._workers if worker.alive]):
+            raise SweeperError("Every worker is lost. The same command goes on with the study.")
+        return alive
+
+    def start(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        return self._threads.submit(function, *arguments)
+
+    def wait(self, future: Future[Any]) -> Any:
         return self.switch.first_done([future]).result()
 
-    def ask(self, request: Request) -> Any:
+    def call(self, request: Request, worker: Worker | None = None) -> Any:
+        """A call to that worker, or else to any that stays alive to answer."""
+        while True:
+            value = self.wait(self.start((worker or self.workers[0]).call, request, lambda _: None))
+            if worker or not isinstance(value, Interrupted):
+                return value
+            self.switch.check()
+
+    def ask(self, request: Request, worker: Worker | None = None) -> Any:
         """A call whose failure leaves nothing to go on with."""
-        value = self.call(request)
-        if isinstance(value, Failed | OutOfMemory):
-            cause = value.reason if isinstance(value, Failed) else value.detail
-            raise SweeperError(f"The worker failed: {cause}\nSee {self._log}")
+        value = self.call(request, worker)
+        if isinstance(value, Failed | OutOfMemory | Interrupted):
+            self.switch.check()
+            cause = value.detail if isinstance(value, OutOfMemory) else value.reason
+            raise SweeperError(f"The worker failed: {cause}\nSee {self.log}")
         return value
 
     def close(self) -> None:
-        self._worker.close()
-        self._threads.shutdown()
+        for worker in self._workers:
+            worker.close()
+        self._threads.shutdown(wait=False)

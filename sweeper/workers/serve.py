@@ -3,6 +3,7 @@
 import os
 import pickle
 import queue
+import signal
 import sys
 import threading
 import traceback
@@ -14,6 +15,7 @@ from sweeper.workers.messages import Describe, Reply, Request
 
 
 def main(device_type: str) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # So that the coordinator sees what ended it.
     # Whatever a library prints or asks must not enter the conversation, so it moves aside.
     source, sink = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

@@ -34,8 +34,12 @@ class StopSwitch:
     def _receive(self, number: int, frame: object) -> None:
         self.signal = number
 
+    @property
+    def is_set(self) -> bool:
+        return bool(self.signal) or time.monotonic() >= self.deadline
+
     def check(self) -> None:
-        if self.signal or time.monotonic() >= self.deadline:
+        if self.is_set:
             raise Stop
 
     def first_done(self, futures: Collection[Future[Any]]) -> Future[Any]:

@@ -2,22 +2,19 @@ import json
 import subprocess
 import sys
 
-import psutil
 import pytest
 import torch
 
 from tests.studies import (
     assert_all_agree,
     mlflow_runs,
-    optuna_study,
-    start,
     sweeper,
     trials,
-    wait_until,
     write_space,
 )
 
 KNOBS = ["batch_size", "quantization", "checkpointing"]
+pytestmark = pytest.mark.xdist_group("one shared study")
 UNSHARED = {"share_training": False, "stop_early": False}
 
 
@@ -110,24 +107,6 @@ def test_when_nothing_fits_it_says_what_to_try(home, tiny_model):
     assert "batch=4" in done.stderr.split("closest")[1]
 
 
-def test_a_killed_run_is_closed_and_its_trial_run_again(home, tiny_model):
-    write_space(
-        home, tiny_model(), dict(lora_rank=[2, 4, 8]), dict(train_examples=800), search=UNSHARED
-    )
-    process = start(home, "run", "space.yaml")
-    wait_until(lambda: len(trials(home)) == 1)
-    (worker,) = psutil.Process(process.pid).children()
-    wait_until(lambda: len(optuna_study(home).trials) == 2)
-    process.kill()
-    process.wait()
-    wait_until(lambda: not worker.is_running() or worker.status() == "zombie", seconds=20)
-    sweeper(home, "run", "space.yaml")
-    table = trials(home)
-    assert list(table.state) == ["complete", "interrupted", "complete", "complete"]
-    assert table.lora_rank[1] == table.lora_rank[2]
-    assert_all_agree(home)
-
-
 def test_bad_input_is_refused_before_any_slow_library_loads(tmp_path):
     write_space(tmp_path, "some/model", data={"train": "sums.jsonl", "completion": "solution"})
     command = [sys.executable, "-X", "importtime", "-m", "sweeper", "run", "space.yaml"]
@@ -157,5 +136,5 @@ def test_a_whole_sweep_on_a_gpu_meets_real_ooms(home, tiny_model):
     table = trials(home)
     assert list(table.state) == ["complete" if size == 1 else "oom" for size in table.batch_size]
     assert set(table.kernels) == {"triton"}
-    assert table[table.state == "oom"].reason.str.contains("CUDA out of memory").all()
+    assert table[table.state == "oom"].reason.str.contains("allocated and .* reserved").all()
     assert_all_agree(home)

@@ -11,7 +11,8 @@ from transformers import AutoModelForCausalLM
 
 from sweeper.knobs import TrialConfig
 from sweeper.training.adapters import make_trainable
-from sweeper.training.meter import StorageMeter, is_out_of_memory, resident_tensors
+from sweeper.training.exhaustion import diagnose, is_out_of_memory
+from sweeper.training.meter import StorageMeter, resident_tensors
 from sweeper.training.optimizers import learning_rate
 from sweeper.training.probe import probe
 from sweeper.training.trainer import Trainer, chunks
@@ -159,6 +160,16 @@ def test_a_diverged_trial_is_stopped(bench):
 )
 def test_other_libraries_allocation_errors_are_ooms(error, expected):
     assert is_out_of_memory(error) == expected
+
+
+@pytest.mark.parametrize(
+    ("allocated", "reserved", "cause"),
+    [(9, 9, "exhausted"), (6, 9, "fragmented"), (5, 6, "shared")],
+)
+def test_exhaustion_is_told_from_fragmentation(allocated, reserved, cause):
+    outcome = diagnose("forward", *(n * 2**30 for n in (2, allocated, reserved, 10)))
+    assert cause in outcome.detail
+    assert f"{allocated}.00 GiB allocated and {reserved}.00 GiB reserved" in outcome.detail
 
 
 @settings(derandomize=True)

@@ -1,0 +1,112 @@
+"""What changed between two studies, and whether it is a regression."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+from sweeper.folder import Manifest
+from sweeper.knobs import TrialConfig
+from sweeper.reporting.stored import StoredStudy, StoredTrial
+from sweeper.search.sharing import Key, cost_key, loss_key
+
+
+@dataclass(frozen=True)
+class Measure:
+    name: str
+    column: str
+    worse: int  # the sign of a change for the worse
+    key: Callable[[TrialConfig], Key]  # trials with equal keys measure the same thing
+
+
+SPEED = Measure("speed", "tokens_per_second", -1, cost_key)
+MEMORY = Measure("memory", "peak_memory_bytes", +1, cost_key)
+LOSS = Measure("loss", "eval_loss", +1, loss_key)
+
+
+@dataclass(frozen=True)
+class Change:
+    """In logarithms of new over old, so that changes in both directions weigh alike."""
+
+    log_ratio: float
+    noise: float
+    regression: bool
+
+    def __str__(self) -> str:
+        noise = f" +/- {self.noise:.1%}" if self.noise >= 0.0005 else ""
+        return f"{math.expm1(self.log_ratio):+.1%}{noise}"
+
+
+@dataclass(frozen=True)
+class Changes:
+    each: dict[Key, Change]
+    overall: Change | None
+
+
+def changes(old: StoredStudy, new: StoredStudy, measure: Measure, threshold: float) -> Changes:
+    """A regression is a change that passes the threshold even once the noise is taken off it."""
+    before, after = (
+        {measure.key(it.config): it for it in reversed(study.trials) if it.numbers}
+        for study in (old, new)
+    )
+    pairs = {key: (before[key], after[key]) for key in after if key in before}
+    if not pairs:
+        return Changes({}, None)
+    ratios = {key: _log(b, measure) - _log(a, measure) for key, (a, b) in pairs.items()}
+    typical = median(ratios.values())
+    # Memory and loss repeat exactly. Speed has each trial's own error, and also varies from trial
+    # to trial by more than that, which the disagreement between configurations shows.
+    errors, floor = dict.fromkeys(pairs, 0.0), 0.0
+    if measure is SPEED:
+        errors = {key: math.hypot(*map(_speed_error, pair)) for key, pair in pairs.items()}
+        spread = 1.4826 * median(abs(ratio - typical) for ratio in ratios.values())
+        floor = max(median(errors.values()), spread if len(pairs) > 2 else 0)
+    limit = measure.worse * math.log1p(measure.worse * threshold)
+
+    def judge(ratio: float, noise: float, sigmas: float) -> Change:
+        return Change(ratio, noise, measure.worse * ratio - sigmas * noise > limit)
+
+    # Each configuration is one more chance of a false alarm, so alone it must stand out further.
+    each = {key: judge(ratio, max(errors[key], floor), 4) for key, ratio in ratios.items()}
+    return Changes(each, judge(typical, 1.25 * floor / math.sqrt(len(pairs)), 2))
+
+
+def _log(trial: StoredTrial, measure: Measure) -> float:
+    return math.log(max(trial.numbers[measure.column], 1e-9))
+
+
+def _speed_error(trial: StoredTrial) -> float:
+    return trial.numbers["tokens_per_second_error"] / trial.numbers["tokens_per_second"]
+
+
+def broken(old: StoredStudy, new: StoredStudy) -> list[StoredTrial]:
+    """Configurations that used to complete, and that now crash or outgrow a limit they had met."""
+    limit = new.manifest.memory_limit_bytes
+    # On a GPU the limit binds reserved memory, so a peak just under it may or may not fit.
+    fitted = {
+        cost_key(it.config)
+        for it in old.trials
+        if it.numbers and it.numbers[MEMORY.column] <= limit * 0.98
+    }
+    still = {cost_key(it.config) for it in new.trials if it.numbers}
+    faults = ("oom", "predicted_oom", "failed")
+    return [it for it in new.trials if it.state in faults and cost_key(it.config) in fitted - still]
+
+
+def circumstances(old: Manifest, new: Manifest) -> Iterator[str]:
+    before, after = _facts(old), _facts(new)
+    for name in before | after:
+        if before.get(name) != after.get(name):
+            yield f"{name}: {before.get(name, 'absent')} -> {after.get(name, 'absent')}"
+
+
+def _facts(manifest: Manifest) -> dict[str, Any]:
+    facts = {"device": manifest.device["name"], **manifest.versions, "seed": manifest.space["seed"]}
+    facts["memory_limit"] = manifest.space["device"].get("memory_limit", "what was free")
+    facts |= {key: manifest.space["budget"][key] for key in ("train_examples", "eval_examples")}
+    for name, model in manifest.models.items():
+        data = model["data"]
+        facts[f"model {name}"] = (model["revision"] or "")[:12]
+        facts[f"data for {name}"] = f"{data['train_examples']:,} rows, digest {data['digest'][:8]}"
+    return facts

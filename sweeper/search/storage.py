@@ -1,0 +1,56 @@
+"""Open Optuna's database, and explain the faults of any storage."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from optuna.exceptions import StorageInternalError
+from optuna.storages import RDBStorage
+from sqlalchemy.exc import SQLAlchemyError
+
+from sweeper.errors import InputError, SweeperError
+from sweeper.files import replacing, sqlite_url
+from sweeper.folder import StudyFolder
+from sweeper.spec.schema import Spec
+
+
+def open_storage(spec: Spec, folder: StudyFolder) -> RDBStorage:
+    if not spec.storage:
+        if not folder.database.exists():
+            with replacing(folder.database) as partial:  # A kill must not leave half a schema.
+                RDBStorage(sqlite_url(partial)).engine.dispose()
+        return RDBStorage(sqlite_url(folder.database))
+    scheme, _, rest = spec.storage.partition("://")
+    url = spec.storage if "+" in scheme else f"postgresql+psycopg://{rest}"
+    # A connection may be dropped while it idles through a long trial.
+    engine = {"pool_pre_ping": True, "connect_args": {"connect_timeout": 5}}
+    try:
+        return RDBStorage(url, engine)
+    except ImportError:
+        raise InputError("storage needs a driver. Install sweeper's `postgres` extra.") from None
+    except (SQLAlchemyError, ValueError) as error:
+        raise InputError(f"storage: cannot open {spec.storage}: {_cause(error)}") from None
+
+
+@contextmanager
+def explained_faults(folder: StudyFolder) -> Iterator[None]:
+    advice = "Finished trials are safe, and the same command goes on with the study."
+    full = f"The disk that holds {folder.path} is full. Free some space. {advice}"
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise SweeperError(full) from None
+    except (StorageInternalError, SQLAlchemyError) as error:
+        cause = _cause(error)
+        is_full = "disk is full" in cause or "disk I/O error" in cause
+        raise SweeperError(
+            full if is_full else f"The study's database failed: {cause}. {advice}"
+        ) from None
+
+
+def _cause(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    return str(error).split("\n")[0]

@@ -1,0 +1,104 @@
+"""Start a study's workers, on this machine's devices or on a cluster, and keep the like ones."""
+
+import os
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import psutil
+
+from sweeper.errors import InputError, SweeperError
+from sweeper.spec.schema import Spec
+from sweeper.trial import Device, Failed
+from sweeper.units import format_size
+from sweeper.workers.local import LocalWorker
+from sweeper.workers.messages import Describe
+from sweeper.workers.pool import Pool, Worker
+
+_OWN_CONTEXT_BYTES = 1.25 * 2**30  # More of a GPU than this, taken at the start, is someone else's.
+
+
+@dataclass(frozen=True)
+class Crew:
+    device: Device  # what each worker has
+    size: int
+    reader: Worker  # on this machine, so it can read the data
+
+
+def start_crew(
+    spec: Spec, pool: Pool, known_device: str | None, warn: Callable[[str], None]
+) -> Crew:
+    """`known_device` is the one that the study began on, if it has begun."""
+    if spec.cluster.ray:
+        from sweeper.workers.ray_cluster import ray_workers
+
+        workers: list[Worker] = [pool.add(it) for it in pool.wait(pool.start(ray_workers, spec))]
+    else:
+        workers = _local_workers(spec, pool)
+    futures = [pool.start(worker.call, Describe(), lambda _: None) for worker in workers]
+    answers = [pool.wait(future) for future in futures]
+    names = Counter(answer.name for answer in answers if isinstance(answer, Device))
+    if not names:
+        cause = answers[0].reason if isinstance(answers[0], Failed) else "none answered"
+        raise SweeperError(f"No worker could start: {cause}")
+    name = known_device if known_device in names else names.most_common(1)[0][0]
+
+    kept = []
+    for worker, answer in zip(workers, answers, strict=True):
+        if isinstance(answer, Device) and answer.name == name:
+            kept.append((worker, answer))
+            continue
+        worker.close()
+        if isinstance(answer, Device):
+            warn(f"Leaving {answer.name} idle: its numbers would not compare with {name}'s.")
+        else:
+            warn(
+                f"Going on without a worker that did not start: {getattr(answer, 'reason', answer)}"
+            )
+    device = min((device for _, device in kept), key=lambda device: device.free_bytes)
+    if (
+        device.type == "cuda"
+        and (taken := device.total_bytes - device.free_bytes) > _OWN_CONTEXT_BYTES
+    ):
+        warn(
+            f"Another process holds about {format_size(taken)} of the GPU, and may skew the speeds."
+        )
+    if spec.cluster.ray:
+        return Crew(device, len(kept), pool.add(LocalWorker("cpu", pool.log)))
+    if device.type == "cpu":  # They share the machine's memory.
+        device = replace(device, free_bytes=device.free_bytes // len(kept))
+    return Crew(device, len(kept), kept[0][0])
+
+
+def _local_workers(spec: Spec, pool: Pool) -> list[Worker]:
+    wanted, shared = spec.device.workers, {}
+    if wanted and wanted > 1:
+        shared["OMP_NUM_THREADS"] = str(max(1, _cores() // wanted))
+
+    def start(**environment: str) -> Worker:
+        hang_seconds = spec.budget.hang_timeout
+        return pool.add(LocalWorker(spec.device.type, pool.log, hang_seconds, shared | environment))
+
+    first = start()
+    device: Device = pool.ask(Describe(), first)
+    most = device.visible if device.type == "cuda" else _cores()
+    if wanted and wanted > most:
+        raise InputError(
+            f"device.workers is {wanted}, but this machine has {most} "
+            f"{'GPUs' if device.type == 'cuda' else 'cores'}, and a shared one gives wrong speeds."
+        )
+    if device.type == "cpu":
+        return [first, *(start() for _ in range(1, wanted or 1))]
+    gpus = gpu_names(device.visible)[1:wanted]
+    return [first, *(start(CUDA_VISIBLE_DEVICES=gpu) for gpu in gpus)]
+
+
+def gpu_names(visible: int) -> list[str]:
+    """What CUDA_VISIBLE_DEVICES must be for a process to see each visible GPU alone."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return (listed.split(",") if listed else [str(index) for index in range(visible)])[:visible]
+
+
+def _cores() -> int:
+    process = psutil.Process()
+    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1

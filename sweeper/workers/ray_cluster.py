@@ -1,0 +1,147 @@
+"""Workers as actors on an existing Ray cluster, which need not share this machine's disk.
+
+Each actor keeps an ordinary local worker process, so crashes and hangs are handled as usual.
+The examples travel with each job, and a model in a folder is copied to each node once.
+"""
+
+import logging
+import os
+import shutil
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from sweeper.errors import InputError
+from sweeper.model_files import model_files
+from sweeper.spec.schema import Spec
+from sweeper.trial import Failed, Interrupted, ModelSource, Progress
+from sweeper.workers.local import LocalWorker
+from sweeper.workers.messages import Predict, Request, RunBaseline, RunTrial
+from sweeper.workers.pool import OnProgress
+
+try:
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+except ImportError:
+    raise InputError("cluster.ray needs Ray. Install sweeper's `ray` extra.") from None
+
+_PLACEMENT_SECONDS = 120
+_PIECE_BYTES = 64 * 2**20
+
+
+def ray_workers(spec: Spec) -> list["RayWorker"]:
+    """One for each GPU of the cluster, or on CPUs one for each node."""
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    try:
+        if not ray.is_initialized():
+            ray.init(spec.cluster.ray, logging_level=logging.ERROR, log_to_driver=False)
+    except (ConnectionError, ValueError) as error:
+        raise InputError(f"cluster.ray: cannot reach {spec.cluster.ray}: {error}") from None
+    nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+    gpus = [node for node, has in nodes.items() for _ in range(int(has.get("GPU", 0)))]
+    if spec.device.type == "cuda" or (spec.device.type == "auto" and gpus):
+        device_type, places = "cuda", [(node, {"num_gpus": 1, "num_cpus": 0}) for node in gpus]
+    else:
+        device_type = "cpu"
+        places = [(node, {"num_cpus": has["CPU"]}) for node, has in nodes.items() if "CPU" in has]
+    if not places:
+        raise InputError(f"cluster.ray: the cluster has no {device_type} device to offer.")
+    settings = device_type, spec.budget.hang_timeout
+    return [RayWorker(node, needs, settings) for node, needs in places[: spec.device.workers]]
+
+
+class RayWorker:
+    def __init__(self, node: str, needs: dict[str, float], settings: tuple[str, float]) -> None:
+        placement = NodeAffinitySchedulingStrategy(node, soft=False)
+        options = needs | {"scheduling_strategy": placement, "max_concurrency": 2}
+        self._actor: Any = ray.remote(_Host).options(**options).remote(*settings)
+        self._folders: dict[ModelSource, str] = {}
+        self._placed, self.alive = False, True
+
+    def call(self, request: Request, on_progress: OnProgress) -> Any:
+        try:
+            if not self._placed:
+                self._get(self._actor.progress.remote(), _PLACEMENT_SECONDS)
+                self._placed = True
+            reply = self._actor.call.remote(self._for_node(request))
+            while not ray.wait([reply], timeout=1)[0]:
+                if progress := self._get(self._actor.progress.remote()):
+                    on_progress(progress)
+            value = self._get(reply)
+        except ray.exceptions.GetTimeoutError:
+            self.close()
+            return Failed("its node has no free device")
+        except ray.exceptions.RayTaskError as error:
+            return Failed(f"{type(error.cause).__name__}: {error.cause}".split("\n")[0])
+        except ray.exceptions.RayError as error:
+            self.alive = False
+            return Interrupted(f"its node was lost ({type(error).__name__})")
+        if isinstance(value, InputError):
+            raise value
+        return value
+
+    def close(self) -> None:
+        if self.alive:
+            self.alive = False
+            ray.kill(self._actor)
+
+    def _get(self, reference: Any, seconds: float | None = None) -> Any:
+        return ray.get(reference, timeout=seconds)
+
+    def _for_node(self, request: Request) -> Request:
+        if isinstance(request, RunTrial | RunBaseline):
+            return replace(request, job=replace(request.job, source=self._copy(request.job.source)))
+        if isinstance(request, Predict):
+            return replace(request, source=self._copy(request.source))
+        return request
+
+    def _copy(self, source: ModelSource) -> ModelSource:
+        if not Path(source.location).is_absolute():
+            return source  # Each node fetches a hub model for itself.
+        if source not in self._folders:
+            if not self._get(self._actor.has_model.remote(source.revision)):
+                for path in model_files(Path(source.location)):
+                    with path.open("rb") as file:
+                        while piece := file.read(_PIECE_BYTES):
+                            self._get(self._actor.receive.remote(path.name, piece))
+            self._folders[source] = self._get(self._actor.model_folder.remote(source.revision))
+        return replace(source, location=self._folders[source])
+
+
+class _Host:
+    """The actor. Its files are under ~/.cache/sweeper on its node."""
+
+    def __init__(self, device_type: str, hang_seconds: float) -> None:
+        self._cache = Path.home() / ".cache/sweeper"
+        self._cache.mkdir(parents=True, exist_ok=True)
+        self._worker = LocalWorker(device_type, self._cache / "worker.log", hang_seconds)
+        self._incoming: Path | None = None
+        self._progress: Progress | None = None
+
+    def call(self, request: Request) -> Any:
+        self._progress = None
+        try:
+            return self._worker.call(request, lambda progress: setattr(self, "_progress", progress))
+        except InputError as error:
+            return error
+
+    def progress(self) -> Progress | None:
+        return self._progress
+
+    def has_model(self, fingerprint: str) -> bool:
+        return (self._cache / fingerprint).is_dir()
+
+    def receive(self, name: str, piece: bytes) -> None:
+        self._incoming = self._incoming or Path(tempfile.mkdtemp(".partial", dir=self._cache))
+        with (self._incoming / name).open("ab") as file:
+            file.write(piece)
+
+    def model_folder(self, fingerprint: str) -> str:
+        if self._incoming:
+            try:
+                self._incoming.rename(self._cache / fingerprint)
+            except OSError:  # Another worker on this node got there first.
+                shutil.rmtree(self._incoming)
+            self._incoming = None
+        return str(self._cache / fingerprint)
