@@ -216,7 +216,6 @@ def _train_peer(library: str, base: Any, folder: str, precision: str, _: str, ru
         lora = peft.LoraConfig("CAUSAL_LM", r=RANK, lora_alpha=ALPHA, target_modules=_TARGETS)
         model = peft.get_peft_model(model, lora)
     model.config.use_cache = False
-    _same_adapters(model)
     steps, batch, watch = [*run.warm_up, *run.steps], len(run.steps[0]), _Watch(model, run)
     rows = Dataset.from_list([_row(example) for step in steps for example in step])
 
@@ -249,6 +248,10 @@ def _train_peer(library: str, base: Any, folder: str, precision: str, _: str, ru
                 use_liger_kernel=library == "liger", max_length=None, **settings
             )
             trainer = trl.SFTTrainer(args=arguments, **parts)
+        for parameter in model.parameters():  # TRL holds a quantized model's adapters in bf16.
+            if parameter.requires_grad:
+                parameter.data = parameter.data.float()
+        _same_adapters(model)
         trainer.train()
     return watch.result([it["loss"] for it in trainer.state.log_history if "loss" in it][-1])
 

@@ -31,7 +31,8 @@ def compare(
     old, new = open_study(old_dir), open_study(new_dir)
     if not old.frontier:
         raise NoResultError(f"{old_dir} has no complete trial to compare with.")
-    changed = list(comparison.circumstances(old.manifest, new.manifest))
+    changed = list(comparison.circumstances(old, new))
+    old, new = comparison.as_written(old, new), comparison.as_written(new, old)
     print("Changed:" if changed else "The device, libraries, model and data are the same.")
     print("".join(f"  {line}\n" for line in changed), end="")
 
@@ -60,7 +61,7 @@ def compare(
         raise typer.Exit(_REGRESSION)
     if unjudged := [measure.name for measure, changes in found.items() if not changes.overall]:
         print(f"Not judged, for want of a shared trial: {', '.join(unjudged)}. Use --warm-start.")
-    if len(unjudged) < len(found):
+    else:
         print("No regression.")
 
 

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any
 
-from sweeper.folder import Manifest
-from sweeper.knobs import TrialConfig
+from sweeper.knobs import KNOBS, TrialConfig
 from sweeper.reporting.stored import StoredStudy, StoredTrial
 from sweeper.search.sharing import Key, cost_key, loss_key
 
@@ -44,6 +43,14 @@ class Changes:
     overall: Change | None
 
 
+def as_written(study: StoredStudy, other: StoredStudy) -> StoredStudy:
+    """With `auto` put back where both spaces say so. What it comes to may be the regression."""
+    spaces = [it.manifest.space["space"] for it in (study, other)]
+    auto: dict[str, Any] = {k: "auto" for k in KNOBS if all(it.get(k) == "auto" for it in spaces)}
+    trials = [replace(it, config=replace(it.config, **auto)) for it in study.trials]
+    return replace(study, trials=trials)
+
+
 def changes(old: StoredStudy, new: StoredStudy, measure: Measure, threshold: float) -> Changes:
     """A regression is a change that passes the threshold even once the noise is taken off it."""
     before, after = (
@@ -55,13 +62,14 @@ def changes(old: StoredStudy, new: StoredStudy, measure: Measure, threshold: flo
         return Changes({}, None)
     ratios = {key: _log(b, measure) - _log(a, measure) for key, (a, b) in pairs.items()}
     typical = median(ratios.values())
-    # Memory and loss repeat exactly. Speed has each trial's own error, and also varies from trial
-    # to trial by more than that, which the disagreement between configurations shows.
+    # Speed has each trial's own error. It also varies from trial to trial by more than that, as
+    # rounding makes the loss do, which the disagreement between configurations shows.
     errors, floor = dict.fromkeys(pairs, 0.0), 0.0
     if measure is SPEED:
         errors = {key: math.hypot(*map(_speed_error, pair)) for key, pair in pairs.items()}
-        spread = 1.4826 * median(abs(ratio - typical) for ratio in ratios.values())
-        floor = max(median(errors.values()), spread if len(pairs) > 2 else 0)
+    if measure is not MEMORY and len(pairs) > 2:
+        floor = 1.4826 * median(abs(ratio - typical) for ratio in ratios.values())
+    floor = max(floor, median(errors.values()))
     limit = measure.worse * math.log1p(measure.worse * threshold)
 
     def judge(ratio: float, noise: float, sigmas: float) -> Change:
@@ -81,7 +89,7 @@ def _speed_error(trial: StoredTrial) -> float:
 
 
 def broken(old: StoredStudy, new: StoredStudy) -> list[StoredTrial]:
-    """Configurations that used to complete, and that now crash or outgrow a limit they had met."""
+    """Configurations that used to complete, and that now crash, diverge or outgrow the limit."""
     limit = new.manifest.memory_limit_bytes
     # On a GPU the limit binds reserved memory, so a peak just under it may or may not fit.
     fitted = {
@@ -91,20 +99,31 @@ def broken(old: StoredStudy, new: StoredStudy) -> list[StoredTrial]:
     }
     still = {cost_key(it.config) for it in new.trials if it.numbers}
     faults = ("oom", "predicted_oom", "failed")
-    return [it for it in new.trials if it.state in faults and cost_key(it.config) in fitted - still]
+    converged = {loss_key(it.config) for it in old.trials if it.numbers}
+    return [
+        it
+        for it in new.trials
+        if (it.state in faults and cost_key(it.config) in fitted - still)
+        or (it.reason.startswith("diverged") and loss_key(it.config) in converged)
+    ]
 
 
-def circumstances(old: Manifest, new: Manifest) -> Iterator[str]:
+def circumstances(old: StoredStudy, new: StoredStudy) -> Iterator[str]:
     before, after = _facts(old), _facts(new)
     for name in before | after:
         if before.get(name) != after.get(name):
             yield f"{name}: {before.get(name, 'absent')} -> {after.get(name, 'absent')}"
 
 
-def _facts(manifest: Manifest) -> dict[str, Any]:
+def _facts(study: StoredStudy) -> dict[str, Any]:
+    manifest = study.manifest
     facts = {"device": manifest.device["name"], **manifest.versions, "seed": manifest.space["seed"]}
     facts["memory_limit"] = manifest.space["device"].get("memory_limit", "what was free")
     facts |= {key: manifest.space["budget"][key] for key in ("train_examples", "eval_examples")}
+    for knob, written in manifest.space["space"].items():
+        if written == "auto":
+            used = {getattr(trial.config, knob) for trial in study.trials}
+            facts[f"{knob} auto"] = ", ".join(sorted(used))
     for name, model in manifest.models.items():
         data = model["data"]
         facts[f"model {name}"] = (model["revision"] or "")[:12]

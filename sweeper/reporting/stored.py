@@ -18,6 +18,7 @@ class StoredTrial:
     config: TrialConfig
     pareto: bool
     numbers: dict[str, float]  # by column; empty unless the trial is complete
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -58,4 +59,5 @@ def _trial(row: dict[str, str]) -> StoredTrial:
         TrialConfig(row["model"].removeprefix("'"), **knobs),
         row["pareto"].lower() == "true",
         {name: float(row[name]) for name in columns} if row["state"] == "complete" else {},
+        row["reason"],
     )

@@ -28,7 +28,7 @@ def train_finalists(
     on_frontier.sort(key=lambda pair: pair[0].number not in firsts.values())
 
     for record, outcome in on_frontier[: setup.spec.search.finalists]:
-        if any(it.number == record.number for it in ledger.finalists):
+        if any(it.number == record.number and it.state != "failed" for it in ledger.finalists):
             continue
         examples = setup.spec.finalist_examples
         terminal.status(f"Training finalist #{record.number} on {examples:,} examples")

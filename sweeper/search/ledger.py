@@ -60,7 +60,7 @@ class Ledger:
         return self._fixed | self.params[record.number]
 
     def add_finalist(self, record: Record) -> None:
-        self.finalists.append(record)
+        self.finalists = [*(it for it in self.finalists if it.number != record.number), record]
         self.study.set_user_attr("finalists", [it.to_json() for it in self.finalists])
 
     def begin(self, point: Mapping[str, Any], config: TrialConfig) -> int:

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from sweeper.errors import InputError
 from sweeper.knobs import TrialConfig
 from sweeper.record import Record
 from sweeper.reporting.terminal import Terminal
 from sweeper.search.ledger import Ledger
 from sweeper.search.planner import Planner, Proposal
 from sweeper.search.setup import Setup
-from sweeper.trial import Completed, Failed, Interrupted, Outcome, Prediction
+from sweeper.trial import Completed, Failed, Interrupted, Outcome, OutOfMemory, Prediction
 from sweeper.workers.messages import Predict, RunTrial
 from sweeper.workers.pool import Pool, Worker
 
@@ -47,12 +48,13 @@ class TrialLoop:
         self._planner = Planner(setup, ledger, terminal.end_trial)
         self._running: dict[Future[Any], _Trial] = {}
         self._failures: list[str] = []
+        self._lost: set[TrialConfig] = set()
 
     def run(self) -> None:
         try:
             while self._start_trials():
                 future = self._pool.switch.first_done(self._running)
-                outcome = future.result()
+                outcome = self._outcome(future)
                 self._finish(self._running.pop(future), outcome)
                 self._publish()
                 self._notice_failures(outcome)
@@ -94,6 +96,17 @@ class TrialLoop:
         prediction = self._pool.call(request, worker)
         return prediction.total_bytes if isinstance(prediction, Prediction) else None
 
+    def _outcome(self, future: Future[Any]) -> Outcome:
+        """Nothing here is retried for ever, or one configuration would block the study."""
+        if isinstance(error := future.exception(), InputError):
+            return Failed(str(error))
+        outcome, config = future.result(), self._running[future].proposal.job.config
+        if isinstance(outcome, Interrupted) and not self._pool.switch.is_set:
+            if config in self._lost:
+                return Failed(f"{outcome.reason}, twice")
+            self._lost.add(config)
+        return outcome
+
     def _finish(self, trial: _Trial, outcome: Outcome) -> None:
         config, predicted = trial.proposal.job.config, trial.proposal.predicted_bytes
         seconds = time.time() - trial.started
@@ -102,7 +115,12 @@ class TrialLoop:
         self._terminal.end_trial(record)
 
     def _notice_failures(self, outcome: Outcome) -> None:
-        self._failures = [*self._failures, outcome.reason] if isinstance(outcome, Failed) else []
+        if isinstance(outcome, Failed):
+            self._failures.append(outcome.reason)
+        elif isinstance(outcome, OutOfMemory) and outcome.external:
+            self._failures.append(outcome.detail)
+        else:
+            self._failures.clear()
         if len(self._failures) >= _SAME_FAILURES:
             # Sizes and addresses differ from trial to trial.
             kinds = {re.sub(r"\d+", "", reason) for reason in self._failures[-_SAME_FAILURES:]}

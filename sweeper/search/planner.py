@@ -19,8 +19,8 @@ from sweeper.trial import Job, PredictedOutOfMemory, Rival
 
 Predict = Callable[[TrialConfig], int | None]
 
-# Each new prediction takes a moment, so one choice gives up after this many that are too large.
-_MOST_REJECTIONS = 300
+# After this many candidates that look too large, the smallest is run to check the predictor.
+_MOST_UNCHECKED = 1000
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Planner:
         forecast = Forecast(records, self._setup.manifest.memory_limit_bytes)
         done = {it.config for it in records if it.uses_budget} | set(busy)
         skipped = {self._skip_key(it.config) for it in records if it.state == "predicted_oom"}
-        too_large: dict[object, tuple[Proposal, PredictedOutOfMemory]] = {}
+        too_large: list[Proposal] = []
         chosen = None
         for point in chain(self._unfinished(), self._setup.first, self._candidates(busy)):
             config = self._setup.rules.resolve(point)
@@ -61,18 +61,16 @@ class Planner:
             if not (verdict := forecast.verdict(config, proposal.predicted_bytes)):
                 chosen = proposal
                 break
-            if self._skip_key(config) not in skipped:
-                too_large.setdefault(self._skip_key(config), (proposal, verdict))
-            if len({cost_key(it.job.config) for it, _ in too_large.values()}) > _MOST_REJECTIONS:
-                break
-        if forecast.is_checked:
-            for proposal, verdict in too_large.values():
+            if not forecast.is_checked:
+                too_large.append(proposal)
+                if len(too_large) >= _MOST_UNCHECKED:
+                    break
+            elif self._skip_key(config) not in skipped:
+                skipped.add(self._skip_key(config))
                 self._skip(proposal, verdict)
-        elif too_large and not chosen and not busy:
+        if too_large and not chosen and not busy:
             # Until one real trial has checked the predictor, it rules nothing out.
-            chosen = min(
-                (it for it, _ in too_large.values()), key=lambda it: it.predicted_bytes or 0
-            )
+            chosen = min(too_large, key=lambda it: it.predicted_bytes or 0)
         return chosen and replace(chosen, job=self._job(chosen.job.config))
 
     def _skip_key(self, config: TrialConfig) -> object:

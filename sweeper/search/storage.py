@@ -3,6 +3,7 @@
 import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from optuna.exceptions import StorageInternalError
 from optuna.storages import RDBStorage
@@ -18,18 +19,22 @@ def open_storage(spec: Spec, folder: StudyFolder) -> RDBStorage:
     if not spec.storage:
         if not folder.database.exists():
             with replacing(folder.database) as partial:  # A kill must not leave half a schema.
-                RDBStorage(sqlite_url(partial)).engine.dispose()
-        return RDBStorage(sqlite_url(folder.database))
+                _connect(sqlite_url(partial)).engine.dispose()
+        return _connect(sqlite_url(folder.database))
     scheme, _, rest = spec.storage.partition("://")
     url = spec.storage if "+" in scheme else f"postgresql+psycopg://{rest}"
     # A connection may be dropped while it idles through a long trial.
     engine = {"pool_pre_ping": True, "connect_args": {"connect_timeout": 5}}
     try:
-        return RDBStorage(url, engine)
+        return _connect(url, **engine)
     except ImportError:
         raise InputError("storage needs a driver. Install sweeper's `postgres` extra.") from None
     except (SQLAlchemyError, ValueError) as error:
         raise InputError(f"storage: cannot open {spec.storage}: {_cause(error)}") from None
+
+
+def _connect(url: str, **engine: Any) -> RDBStorage:
+    return RDBStorage(url.replace("{", "{{").replace("}", "}}"), engine)  # Optuna formats its URL.
 
 
 @contextmanager

@@ -49,7 +49,11 @@ def run_study(
         try:
             run.search(warm_start)
         except Stop:
-            pass
+            if not switch.signal:
+                waiting = " Finalists are trained once every trial is done." * bool(
+                    spec.search.finalists
+                )
+                terminal.say(f"The time is up. The same command goes on from here.{waiting}")
         except RepeatedFailure as failure:
             run.ending.failure = f"{failure}\nThe study is stopped. See {folder.log}"
         finally:

@@ -83,7 +83,8 @@ class Courier:
             self._attempted = parcel
             if parcel and parcel.status:
                 return
-            self._wake.wait(_RETRY_SECONDS if self._failing else None)
+            if self._failing or self._newest is parcel:
+                self._wake.wait(_RETRY_SECONDS if self._failing else None)
             self._wake.clear()
 
     def _deliver(self, parcel: _Parcel | None) -> None:

@@ -39,7 +39,8 @@ class Tracker:
         for record in records:
             self._deliver(("trial", record.number), record, record.number in on_frontier)
         for record in finalists:
-            self._deliver(("finalist_of", record.number), record, pareto=False)
+            if record.state != "failed":  # It is tried again, and a run's results cannot change.
+                self._deliver(("finalist_of", record.number), record, pareto=False)
 
     def _deliver(self, key: _RunKey, record: Record, pareto: bool) -> None:
         if key in self._deleted:

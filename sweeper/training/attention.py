@@ -36,11 +36,12 @@ class Attention:
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> list[Tensor]:
         """The result in consecutive pieces, so that nobody need keep a joined copy too."""
         window = rule.window if rule.window and rule.window < self._longest else None
-        if self._kind == "flash":
+        aligned = q.shape[-1] % 8 == 0  # The variable-length kernels take no other head width.
+        if self._kind == "flash" and aligned:
             return [self._flash(q, k, v, rule.scale, window)]
         if self._on_gpu or self._kind == "eager":
             k, v = (_repeat_heads(x, q.shape[1]) for x in (k, v))
-        if self._on_gpu and self._kind == "sdpa" and not window:
+        if self._on_gpu and self._kind == "sdpa" and aligned and not window:
             return [self._memory_efficient(q, k, v, rule.scale)]
         if len(set(self._lengths)) == 1:
             return [self._dense(q, k, v, self._longest, rule)]

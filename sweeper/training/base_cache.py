@@ -1,6 +1,7 @@
 """A worker's state between trials: the device, and the one base model that is on it."""
 
 import gc
+import sys
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from sweeper.training.meter import cuda_bytes
 from sweeper.training.precision import weight_dtype
 from sweeper.trial import Device, ModelSource
 
+_BNB = "bitsandbytes.functional"
+
 
 class BaseCache:
     def __init__(self, device: Device) -> None:
@@ -22,7 +25,12 @@ class BaseCache:
 
     def base(self, source: ModelSource, config: TrialConfig) -> Any:
         dtype = weight_dtype(config.precision)
-        key = (source, config.quantization, dtype)
+        # bitsandbytes rounds a layer's bias to the compute type for good.
+        key = (
+            source,
+            config.quantization,
+            dtype if config.quantization == "none" else config.precision,
+        )
         if key != self._key:
             self._base = self._key = None
             self.tidy()
@@ -38,9 +46,14 @@ class BaseCache:
     def tidy(self) -> bool:
         """Free what a trial left. False if memory stays taken, which would skew the next one."""
         self._release()
+        # Paged optimizer state is never freed while the process lives.
+        if (bnb := sys.modules.get(_BNB)) and bnb.GlobalPageManager.get_instance().paged_tensors:
+            return False
         return self._used_bytes() <= (self._base_bytes if self._key else self._idle_bytes)
 
     def _release(self) -> None:
+        if bnb := sys.modules.get(_BNB):
+            bnb.name2qmap.clear()  # a table that quantizing leaves on the device
         gc.collect()
         if self.device.type == "cuda":
             torch.cuda.synchronize()

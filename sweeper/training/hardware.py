@@ -4,6 +4,7 @@ Nothing here imports transformers or Triton early, as Triton reads its settings 
 """
 
 import ctypes
+import logging
 import os
 import platform
 import shutil
@@ -30,6 +31,10 @@ def open_device(wanted: str) -> Device:
 
 
 def _open_cuda() -> Device:
+    # cuDNN plans its attention anew for each length, so it is used only for shapes that recur.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    # int8 would log a line for every product of every step.
+    logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
     major, minor = torch.cuda.get_device_capability()
     fault = _triton_fault()
     torch.cuda.empty_cache()

@@ -61,8 +61,10 @@ def _offloaded(loss: StockLoss, function: Any, *arguments: Any, **keywords: Any)
 def _attend(
     module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, flat_attention: Attention, **rule: Any
 ) -> tuple[Tensor, None]:
-    # Under autocast the rotation leaves queries and keys in fp32.
-    q, k, v = (x.squeeze(0).transpose(0, 1).to(v.dtype) for x in (q, k, v))
+    # Under autocast the rotation, and quantized layers, leave these in fp32.
+    autocast = torch.is_autocast_enabled(q.device.type)
+    dtype = torch.get_autocast_dtype(q.device.type) if autocast else v.dtype
+    q, k, v = (x.squeeze(0).transpose(0, 1).to(dtype) for x in (q, k, v))
     settings = AttentionRule(rule["scaling"], rule.get("sliding_window"), rule.get("softcap"))
     return join(flat_attention(q, k, v, settings))[None], None
 

@@ -9,7 +9,7 @@ import psutil
 
 from sweeper.errors import InputError, SweeperError
 from sweeper.spec.schema import Spec
-from sweeper.trial import Device, Failed
+from sweeper.trial import Device
 from sweeper.units import format_size
 from sweeper.workers.local import LocalWorker
 from sweeper.workers.messages import Describe
@@ -39,7 +39,7 @@ def start_crew(
     answers = [pool.wait(future) for future in futures]
     names = Counter(answer.name for answer in answers if isinstance(answer, Device))
     if not names:
-        cause = answers[0].reason if isinstance(answers[0], Failed) else "none answered"
+        cause = getattr(answers[0], "reason", answers[0])
         raise SweeperError(f"No worker could start: {cause}")
     name = known_device if known_device in names else names.most_common(1)[0][0]
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from sweeper.errors import InputError
-from sweeper.trial import Failed, Interrupted, Outcome, OutOfMemory, Phase, Progress
+from sweeper.trial import Device, Failed, Interrupted, Outcome, OutOfMemory, Phase, Progress
 from sweeper.units import format_duration
 from sweeper.workers.messages import Prepare, Reply, Request
 
@@ -33,7 +33,7 @@ class LocalWorker:
         self._environment = environment or {}
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
-        self.alive = True
+        self._cold, self.alive = True, True
 
     def call(
         self, request: Request, on_progress: Callable[[Progress], None] = lambda _: None
@@ -44,11 +44,11 @@ class LocalWorker:
             if not self.alive:
                 return Interrupted()
             if self._process is None or self._process.poll() is not None:
-                self._process, patience = self._start(), patience + _STARTING_SECONDS
+                self._process, self._cold = self._start(), True
             process = self._process
         assert process.stdin and process.stdout
         phase: Phase = "load"
-        watchdog = _Watchdog(process, patience)
+        watchdog = _Watchdog(process, patience + _STARTING_SECONDS * self._cold)
         try:
             pickle.dump(request, process.stdin)
             process.stdin.flush()
@@ -61,9 +61,14 @@ class LocalWorker:
                 process.wait(5)
             code = process.poll()
             _end(process)
-            return self._death(code, phase, watchdog.fired)
+            return self._death(code, phase, watchdog.fired_after)
         finally:
             watchdog.cancel()
+        if isinstance(message.value, Device):
+            # Or after a fault of the GPU, a replacement would go on with the CPU.
+            self._device_type = message.value.type
+        else:
+            self._cold = False
         if not message.healthy:
             _end(process)
         if isinstance(message.value, InputError):
@@ -96,12 +101,14 @@ class LocalWorker:
                 start_new_session=True,  # Ctrl-C is for the coordinator to handle.
             )
 
-    def _death(self, code: int | None, phase: Phase, hung: bool) -> Outcome:
-        # Slurm and systemd signal a job's every process, so the worker may hear of a stop first.
-        if not self.alive or code in (-signal.SIGTERM, -signal.SIGINT):
+    def _death(self, code: int | None, phase: Phase, hung_seconds: float | None) -> Outcome:
+        if not self.alive:
             return Interrupted()
-        if hung:
-            silence = format_duration(self._patience(loading=False))
+        # Slurm and systemd signal a job's every process, so the worker may hear of a stop first.
+        if code in (-signal.SIGTERM, -signal.SIGINT):
+            return Interrupted("the worker was told to end")
+        if hung_seconds:
+            silence = format_duration(hung_seconds)
             return Failed(f"hung: no progress for {silence} (budget.hang_timeout)")
         if code == -9:
             detail = "the worker got SIGKILL, as when the host runs out of memory"
@@ -114,12 +121,13 @@ class _Watchdog:
     """Kills a process that stays silent for too long."""
 
     def __init__(self, process: "subprocess.Popen[bytes]", seconds: float) -> None:
-        self._process, self._cancelled, self.fired = process, threading.Event(), False
+        self._process, self._cancelled = process, threading.Event()
+        self.fired_after: float | None = None
         self.allow(seconds)
         threading.Thread(target=self._watch, daemon=True).start()
 
     def allow(self, seconds: float) -> None:
-        self._deadline = time.monotonic() + seconds
+        self._seconds, self._deadline = seconds, time.monotonic() + seconds
 
     def cancel(self) -> None:
         self._cancelled.set()
@@ -127,7 +135,7 @@ class _Watchdog:
     def _watch(self) -> None:
         while not self._cancelled.wait(0.5):
             if time.monotonic() > self._deadline:
-                self.fired = True
+                self.fired_after = self._seconds
                 self._process.kill()
 
 

@@ -1,7 +1,8 @@
 """Calls to workers, made from threads so that the coordinator stays free to stop."""
 
+import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -25,7 +26,6 @@ class Pool:
     def __init__(self, log: Path, switch: StopSwitch) -> None:
         self.log, self.switch = log, switch
         self._workers: list[Worker] = []
-        self._threads = ThreadPoolExecutor(max_workers=1024)  # made as they are needed
 
     def add(self, worker: Worker) -> Worker:
         self._workers.append(worker)
@@ -38,18 +38,29 @@ class Pool:
         return alive
 
     def start(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
-        return self._threads.submit(function, *arguments)
+        """On a daemon thread. An executor's would hold up the exit while, say, Ray connects."""
+        future: Future[Any] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(function(*arguments))
+            except Exception as error:  # noqa: BLE001 - raised again by future.result()
+                future.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        return future
 
     def wait(self, future: Future[Any]) -> Any:
         return self.switch.first_done([future]).result()
 
     def call(self, request: Request, worker: Worker | None = None) -> Any:
         """A call to that worker, or else to any that stays alive to answer."""
-        while True:
+        for _ in range(len(self._workers) + 1):
             value = self.wait(self.start((worker or self.workers[0]).call, request, lambda _: None))
             if worker or not isinstance(value, Interrupted):
                 return value
             self.switch.check()
+        return Failed(value.reason)
 
     def ask(self, request: Request, worker: Worker | None = None) -> Any:
         """A call whose failure leaves nothing to go on with."""
@@ -63,4 +74,3 @@ class Pool:
     def close(self) -> None:
         for worker in self._workers:
             worker.close()
-        self._threads.shutdown(wait=False)

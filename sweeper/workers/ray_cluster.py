@@ -9,13 +9,14 @@ import os
 import shutil
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from sweeper.errors import InputError
 from sweeper.model_files import model_files
 from sweeper.spec.schema import Spec
-from sweeper.trial import Failed, Interrupted, ModelSource, Progress
+from sweeper.trial import Failed, Interrupted, ModelSource, OutOfMemory, Progress
 from sweeper.workers.local import LocalWorker
 from sweeper.workers.messages import Predict, Request, RunBaseline, RunTrial
 from sweeper.workers.pool import OnProgress
@@ -55,7 +56,8 @@ class RayWorker:
     def __init__(self, node: str, needs: dict[str, float], settings: tuple[str, float]) -> None:
         placement = NodeAffinitySchedulingStrategy(node, soft=False)
         options = needs | {"scheduling_strategy": placement, "max_concurrency": 2}
-        self._actor: Any = ray.remote(_Host).options(**options).remote(*settings)
+        self._start = partial(ray.remote(_Host).options(**options).remote, *settings)
+        self._actor: Any = self._start()
         self._folders: dict[ModelSource, str] = {}
         self._placed, self.alive = False, True
 
@@ -72,10 +74,17 @@ class RayWorker:
         except ray.exceptions.GetTimeoutError:
             self.close()
             return Failed("its node has no free device")
+        except ray.exceptions.OutOfMemoryError:
+            self._actor = self._start()
+            return OutOfMemory(
+                "load", "Ray ended the worker, as its node ran out of memory", external=True
+            )
         except ray.exceptions.RayTaskError as error:
             return Failed(f"{type(error.cause).__name__}: {error.cause}".split("\n")[0])
         except ray.exceptions.RayError as error:
             self.alive = False
+            if not self._placed:  # such as when sweeper is not installed there
+                return Failed(str(error).strip().split("\n")[-1])
             return Interrupted(f"its node was lost ({type(error).__name__})")
         if isinstance(value, InputError):
             raise value

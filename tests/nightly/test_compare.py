@@ -41,6 +41,8 @@ def compare(tmp_path):
         (dict(peak_memory_bytes=1.05), "Regression: memory +5.0%"),
         (dict(eval_loss=1.02), "Regression: loss +2.0%"),
         (dict(state="failed"), "is now failed"),
+        (dict(state="stopped", reason="diverged"), "is now stopped"),
+        (dict(kernels="none", tokens_per_second=0.5), "kernels auto: torch -> none"),
         (dict(tokens_per_second=0.93, peak_memory_bytes=1.01, eval_loss=1.005), "No regression"),
         (dict(tokens_per_second=2, peak_memory_bytes=0.5, eval_loss=0.5), "No regression"),
         (dict(tokens_per_second=0.85, error=0.2), "No regression"),

@@ -130,6 +130,7 @@ def test_the_probe_leaves_the_weights_alone(tiny_model, device, method):
         dict(precision="fp16"),
         dict(precision="fp16-mixed", method="full"),
         dict(precision="bf16-mixed"),
+        dict(precision="bf16-mixed", quantization="nf4", kernels="none"),
         dict(optimizer="adamw_foreach"),
         dict(optimizer="adamw_8bit"),
         dict(optimizer="adafactor"),
@@ -140,7 +141,7 @@ def test_the_probe_leaves_the_weights_alone(tiny_model, device, method):
     ids=str,
 )
 def test_every_variant_learns(bench, knobs):
-    assert bench.run(**knobs).eval_loss < bench.run(learning_rate=0).eval_loss - 0.05
+    assert bench.run(**knobs).eval_loss < bench.run(**knobs | {"learning_rate": 0}).eval_loss - 0.05
 
 
 def test_a_diverged_trial_is_stopped(bench):
