@@ -63,15 +63,17 @@ class Guide:
         yield from (
             point for point, gain in free if gain > _WORTHWHILE_GAIN or len(free) >= trials_left
         )
-        probes = sum(it.loss_from_trial is not None for _, it in self._known.costs.values())
-        if len(_RATE_POSITIONS) <= len(self._trained) > probes / _PROBES_PER_TRAINING:
-            yield from self._probes()
         seen, drawn = {loss_key(config) for config in self._trained}, []
+        # Probes of a family are wasted if another then beats it, so they wait for the opening,
+        # unless that has already taken a third of the budget.
+        if len(self._trained) >= trials_left / 2:
+            yield from self._probes_if_due()
         for point in self._opening():
             yield from self._training(point, seen)
+        yield from self._probes_if_due()
         for point in islice(draws, _DRAWS):
             drawn.append(point)
-            yield from self._training(self._with_opening_rate(point), seen)
+            yield from self._training(self._with_opening_values(point), seen)
         yield from (point for point, _ in free)
         yield from self._probes()
         yield from drawn
@@ -103,8 +105,13 @@ class Guide:
             (it for it, keep in zip(cells, kept, strict=False) if keep), key=lambda it: -it[1]
         )
 
+    def _probes_if_due(self) -> Iterator[Point]:
+        probes = sum(it.loss_from_trial is not None for _, it in self._known.costs.values())
+        if len(_RATE_POSITIONS) <= len(self._trained) > probes / _PROBES_PER_TRAINING:
+            yield from self._probes()
+
     def _probes(self) -> Iterator[Point]:
-        """Unmeasured settings of the frontier's families, those least like the measured first."""
+        """Unmeasured settings of the frontier's families, the novel and quick ones first."""
         on_frontier = frontier(self._ledger.records, self._ledger.loss_name)
         leading = {family(it.config) for it, _ in self._known.complete if it.number in on_frontier}
         scored = []
@@ -115,9 +122,8 @@ class Guide:
                 if cost_key(config) not in self._known.costs:
                     others = (_distance(config, it.config) for it, _ in self._costs[key])
                     promise = self._standing.get(execution(config), 0) - _handicap(config)
-                    scored.append(
-                        (min(others, default=1) + promise - place / len(self._best), point)
-                    )
+                    promise -= _distance(config, best.config) / 2  # further from the fastest
+                    scored.append((min([1.0, *others]) + promise - place / len(self._best), point))
         yield from (point for _, point in sorted(scored, key=lambda it: -it[0]))
 
     def _judge_executions(self) -> dict[Key, float]:
@@ -136,7 +142,7 @@ class Guide:
             return
         best = self._ledger.point(next(iter(self._best.values()))[0])
         if len(self._trained) < len(_RATE_POSITIONS):
-            yield self._with_opening_rate(best)
+            yield self._with_opening_values(best)
         ran = [self._ledger.point(it) for it in self._ledger.records if it.uses_budget]
         for name in FAMILY:
             values: Any = ends(self._domains[name])
@@ -145,11 +151,14 @@ class Guide:
                 if all(point[name] != value for point in ran):
                     yield best | {name: value}
 
-    def _with_opening_rate(self, point: Point) -> Point:
+    def _with_opening_values(self, point: Point) -> Point:
         if len(self._trained) >= len(_RATE_POSITIONS):
             return point
         position = _RATE_POSITIONS[len(self._trained)]
-        return {**point, "learning_rate": _along(self._domains["learning_rate"], position)}
+        # The smallest adapter trains soonest, and has the frontier's low-memory corner.
+        rank = min(ends(self._domains["lora_rank"]))
+        rate = _along(self._domains["learning_rate"], position)
+        return {**point, "learning_rate": rate, "lora_rank": rank}
 
     def _training(self, point: Point, seen: set[Key]) -> Iterator[Point]:
         """If its loss is unknown, the point on each setting in turn, the likely fastest first."""

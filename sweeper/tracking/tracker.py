@@ -92,6 +92,7 @@ class Tracker:
         manifest = self._manifest
         params = {"device": manifest.device["name"], "seed": manifest.space["seed"]}
         params |= {"memory_limit_bytes": manifest.memory_limit_bytes}
+        params |= {f"model.{step}": name for step, name in enumerate(manifest.models)}
         params |= {f"version.{name}": version for name, version in manifest.versions.items()}
         metrics = [
             (f"baseline_{key}", baseline[key], step)
