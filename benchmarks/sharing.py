@@ -5,13 +5,14 @@ from pathlib import Path
 
 from benchmarks import studies
 
-KNOBS = {"batch_size": [1, 2, 4, 8], "checkpointing": [False, True], "learning_rate": [5e-4, 1e-3]}
+KNOBS = {"batch_size": [2, 4, 8, 16], "checkpointing": [False, True], "learning_rate": [1e-4, 3e-4]}
 
 
 def main() -> None:
     space = studies.TICKETS | {
-        "budget": {"trials": 16, "train_examples": 64},
-        "space": KNOBS | {"effective_batch_size": 8, "precision": "fp32"},
+        "model": "EleutherAI/pythia-70m",
+        "budget": {"trials": 16, "train_examples": 192},
+        "space": KNOBS | {"precision": "fp32"},
     }
     losses, seconds = {}, {}
     with tempfile.TemporaryDirectory() as folder:

@@ -28,7 +28,7 @@ class StoredStudy:
 
     @property
     def frontier(self) -> list[StoredTrial]:
-        return [trial for trial in self.trials if trial.pareto]
+        return [trial for trial in self.trials if trial.pareto and trial.numbers]
 
 
 def open_study(path: Path) -> StoredStudy:
