@@ -53,7 +53,7 @@ def ray_workers(spec: Spec) -> list["RayWorker"]:
 
 
 class RayWorker:
-    def __init__(self, node: str, needs: dict[str, float], settings: tuple[str, float]) -> None:
+    def __init__(self, node: str, needs: dict[str, int], settings: tuple[str, float]) -> None:
         placement = NodeAffinitySchedulingStrategy(node, soft=False)
         options = needs | {"scheduling_strategy": placement, "max_concurrency": 2}
         self._start = partial(ray.remote(_Host).options(**options).remote, *settings)
