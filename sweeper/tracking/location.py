@@ -3,6 +3,8 @@
 import os
 import re
 import shlex
+import shutil
+import sys
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -37,4 +39,7 @@ def redact(text: str) -> str:
 def how_to_open(uri: str) -> str:
     if uri.startswith("http"):
         return redact(uri)
-    return f"mlflow ui --workers 1 --backend-store-uri {shlex.quote(redact(uri))}"
+    program = "mlflow" if shutil.which("mlflow") else str(Path(sys.executable).with_name("mlflow"))
+    # Without the variable and the one worker, the UI starts 16 processes and takes gigabytes.
+    command = [program, "ui", "--workers", "1", "--backend-store-uri", redact(uri)]
+    return f"MLFLOW_SERVER_ENABLE_JOB_EXECUTION=false {shlex.join(command)}"
