@@ -118,7 +118,8 @@ def test_linear_cross_entropy(ops, dtype, rows, vocabulary, chunk, softcap):
     scale = torch.tensor(0.37, device=DEVICE)
 
     def reference(hidden, weight):
-        logits = hidden @ weight.T
+        # In the same chunks, since BLAS sums a product of few rows in a less accurate order.
+        logits = torch.cat([part @ weight.T for part in hidden.split(chunk)])
         logits = softcap * torch.tanh(logits / softcap) if softcap else logits
         return [F.cross_entropy(logits, targets, reduction="sum")]
 
