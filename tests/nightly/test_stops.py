@@ -26,7 +26,7 @@ def test_kills_lose_and_repeat_nothing(tmp_path, tiny_model):
 def test_a_hang_costs_one_trial_a_second_run_is_refused_and_ctrl_c_keeps_the_results(
     home, tiny_model
 ):
-    budget = dict(trials=1000, train_examples=2000, hang_timeout="5s")
+    budget = dict(trials=1000, train_examples=2000, hang_timeout="10s")
     write_space(home, tiny_model(), RATES, budget, search={"stop_early": False})
     process = start(home, "run", "space.yaml")
     try:
