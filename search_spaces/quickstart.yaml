@@ -12,12 +12,12 @@ device:
   memory_limit: 700MiB       # tight on purpose, so that some trials run out of memory
 
 budget:
-  trials: 12
+  trials: 10
   train_examples: 32
   eval_examples: 12
 
 space:                       # a value is fixed, a list is a choice, {low, high, log} is a range
-  batch_size: [2, 8]
+  batch_size: [4, 8]
   effective_batch_size: 8
   lora_rank: [4, 16]
   quantization: [none, nf4]

@@ -53,14 +53,12 @@ def check_script(replay: Replay, trials: int) -> None:
     """TRL trains for real. Whether a trial fits still comes from the grid, as a CPU has no OOM."""
     ((model, sample),) = replay.grid.setup.samples.items()
     start, expected = time.perf_counter(), 0.0
-    for _, config, state in islice(replay.script(0, "trl"), trials):
-        if state == "complete":
-            handwritten.trl_trial(model, vars(config), grid.STEP, sample.train, sample.eval)
-            expected += replay.script_seconds(config, "trl")
+    fitting = (config for _, config, state in replay.script(0, "trl") if state == "complete")
+    for config in islice(fitting, trials):
+        handwritten.trl_trial(model, vars(config), grid.STEP, sample.train, sample.eval)
+        expected += replay.script_seconds(config, "trl")
     seconds = time.perf_counter() - start
-    print(
-        f"script, live: its first {trials} trials in {seconds:.0f} s (replayed: {expected:.0f} s)"
-    )
+    print(f"script, live: {trials} trainings in {seconds:.0f} s (replayed: {expected:.0f} s)")
 
 
 def main() -> None:
