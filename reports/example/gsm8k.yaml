@@ -8,7 +8,7 @@ data:
 device:
   memory_limit: 900MiB
 budget:
-  trials: 14
+  trials: 13
   train_examples: 16
   eval_examples: 8
 space:

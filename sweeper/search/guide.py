@@ -143,7 +143,9 @@ class Guide:
         best = self._ledger.point(next(iter(self._best.values()))[0])
         if len(self._trained) < len(_RATE_POSITIONS):
             yield self._with_opening_values(best)
-        ran = [self._ledger.point(it) for it in self._ledger.records if it.uses_budget]
+        # A value that only ran out of memory is tried again, on lighter settings.
+        tried = (it for it in self._ledger.records if it.uses_budget and it.state != "oom")
+        ran = [self._ledger.point(it) for it in tried]
         for name in FAMILY:
             values: Any = ends(self._domains[name])
             numeric = not any(isinstance(value, str) for value in values)
