@@ -1,5 +1,6 @@
 # The study in this folder, run on two CPU cores. gsm8k.jsonl is the test split of GSM8K
 # (github.com/openai/grade-school-math, MIT licence), and is not included.
+# It was stopped and resumed on the way. The untrained model's eval loss is 1.9227.
 model: HuggingFaceTB/SmolLM2-135M
 data:
   train: gsm8k.jsonl
@@ -8,7 +9,7 @@ data:
 device:
   memory_limit: 900MiB
 budget:
-  trials: 13
+  trials: 19
   train_examples: 16
   eval_examples: 8
 space:
