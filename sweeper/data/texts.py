@@ -7,6 +7,7 @@ from string import Formatter
 
 from sweeper.data.rows import Row, read_rows
 from sweeper.errors import InputError
+from sweeper.knobs import label
 from sweeper.spec.schema import DataSpec
 
 _PROMPTS = ("prompt", "question", "instruction")
@@ -89,7 +90,7 @@ def _cell(row: Row, name: str, setting: str) -> str:
     value = row.cells[column]
     if isinstance(value, list | dict):
         raise InputError(f'{row.where}: "{name}" must be text, and holds a list or an object.')
-    text = "" if value is None else str(value).lower() if isinstance(value, bool) else value
+    text = "" if value is None else label(value)
     try:
         text.encode()
     except UnicodeEncodeError:

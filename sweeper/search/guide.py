@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice, product
 from typing import Any
 
-from sweeper.frontier import frontier, objectives, undominated
+from sweeper.frontier import objectives, undominated
 from sweeper.knobs import TrialConfig
 from sweeper.record import Record
 from sweeper.search.ledger import Ledger
@@ -112,7 +112,7 @@ class Guide:
 
     def _probes(self) -> Iterator[Point]:
         """Unmeasured settings of the frontier's families, the novel and quick ones first."""
-        on_frontier = frontier(self._ledger.records, self._ledger.loss_name)
+        on_frontier = self._ledger.frontier()
         leading = {family(it.config) for it, _ in self._known.complete if it.number in on_frontier}
         scored = []
         for place, (key, (best, _)) in enumerate(self._best.items()):

@@ -23,7 +23,7 @@ class _Mistake(Exception):
         self.key, self.message = key, message
 
 
-def load_spec(path: Path, needs_data: bool = True, check_files: bool = True) -> Spec:
+def load_spec(path: Path, needs_data: bool = True) -> Spec:
     try:
         text = path.expanduser().read_text(encoding="utf-8-sig")
         written = YAML(typ="safe", pure=True).load(text)
@@ -37,21 +37,21 @@ def load_spec(path: Path, needs_data: bool = True, check_files: bool = True) -> 
         raise InputError(f"{path}:1: a space is a set of keys, such as `model:` and `data:`")
     try:
         folder = path.expanduser().parent
-        return _check({"name": path.stem} | written, folder, needs_data, check_files)
+        return _check({"name": path.stem} | written, folder, needs_data)
     except _Mistake as mistake:
         raise InputError(f"{path}:{_line(text, mistake.key)}: {_sentence(mistake)}") from None
 
 
 def spec_from_dict(written: Mapping[str, Any], needs_data: bool = True) -> Spec:
     try:
-        return _check({"name": "study", **written}, Path.cwd(), needs_data, check_files=True)
+        return _check({"name": "study", **written}, Path.cwd(), needs_data)
     except _Mistake as mistake:
         raise InputError(_sentence(mistake)) from None
 
 
-def _check(written: dict[str, Any], folder: Path, needs_data: bool, check_files: bool) -> Spec:
+def _check(written: dict[str, Any], folder: Path, needs_data: bool) -> Spec:
     try:
-        spec = Spec.model_validate(written, context={"folder": folder, "check_files": check_files})
+        spec = Spec.model_validate(written, context={"folder": folder})
     except ValidationError as error:
         # A misspelt key explains a missing one, so it goes first.
         first = min(error.errors(), key=lambda it: it["type"] != "extra_forbidden")

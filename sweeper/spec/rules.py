@@ -37,9 +37,9 @@ class Rules:
 
     def resolve(self, point: Point) -> TrialConfig | None:
         """What would really run, or None. Points that would run alike give equal configurations."""
-        if contradiction(TrialConfig(**point)):
+        if contradiction(written := TrialConfig(**point)):
             return None
-        config = self._settle(TrialConfig(**point))
+        config = self._settle(written)
         return None if self._obstacle(config) else config
 
     def review(self, domains: Mapping[str, Domain]) -> list[str]:
@@ -48,9 +48,9 @@ class Rules:
         obstacles = []
         for values in product(*(ends(domains[name]) for name in _RULED)):
             point: dict[str, Any] = dict(zip(_RULED, values, strict=True))
-            if contradiction(TrialConfig(**point)):
+            if contradiction(written := TrialConfig(**point)):
                 continue
-            config = self._settle(TrialConfig(**point))
+            config = self._settle(written)
             self._check_targets(config)
             obstacles.append(self._obstacle(config))
             found = (

@@ -34,7 +34,7 @@ def _file(value: object, info: ValidationInfo) -> Path:
     if not isinstance(value, str | Path):
         raise ValueError(f"must be a file's name, not {value!r}")
     path = _beside_space(str(value), info)
-    if info.context and info.context["check_files"] and not path.is_file():
+    if not path.is_file():
         raise ValueError(f"names {path}, which {'is a folder' if path.is_dir() else 'is missing'}")
     return path
 
@@ -63,7 +63,7 @@ def _models(value: object, info: ValidationInfo) -> tuple[ModelSource, ...]:
             raise ValueError(f"must be a hub id or a folder, not {name!r}")
         name, path = str(name), _beside_space(str(name), info)
         is_path = name.startswith((".", "~", "/")) or name.count("/") > 1 or path.exists()
-        if is_path and info.context and info.context["check_files"]:
+        if is_path:
             if not path.is_dir():
                 raise ValueError(f"names {path}, which is not a folder")
             if not (path / "config.json").is_file():

@@ -10,8 +10,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from sweeper.training.batch import Batch
 from sweeper.trial import Device
 
-# From this length cuDNN's kernel beats PyTorch's flash kernel on Hopper. It is planned anew for
-# each shape, so it serves only batches whose shape recurs.
+# On Hopper, long rows go to cuDNN's kernel; the threshold is a guess that no run has checked. cuDNN
+# plans anew for each shape, so it serves only batches whose shape recurs.
 _CUDNN_FROM_LENGTH = 1024
 
 

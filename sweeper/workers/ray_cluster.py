@@ -64,13 +64,13 @@ class RayWorker:
     def call(self, request: Request, on_progress: OnProgress) -> Any:
         try:
             if not self._placed:
-                self._get(self._actor.progress.remote(), _PLACEMENT_SECONDS)
+                ray.get(self._actor.progress.remote(), timeout=_PLACEMENT_SECONDS)
                 self._placed = True
             reply = self._actor.call.remote(self._for_node(request))
             while not ray.wait([reply], timeout=1)[0]:
-                if progress := self._get(self._actor.progress.remote()):
+                if progress := ray.get(self._actor.progress.remote()):
                     on_progress(progress)
-            value = self._get(reply)
+            value = ray.get(reply)
         except ray.exceptions.GetTimeoutError:
             self.close()
             return Failed("its node has no free device")
@@ -95,9 +95,6 @@ class RayWorker:
             self.alive = False
             ray.kill(self._actor)
 
-    def _get(self, reference: Any, seconds: float | None = None) -> Any:
-        return ray.get(reference, timeout=seconds)
-
     def _for_node(self, request: Request) -> Request:
         if isinstance(request, RunTrial | RunBaseline):
             return replace(request, job=replace(request.job, source=self._copy(request.job.source)))
@@ -109,12 +106,12 @@ class RayWorker:
         if not Path(source.location).is_absolute():
             return source  # Each node fetches a hub model for itself.
         if source not in self._folders:
-            if not self._get(self._actor.has_model.remote(source.revision)):
+            if not ray.get(self._actor.has_model.remote(source.revision)):
                 for path in model_files(Path(source.location)):
                     with path.open("rb") as file:
                         while piece := file.read(_PIECE_BYTES):
-                            self._get(self._actor.receive.remote(path.name, piece))
-            self._folders[source] = self._get(self._actor.model_folder.remote(source.revision))
+                            ray.get(self._actor.receive.remote(path.name, piece))
+            self._folders[source] = ray.get(self._actor.model_folder.remote(source.revision))
         return replace(source, location=self._folders[source])
 
 

@@ -21,7 +21,7 @@ class _Base:
 
     def __init__(self, module: Any, ops: ModuleType, dtype: torch.dtype) -> None:
         self._module, self._ops, self._dtype = module, ops, dtype
-        self.weight, self.bias, self.width = module.weight, module.bias, module.out_features
+        self.weight, self.bias = module.weight, module.bias
         self._nf4 = getattr(module.weight, "quant_state", None)
         self._int8 = module.state if module.weight.dtype == torch.int8 else None
 
