@@ -23,10 +23,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--comparisons", type=int, default=10)
     parser.add_argument("--folder", type=Path, help="keep the nights here, and reuse them")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="or: tiny")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = args.folder or Path(scratch)
-        model = tiny.save_model(folder / "model", "llama", hidden_size=128, intermediate_size=512)
+        folder.mkdir(parents=True, exist_ok=True)
+        if (model := args.model) == "tiny":
+            model = tiny.save_model(folder / "model", "llama", hidden_size=128, intermediate_size=512)
         write_space(folder, model, {"batch_size": [2, 4, 8], "checkpointing": [False, True]})
         nights = [folder / f"night-{n}" for n in range(args.comparisons + 1)]
         for night in nights:

@@ -10,7 +10,6 @@ KNOBS = {"batch_size": [2, 4, 8, 16], "checkpointing": [False, True], "learning_
 
 def main() -> None:
     space = studies.TICKETS | {
-        "model": "EleutherAI/pythia-70m",
         "budget": {"trials": 16, "train_examples": 128},
         "space": KNOBS | {"precision": "fp32"},
     }

@@ -2,13 +2,10 @@
 
 import io
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from ruamel.yaml import YAML
 
 from sweeper.errors import InputError
@@ -19,7 +16,7 @@ FORMAT_VERSION = 1
 
 @dataclass
 class Manifest:
-    """study.json. Everything in it but the baselines is fixed when the study is created."""
+    """study.json. What the numbers depend on is fixed when the study is created."""
 
     id: str
     name: str
@@ -29,6 +26,7 @@ class Manifest:
     versions: dict[str, str]
     models: dict[str, dict[str, Any]]  # by name: revision, architecture, and the data's summary
     baselines: dict[str, dict[str, Any]] = field(default_factory=dict)
+    tracking: dict[str, str] = field(default_factory=dict)  # MLflow's uri, masked, and experiment
     format_version: int = FORMAT_VERSION
 
     @property
@@ -43,27 +41,9 @@ class StudyFolder:
         self.path = path
         self.database, self.log = path / "optuna.db", path / "worker.log"
         self.trials, self.frontier = path / "trials.csv", path / "frontier.csv"
-        self.finalists = path / "finalists.csv"
+        self.finalists, self.curves = path / "finalists.csv", path / "curves.json"
+        self.report, self.picture = path / "report.html", path / "frontier.png"
         self.space, self._manifest = path / "space.resolved.yaml", path / "study.json"
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        lock = FileLock(self.path / ".lock", blocking=False)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout:
-            raise InputError(
-                f"Another sweeper run is using {self.path}. Wait for it, or choose another --out."
-            ) from None
-        except OSError as error:
-            raise InputError(
-                f"Cannot use {self.path} as a study folder: {error.strerror}"
-            ) from None
-        try:
-            yield
-        finally:
-            lock.release()
 
     def read_manifest(self) -> Manifest | None:
         if not self._manifest.exists():

@@ -81,7 +81,7 @@ class TrialConfig:
     model: str
     batch_size: int = _knob(4, _COST, "Examples per forward pass.", **_COUNT)
     effective_batch_size: int = _knob(16, _BOTH, "Examples per optimizer step.", **_COUNT)
-    method: str = _knob("lora", _BOTH, "What is trained.", "lora", "full")
+    method: str = _knob("lora", _BOTH, "What is trained.", "lora", "dora", "full")
     lora_rank: int = _knob(16, _BOTH, "Rank of the adapters.", **_COUNT)
     lora_alpha: float = _knob(
         32, _LOSS, "Adapters are scaled by alpha / rank.", "r", "2r", number=float, positive=True
@@ -90,6 +90,7 @@ class TrialConfig:
     lora_targets: str = _knob(
         "all-linear", _BOTH, "Layers that get adapters.", "all-linear", "attention", free_text=True
     )
+    lora_init: str = _knob("default", _BOTH, "How the adapters start.", "default", "olora", "pissa")
     quantization: str = _knob("none", _BOTH, "How the base is stored.", "none", "int8", "nf4")
     checkpointing: bool | str = _knob(
         False, _COST, "What is recomputed to save memory.", False, True, "selective", "offload"

@@ -44,6 +44,15 @@ class ModelFacts:
     vocabulary_size: int
     has_tokenizer: bool
     adaptable: tuple[str, ...]  # paths of the modules that an adapter can attach to
+    linear_layers: tuple[str, ...] = ()  # those that `all-linear` means
+
+    @property
+    def attention_layers(self) -> list[str]:
+        return [path for path in self.linear_layers if is_attention(path)]
+
+
+def is_attention(path: str) -> bool:
+    return any(sign in path.lower() for sign in ("attn.", "attention."))
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,20 @@ from torch import Tensor
 
 
 def linear_cross_entropy(
-    ops: ModuleType, hidden: Tensor, weight: Tensor, targets: Tensor, softcap: float, chunk: int
+    ops: ModuleType,
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    softcap: float,
+    chunk: int,
+    hits: Tensor | None = None,
 ) -> Tensor:
-    """The summed cross-entropy of `hidden @ weight.T`, over `chunk` rows at a time."""
-    grad_enabled = torch.is_grad_enabled()
-    return _LinearCrossEntropy.apply(hidden, weight, ops, targets, softcap, chunk, grad_enabled)
+    """The summed cross-entropy of `hidden @ weight.T`, over `chunk` rows at a time.
+
+    The number of rows whose largest logit is the target's is added to `hits`.
+    """
+    settings = softcap, chunk, torch.is_grad_enabled()
+    return _LinearCrossEntropy.apply(hidden, weight, ops, targets, *settings, hits)
 
 
 def _logits(hidden: Tensor, matrix: Tensor) -> Tensor:
@@ -37,6 +46,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         softcap: float,
         chunk: int,
         with_grad: bool,
+        hits: Tensor | None,
     ) -> Tensor:
         hidden_grad = torch.empty_like(hidden) if with_grad else None
         weight_grad = torch.zeros_like(weight) if with_grad and weight.requires_grad else None
@@ -46,6 +56,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
             rows = slice(start, start + chunk)
             part = hidden[rows]
             logits = _logits(part, matrix)
+            if hits is not None:
+                hits += (logits.argmax(1) == targets[rows]).sum()
             losses.append(ops.cross_entropy_(logits, targets[rows], softcap, with_grad))
             if hidden_grad is not None:
                 torch.mm(logits, matrix, out=hidden_grad[rows])
@@ -61,4 +73,4 @@ class _LinearCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         grads = ctx.grads
         del ctx.grads
-        return *(None if g is None else g.mul_(scale) for g in grads), *[None] * 5
+        return *(None if g is None else g.mul_(scale) for g in grads), *[None] * 6

@@ -5,16 +5,16 @@ import traceback
 
 import typer
 
-from sweeper.cli.compare import compare
-from sweeper.cli.plan import plan
-from sweeper.cli.run import run
+from sweeper.cli import best, compare, doctor, export, init, plan, report, run, train, ui
 from sweeper.errors import SweeperError
 from sweeper.tracking.location import redact
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command()(run)
-app.command()(plan)
-app.command()(compare)
+for command in (
+    *(init.init, doctor.doctor, plan.plan, run.run, report.report, ui.ui),
+    *(best.best, train.train, export.export, compare.compare),
+):
+    app.command()(command)
 
 
 @app.callback()

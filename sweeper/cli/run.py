@@ -1,26 +1,23 @@
 """`sweeper run`."""
 
-import re
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from sweeper.data.texts import check_first_rows
-from sweeper.errors import InputError, NoResultError, SweeperError
-from sweeper.folder import StudyFolder
-from sweeper.reporting.stored import open_study
-from sweeper.reporting.summary import print_frontier, why_no_result
+from sweeper.cli import options
+from sweeper.errors import InputError
+from sweeper.reporting.summary import print_frontier
 from sweeper.reporting.terminal import Terminal
+from sweeper.reporting.words import command
+from sweeper.search.launch import launch
 from sweeper.spec.load import load_spec
-from sweeper.spec.schema import Spec, dated
-from sweeper.tracking.location import how_to_open, tracking_uri
+from sweeper.spec.schema import Spec
 from sweeper.units import parse_duration
-from sweeper.workers.stopping import StopSwitch
 
 
 def run(
-    space: Annotated[Path, typer.Argument(help="The search space, a YAML file.")],
+    space: options.Space,
     out: Annotated[
         Path | None,
         typer.Option(help="The study's folder; {date} is today.", show_default="reports/<name>"),
@@ -33,27 +30,16 @@ def run(
 ) -> None:
     """Run the study, or go on with the one in its folder."""
     spec = _with_budget(load_spec(space), trials, time)
-    check_first_rows(spec.data)
-    uri = tracking_uri(spec)
-    first = [trial.config for trial in open_study(warm_start).frontier] if warm_start else []
-    out = out or Path("reports", re.sub(r'[\\/:*?"<>|]|^\.', "_", spec.name))
-    folder, switch = StudyFolder(Path(dated(str(out))).expanduser()), StopSwitch(spec.budget.time)
-
-    with switch.listening(), folder.locked(), Terminal() as terminal:
-        from sweeper.search.study import run_study
-
-        ending = run_study(spec, folder, switch, terminal, first)
-    completed = any(record.state == "complete" for record in ending.records)
-    if completed and ending.manifest:
+    folder, ending = launch(spec, out, warm_start)
+    if ending.completed and ending.manifest:
         print_frontier(spec, ending.manifest, ending.records, ending.finalists)
-        print(f"Tables: {folder.path}\nMLflow: {how_to_open(uri)}")
+        print(f"Report: {folder.report}")
+        print(f"MLflow: {command('ui', folder.path)}")
+        print(f"Next:   {command('best', folder.path)}")
     if ending.signal:
-        terminal.say("Stopped. The same command goes on from here.")
+        Terminal().say("Stopped. The same command goes on from here.")
         raise typer.Exit(128 + ending.signal)
-    if ending.failure:
-        raise (SweeperError if completed else NoResultError)(ending.failure)
-    if not completed:
-        raise NoResultError(why_no_result(spec, ending.manifest, ending.records))
+    ending.raise_failure(spec)
 
 
 def _with_budget(spec: Spec, trials: int | None, time: str | None) -> Spec:

@@ -1,5 +1,6 @@
 """Hold examples out, and pick the few that every trial of a study sees."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
@@ -20,8 +21,15 @@ class Part:
     corpus: Corpus
     rows: NDArray[np.intp]
 
+    def __len__(self) -> int:
+        return len(self.rows)
+
     def examples(self, rows: NDArray[np.intp]) -> list[Example]:
         return [self.corpus[row] for row in rows]
+
+    def shuffled(self, seed: int, epoch: int = 0, skip: int = 0) -> Iterator[Example]:
+        order = np.random.default_rng([seed, epoch]).permutation(self.rows)
+        return (self.corpus[row] for row in order[skip:])
 
 
 def split(spec: Spec, tokenizer: Any) -> tuple[Part, Part]:

@@ -1,7 +1,9 @@
-"""trials.csv, frontier.csv and finalists.csv."""
+"""trials.csv, frontier.csv and finalists.csv, and the training curves beside them."""
 
 import csv
 import io
+import json
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,8 @@ from sweeper.folder import StudyFolder
 from sweeper.knobs import label
 from sweeper.record import COLUMNS, Record
 
+_FORMULA = re.compile(r"'*[-=+@\t\r]")
+
 
 def write_tables(
     folder: StudyFolder,
@@ -18,11 +22,21 @@ def write_tables(
     on_frontier: set[int],
     finalists: Sequence[Record],
 ) -> None:
+    curves = {"trials": _curves(records), "finalists": _curves(finalists)}
+    write_text(folder.curves, json.dumps(curves))
     rows = [it.row(it.number in on_frontier) for it in sorted(records, key=lambda it: it.number)]
     _write(folder.trials, rows)
     _write(folder.frontier, (row for row in rows if row["pareto"]))
     if finalists:
         _write(folder.finalists, (it.row(pareto=False) for it in finalists))
+
+
+def _curves(records: Sequence[Record]) -> dict[int, list[float]]:
+    return {
+        it.number: [round(loss, 4) for loss in losses]
+        for it in records
+        if (losses := getattr(it.outcome, "train_losses", None))
+    }
 
 
 def _write(path: Path, rows: Iterable[dict[str, Any]]) -> None:
@@ -34,6 +48,10 @@ def _write(path: Path, rows: Iterable[dict[str, Any]]) -> None:
 
 
 def _cell(value: object) -> str:
-    if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
+    if isinstance(value, str) and _FORMULA.match(value):
         return f"'{value}"  # or a spreadsheet would run it as a formula
     return "" if value is None else label(value)
+
+
+def unescape(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell

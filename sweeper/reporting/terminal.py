@@ -18,12 +18,14 @@ from sweeper.tracking.location import redact
 from sweeper.units import format_duration
 
 T = TypeVar("T")
+_LINE_SECONDS = 60
 _STYLES = {"complete": "", "failed": "red"}
 
 
 class Terminal:
-    def __init__(self) -> None:
-        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+    def __init__(self, quiet: bool = False) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, quiet=quiet)
+        self._next_line = 0.0
         self._bar = Progress(
             SpinnerColumn(),
             BarColumn(20),
@@ -68,6 +70,14 @@ class Terminal:
         for done, item in enumerate(items):
             self._bar.update(self._task, total=len(items), completed=done)
             yield item
+
+    def count(self, done: int, total: int, text: str) -> None:
+        self._bar.update(self._task, total=total, completed=done, left=f"{done:,}/{total:,}")
+        if self._console.is_terminal:
+            self.status(text)
+        elif time.monotonic() >= self._next_line:
+            self._next_line = time.monotonic() + _LINE_SECONDS
+            self.say(f"Step {done:,} of {total:,}: {text}")
 
     def begin_study(self, spec: Spec, records: Sequence[Record], deadline: float) -> None:
         self._searched, self._total, self._deadline = (

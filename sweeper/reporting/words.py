@@ -1,11 +1,13 @@
 """Configurations and results in a few words."""
 
+import shlex
 from collections.abc import Iterable
 
 from sweeper.knobs import TrialConfig, label
 from sweeper.record import Record
+from sweeper.reporting.stored import StoredStudy, StoredTrial
 from sweeper.trial import Completed
-from sweeper.units import format_size
+from sweeper.units import format_duration, format_size
 
 _SHORT = {
     "batch_size": "batch",
@@ -14,6 +16,11 @@ _SHORT = {
     "quantization": "quant",
     "checkpointing": "ckpt",
 }
+
+
+def command(*arguments: object) -> str:
+    """A sweeper command to paste into a shell."""
+    return shlex.join(["sweeper", *map(str, arguments)])
 
 
 def short_name(knob: str) -> str:
@@ -43,7 +50,32 @@ def result(record: Record) -> str:
 
 
 def speed(outcome: Completed) -> str:
-    digits = int(outcome.tokens_per_second < 100)
-    return (
-        f"{outcome.tokens_per_second:,.{digits}f} +/- {outcome.tokens_per_second_error:,.{digits}f}"
-    )
+    return _with_error(outcome.tokens_per_second, outcome.tokens_per_second_error)
+
+
+def _with_error(speed: float, error: float) -> str:
+    digits = int(speed < 100)
+    return f"{speed:,.{digits}f} +/- {error:,.{digits}f}"
+
+
+def settings(config: TrialConfig, knobs: Iterable[str]) -> dict[str, str]:
+    values = config.values()
+    return {knob: short_value(values[knob]) for knob in knobs if values[knob] is not None}
+
+
+def stored_numbers(study: StoredStudy, trial: StoredTrial) -> dict[str, str]:
+    numbers, loss = trial.numbers, study.manifest.loss_name
+    pace = _with_error(numbers["tokens_per_second"], numbers["tokens_per_second_error"])
+    lines = {
+        "speed": f"{pace} tokens/s",
+        "peak memory": format_size(numbers["peak_memory_bytes"]),
+        loss.replace("_", " "): f"{numbers[loss]:.4f}",
+    }
+    if baseline := study.manifest.baselines.get(trial.config.model):
+        lines["untrained"] = f"{baseline[loss]:.4f}"
+    for finalist in study.finalists:
+        if finalist.number == trial.number:
+            lines["as a finalist"] = (
+                f"{finalist.numbers[loss]:.4f}" if finalist.numbers else finalist.state
+            )
+    return lines | {"one epoch": f"about {format_duration(study.epoch_seconds(trial))}"}

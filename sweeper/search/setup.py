@@ -1,7 +1,7 @@
 """Everything that is settled before the first trial: the device, the models and the data."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sweeper.data.example import Sample
 from sweeper.errors import InputError
@@ -68,7 +68,7 @@ def set_up(
             for name, version in manifest.versions.items()
             if old.versions.get(name) != version
         ]
-        manifest = old
+        manifest = replace(old, space=manifest.space)  # Its files may have moved.
     terminal.say(
         f"Device: {crew.size} x {device.name}, limit {format_size(manifest.memory_limit_bytes)}"
     )

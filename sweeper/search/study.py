@@ -7,11 +7,13 @@ from pathlib import Path
 
 from optuna.storages import RDBStorage
 
-from sweeper.errors import InputError
+from sweeper.errors import InputError, NoResultError, SweeperError
 from sweeper.folder import Manifest, StudyFolder
 from sweeper.knobs import TrialConfig
 from sweeper.record import Record
 from sweeper.reporting.stored import read_trials
+from sweeper.reporting.report.page import write_report
+from sweeper.reporting.summary import why_no_result
 from sweeper.reporting.tables import write_tables
 from sweeper.reporting.terminal import Terminal
 from sweeper.search.baseline import measure_baselines
@@ -23,6 +25,7 @@ from sweeper.search.setup import set_up
 from sweeper.search.storage import explained_faults, open_storage
 from sweeper.spec.schema import Spec
 from sweeper.tracking.courier import Courier
+from sweeper.tracking.location import redact, tracking_uri
 from sweeper.workers.pool import Pool
 from sweeper.workers.stopping import Stop, StopSwitch
 
@@ -34,6 +37,16 @@ class Ending:
     finalists: list[Record] = field(default_factory=list)
     signal: int | None = None
     failure: str | None = None
+
+    @property
+    def completed(self) -> bool:
+        return any(record.state == "complete" for record in self.records)
+
+    def raise_failure(self, spec: Spec) -> None:
+        if self.failure:
+            raise (SweeperError if self.completed else NoResultError)(self.failure)
+        if not self.completed:
+            raise NoResultError(why_no_result(spec, self.manifest, self.records))
 
 
 def run_study(
@@ -75,6 +88,7 @@ class _Run:
     def search(self, warm_start: Sequence[TrialConfig]) -> None:
         spec, pool, terminal = self._spec, self._pool, self._terminal
         setup = set_up(spec, self._folder, pool, terminal, warm_start)
+        setup.manifest.tracking = {"uri": redact(tracking_uri(spec)), "experiment": spec.experiment}
         measure_baselines(setup, pool, self._folder, terminal)
         self.ending.manifest = setup.manifest
         ledger = self._ledger = self._ledger or self._open_ledger(setup.manifest)
@@ -91,6 +105,7 @@ class _Run:
                 self._ledger.finalists,
             )
             self._publish(seconds=0)
+            write_report(self._folder, with_picture=not switch.signal)  # A stop must be quick.
             self._courier.close("KILLED" if switch.signal else "FINISHED", switch)
         self.ending.signal = switch.signal
 

@@ -81,7 +81,7 @@ def _check_combinations(spec: Spec) -> None:
             f"{batch} is above effective_batch_size ({step}), the examples per optimizer step. "
             f"Raise effective_batch_size to {batch} or more.",
         )
-    names = ["method", "quantization", "precision"]
+    names = ["method", "quantization", "precision", "lora_init"]
     combinations = product(*(values[name] for name in names))
     reasons = [
         contradiction(TrialConfig("", **dict(zip(names, it, strict=True)))) for it in combinations

@@ -15,7 +15,7 @@ Point = Mapping[str, Any]  # knob values as the space writes them
 # The knobs that the rules below look at.
 _RULED = (
     *("model", "method", "quantization", "precision", "attention", "kernels"),
-    *("checkpointing", "optimizer", "lora_targets"),
+    *("checkpointing", "optimizer", "lora_targets", "lora_init", "lora_dropout"),
 )
 
 
@@ -25,9 +25,17 @@ def contradiction(config: TrialConfig) -> str | None:
         return "method full cannot train quantized weights"
     if config.method == "full" and config.precision == "fp16":
         return "method full needs fp16-mixed, as fp16 weights cannot take scaled gradients"
+    if config.lora_init != "default" and config.quantization != "none":
+        return f"lora_init {config.lora_init} rewrites the base, which cannot be quantized"
     if config.batch_size > config.effective_batch_size:
         return "batch_size is above effective_batch_size"
     return None
+
+
+def _needs_stock_layers(config: TrialConfig) -> str | None:
+    if config.method != "full" and "lm_head" in config.lora_targets.split(","):
+        return "an adapter on lm_head"
+    return "both dora and lora_dropout" if config.method == "dora" and config.lora_dropout else None
 
 
 @dataclass(frozen=True)
@@ -75,8 +83,7 @@ class Rules:
             precision = "bf16" if device.native_bf16 else half if on_gpu else "fp32"
 
         kernels = config.kernels
-        adapts_head = config.method != "full" and "lm_head" in config.lora_targets.split(",")
-        if not facts.fused or adapts_head:
+        if not facts.fused or _needs_stock_layers(config):
             kernels = "none"
         elif kernels == "auto":
             kernels = "triton" if on_gpu and not device.triton_fault else "torch"
@@ -111,6 +118,8 @@ class Rules:
             return "checkpointing offload needs a GPU to offload from."
         if config.optimizer == "paged_adamw_8bit" and not on_gpu:
             return "optimizer paged_adamw_8bit needs a GPU. Use adamw_8bit."
+        if config.lora_init != "default" and "lm_head" in config.lora_targets.split(","):
+            return f"lora_init {config.lora_init} on lm_head could rewrite a tied embedding too."
         if config.checkpointing and not facts.can_checkpoint:
             return f"{config.model} does not support checkpointing."
         if not facts.fused and config.checkpointing == "selective":
@@ -127,7 +136,7 @@ class Rules:
                 "on the stock path: kernels none, padding_free false."
             )
         elif config.kernels == "none" != point["kernels"]:
-            notes.append("Trials with an adapter on lm_head train on the stock path.")
+            notes.append(f"Trials with {_needs_stock_layers(config)} train on the stock path.")
         elif point["kernels"] == "auto" and device.type == "cuda" and device.triton_fault:
             notes.append(f"kernels auto uses PyTorch, as Triton fails: {device.triton_fault}")
         if config.attention == "eager" != point["attention"]:

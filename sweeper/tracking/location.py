@@ -2,19 +2,22 @@
 
 import os
 import re
-import shlex
-import shutil
-import sys
 from pathlib import Path
 from urllib.parse import unquote
 
 from sweeper.errors import InputError
 from sweeper.files import sqlite_url
+from sweeper.folder import Manifest
 from sweeper.spec.schema import Spec
+
+_DEFAULT = "sqlite:///mlflow.db"
 
 
 def tracking_uri(spec: Spec) -> str:
-    uri = spec.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db"
+    return _checked(spec.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI") or _DEFAULT)
+
+
+def _checked(uri: str) -> str:
     if uri.startswith("file:") or not ("://" in uri or uri == "databricks"):
         raise InputError(
             f"MLflow no longer stores runs in plain folders such as {uri}. Set tracking.uri or "
@@ -36,10 +39,14 @@ def redact(text: str) -> str:
     return re.sub(r"(?i)([?&](?:password|pwd|token)=)[^\s&]+", r"\1***", text)
 
 
-def how_to_open(uri: str) -> str:
-    if uri.startswith("http"):
-        return redact(uri)
-    program = "mlflow" if shutil.which("mlflow") else str(Path(sys.executable).with_name("mlflow"))
-    # Without the variable and the one worker, the UI starts 16 processes and takes gigabytes.
-    command = [program, "ui", "--workers", "1", "--backend-store-uri", redact(uri)]
-    return f"MLFLOW_SERVER_ENABLE_JOB_EXECUTION=false {shlex.join(command)}"
+def stored_uri(manifest: Manifest | None) -> str:
+    """Where a study's runs went. A password was never stored, so the environment must give it."""
+    given = os.environ.get("MLFLOW_TRACKING_URI")
+    uri = manifest.tracking.get("uri") if manifest else None
+    if not uri or ((path := sqlite_path(uri)) and not path.exists()):  # as after a move
+        return _checked(given or _DEFAULT)
+    if "***" not in uri:
+        return uri
+    if given and redact(given) == uri:
+        return given
+    raise InputError(f"The runs are at {uri}. Set MLFLOW_TRACKING_URI to it, with its password.")

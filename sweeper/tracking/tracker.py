@@ -10,6 +10,7 @@ from sweeper.record import NUMBERS, Record
 from sweeper.reporting.words import describe
 from sweeper.spec.schema import Spec
 from sweeper.tracking.client import connect, experiment_id
+from sweeper.tracking.view import save_view
 
 # MLflow has no status for a pruned run. The `state` tag tells the kinds apart.
 _STATUS = {"complete": "FINISHED", "failed": "FAILED"}
@@ -33,6 +34,7 @@ class Tracker:
         self._deleted: set[_RunKey] = set()
         self._parent = self._find_runs() or self._create(manifest.name, {})
         self._log_study()
+        save_view(self._client, self._experiment, manifest, self._searched, self._parent)
 
     def deliver(self, records: Sequence[Record], finalists: Sequence[Record]) -> None:
         on_frontier = frontier(records, self._manifest.loss_name)
@@ -54,7 +56,7 @@ class Tracker:
     def finish(self, status: str) -> None:
         self._client.set_terminated(self._parent, status)
         folder = self._folder
-        for path in (folder.trials, folder.frontier, folder.finalists, folder.space):
+        for path in (folder.trials, folder.frontier, folder.finalists, folder.space, folder.report, folder.picture):
             if path.exists():
                 self._client.log_artifact(self._parent, str(path))
 

@@ -10,10 +10,14 @@ from transformers.pytorch_utils import Conv1D
 from sweeper.knobs import TrialConfig
 from sweeper.training.meter import resident_tensors
 from sweeper.training.precision import compute_dtype
+from sweeper.trial import is_attention
+
+# PiSSA's exact SVD takes many minutes on a large model, and the randomised one seconds.
+_INITS = {"default": True, "olora": "olora", "pissa": "pissa_niter_16"}
 
 
 def alters_base(config: TrialConfig) -> bool:
-    return config.method == "full"
+    return config.method == "full" or config.lora_init != "default"
 
 
 def make_trainable(base: Any, config: TrialConfig, seed: int) -> Any:
@@ -21,8 +25,10 @@ def make_trainable(base: Any, config: TrialConfig, seed: int) -> Any:
     torch.manual_seed(seed)
     if config.method == "full":
         return base.requires_grad_(True)
-    # Unloading adapters leaves hooks behind, so each trial gets a copy and throws it away.
-    model = deepcopy(base, {id(tensor): tensor for tensor in resident_tensors(base)})
+    model = base
+    if not alters_base(config):
+        # Unloading adapters leaves hooks behind, so each trial gets a copy and throws it away.
+        model = deepcopy(base, {id(tensor): tensor for tensor in resident_tensors(base)})
     for module in model.modules():
         if hasattr(module, "compute_dtype"):
             module.compute_dtype = compute_dtype(config.precision)
@@ -35,8 +41,7 @@ def lora_config(model: Any, config: TrialConfig) -> Any:
         targets = [
             name
             for name, module in model.named_modules()
-            if isinstance(module, torch.nn.Linear | Conv1D)
-            and any(sign in name.lower() for sign in ("attn.", "attention."))
+            if isinstance(module, torch.nn.Linear | Conv1D) and is_attention(name)
         ]
     elif targets != "all-linear":
         targets = config.lora_targets.split(",")
@@ -45,4 +50,6 @@ def lora_config(model: Any, config: TrialConfig) -> Any:
         lora_alpha=config.lora_alpha,
         lora_dropout=config.lora_dropout,
         target_modules=targets,
+        use_dora=config.method == "dora",
+        init_lora_weights=_INITS[config.lora_init],
     )

@@ -46,6 +46,11 @@ def examine(source: ModelSource) -> ModelFacts:
         has_tokenizer=not Path(source.location).is_dir()
         or any(Path(source.location).glob("*tokenizer*")),
         adaptable=tuple(name for name, m in model.named_modules() if isinstance(m, adaptable)),
+        linear_layers=tuple(
+            name
+            for name, m in model.named_modules()
+            if isinstance(m, torch.nn.Linear | Conv1D) and m is not model.get_output_embeddings()
+        ),
     )
 
 

@@ -21,7 +21,7 @@ _FLAT_ATTENTION = "sweeper_flat"
 
 class StockLoss:
     def __init__(self, model: Any, config: TrialConfig, device: Device) -> None:
-        self._model, self._config, self._device = model, config, device
+        self.forward, self._config, self._device = model, config, device
         # Elsewhere a flat row could leak between examples, through recurrence or position biases.
         self._flat = is_tested(model)
         model.config._attn_implementation = _FLAT_ATTENTION if self._flat else config.attention
@@ -39,8 +39,8 @@ class StockLoss:
             # The public switch is named differently across the supported transformers versions.
             model._set_gradient_checkpointing(True, wrap)
 
-    def __call__(self, batch: Batch) -> Tensor:
-        """The sum of the loss over the batch's trained tokens."""
+    def __call__(self, batch: Batch, hits: Tensor | None = None) -> Tensor:
+        """The sum of the loss over the batch's trained tokens. `hits` counts those guessed."""
         rows = 1 if self._flat else len(batch.lengths)
         inputs: dict[str, Any] = {"input_ids": batch.tokens.view(rows, -1)}
         if self._flat:
@@ -48,7 +48,9 @@ class StockLoss:
             inputs["flat_attention"] = Attention(batch, self._config.attention, self._device)
         dtype = compute_dtype(self._config.precision)
         with torch.autocast(batch.numbers.device.type, dtype, enabled=dtype != torch.float32):
-            logits = self._model(**inputs, use_cache=False).logits
+            logits = self.forward(**inputs, use_cache=False).logits
+        if hits is not None:
+            hits += (logits.argmax(-1).flatten()[batch.predictors] == batch.targets).sum()
         labels = torch.full_like(batch.tokens, -100).index_copy_(0, batch.predictors, batch.targets)
         return F.cross_entropy(logits.flatten(0, 1).float(), labels, reduction="sum")
 

@@ -1,6 +1,7 @@
 """The training step and evaluation, for any model and any knobs."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ class Trainer:
         self.parameters = [p for p in model.parameters() if p.requires_grad]
         self._where = self.parameters[0].device
         self.loss = (StockLoss if config.kernels == "none" else FusedLoss)(model, config, device)
-        self._dropouts = [m for name, m in model.named_modules() if "lora_dropout" in name]
+        self._dropouts = dropouts(model)
         self.reset()
 
     def reset(self) -> None:
@@ -87,20 +88,32 @@ class Trainer:
         self.scaler.update()
         self.optimizer.zero_grad()
 
-    @torch.no_grad()
-    def evaluate(self, examples: Sequence[Example]) -> Tensor:
+    def evaluate(self, examples: Sequence[Example], hits: Tensor | None = None) -> Tensor:
         """The sum of the loss over the examples' trained tokens, one micro-batch at a time."""
-        # Only dropout is switched. In eval mode bitsandbytes takes other paths on a CPU, and one
-        # of them repacks the shared weights for good.
-        for module in self._dropouts:
-            module.eval()
         total = torch.zeros((), dtype=torch.float64, device=self._where)
-        for batch in self.micro_batches(examples):
-            self.on_phase("evaluation")
-            total += self.loss(batch.to(self._where))
-        for module in self._dropouts:
-            module.train()
+        with evaluating(self._dropouts):
+            for batch in self.micro_batches(examples):
+                self.on_phase("evaluation")
+                total += self.loss(batch.to(self._where), hits)
         return total
+
+
+def dropouts(model: Any) -> list[Any]:
+    return [module for name, module in model.named_modules() if "lora_dropout" in name]
+
+
+@contextmanager
+def evaluating(dropouts: Sequence[Any]) -> Iterator[None]:
+    """Only dropout is switched.
+
+    In eval mode bitsandbytes takes other paths on a CPU, and one repacks the weights for good.
+    """
+    for module in dropouts:
+        module.eval()
+    with torch.no_grad():
+        yield
+    for module in dropouts:
+        module.train()
 
 
 def chunks(examples: Sequence[Example], size: int) -> Iterator[Sequence[Example]]:

@@ -21,6 +21,15 @@ from sweeper.workers.messages import Prepare, Reply, Request
 _LOADING_SECONDS, _STARTING_SECONDS = 2 * 3600, 300
 
 
+def trainer_environment() -> dict[str, str]:
+    """This process's variables, over those that a process that trains should start with."""
+    defaults = {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
+        # Batches of ever new lengths fragment the default allocator.
+        defaults["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+    return defaults | dict(os.environ)
+
+
 class LocalWorker:
     def __init__(
         self,
@@ -87,10 +96,7 @@ class LocalWorker:
         return max(self._hang_seconds, _LOADING_SECONDS * loading)
 
     def _start(self) -> "subprocess.Popen[bytes]":
-        environment = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", **os.environ, **self._environment}
-        if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & set(environment):
-            # Batches of ever new lengths fragment the default allocator.
-            environment["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+        environment = {**trainer_environment(), **self._environment}
         with self._log.open("ab") as log:
             return subprocess.Popen(
                 [sys.executable, "-P", "-m", "sweeper.workers.serve", self._device_type],

@@ -1,6 +1,7 @@
 """The requests that a worker serves, and the envelope of its replies."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from sweeper.data.example import Example
 from sweeper.knobs import TrialConfig
@@ -20,6 +21,15 @@ class Prepare:
     spec: Spec
     source: ModelSource
     timed_steps: int = 1
+
+
+@dataclass(frozen=True)
+class WriteTokens:
+    """Writes the tokenized data into the folder, for another trainer."""
+
+    spec: Spec
+    source: ModelSource
+    folder: Path
 
 
 @dataclass(frozen=True)
@@ -54,7 +64,8 @@ class RunBaseline:
     job: Job
 
 
-Request = Describe | Examine | Prepare | Predict | RunTrial | RunBaseline
+Task = Examine | Prepare | WriteTokens | Predict | RunTrial | RunBaseline
+Request = Describe | Task
 
 
 @dataclass(frozen=True)

@@ -43,8 +43,8 @@ class FusedLoss:
         self.offloading: Any = Offloader
         self._originals = [parameter for _, parameter in copies]
 
-    def __call__(self, batch: Batch) -> Tensor:
-        """The sum of the loss over the batch's trained tokens."""
+    def __call__(self, batch: Batch, hits: Tensor | None = None) -> Tensor:
+        """The sum of the loss over the batch's trained tokens. `hits` counts those guessed."""
         if self._originals:
             with torch.no_grad():
                 torch._foreach_copy_(self.working_tensors, self._originals)
@@ -62,7 +62,7 @@ class FusedLoss:
             x = layer(x, contexts[arguments], offloader)
         x = self._norm.differentiable(x.index_select(0, batch.predictors))
         return linear_cross_entropy(
-            self._ops, x, self._head, batch.targets, self._softcap, self._chunk
+            self._ops, x, self._head, batch.targets, self._softcap, self._chunk, hits
         )
 
     def _angles(self, batch: Batch, arguments: tuple[str, ...]) -> tuple[Tensor, Tensor]:

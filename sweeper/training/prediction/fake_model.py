@@ -1,7 +1,9 @@
 """A trial's model, adapters and quantization included, made of fake tensors."""
 
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -36,10 +38,23 @@ def fake_model(
             head = [n for n, m in model.named_modules() if m is model.get_output_embeddings()]
             replace_with_bnb_linear(model, head, quantization_config(config.quantization, dtype))
             setattr(model, f"is_loaded_in_{4 if config.quantization == 'nf4' else 8}bit", True)
-        model = make_trainable(model, config, seed=0)
+        with dora_on_fakes():  # How the adapters start does not change what a step needs.
+            model = make_trainable(model, replace(config, lora_init="default"), seed=0)
     with mode:
         _swap_tensors(model, dtype, on_gpu)
     return model
+
+
+def dora_on_fakes() -> Any:
+    """peft's DoRA expands a quantized weight, which it cannot do for a stand-in."""
+
+    def expanded(module: Any) -> Tensor:
+        if not type(module).__module__.startswith("bitsandbytes"):
+            return module.weight
+        dtype = getattr(module, "compute_dtype", torch.float32)
+        return torch.empty(module.out_features, module.in_features, dtype=dtype)
+
+    return patch("peft.tuners.lora.dora.dequantize_module_weight", expanded)
 
 
 def _swap_tensors(model: Any, dtype: torch.dtype, on_gpu: bool) -> None:

@@ -14,7 +14,7 @@ from sweeper.data.example import Example
 from sweeper.knobs import TrialConfig
 from sweeper.training.architectures import is_tested
 from sweeper.training.loading import skeleton
-from sweeper.training.prediction.fake_model import fake_model
+from sweeper.training.prediction.fake_model import dora_on_fakes, fake_model
 from sweeper.training.prediction.tracer import Peaks, Tracer
 from sweeper.training.probe import probe
 from sweeper.training.trainer import Trainer
@@ -87,6 +87,7 @@ class Predictor:
             with (
                 self._mode,
                 tracer,
+                dora_on_fakes(),
                 patch("transformers.masking_utils.is_tracing", lambda *_: False),
             ):
                 probe(trainer, longest, held_out)

@@ -1,0 +1,77 @@
+"""The Python interface. Slow libraries are imported only once they are needed."""
+
+import signal
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sweeper.errors import InputError
+from sweeper.record import COLUMNS
+from sweeper.reporting.pick import Pick
+from sweeper.reporting.stored import StoredTrial, open_study
+from sweeper.search.launch import launch
+from sweeper.spec.load import load_spec, spec_from_dict
+from sweeper.units import parse_size
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Result:
+    """A study, as it stood when it was opened."""
+
+    def __init__(self, folder: Path) -> None:
+        self._study = open_study(folder)
+        self.folder = folder
+
+    @property
+    def trials(self) -> "pd.DataFrame":
+        """The rows of trials.csv."""
+        return _table(self._study.trials)
+
+    @property
+    def frontier(self) -> "pd.DataFrame":
+        """The rows of frontier.csv."""
+        return _table(self._study.frontier)
+
+    def best(
+        self,
+        prefer: str | None = None,
+        *,
+        max_memory: int | str | None = None,
+        max_loss: float | None = None,
+        trial: int | None = None,
+    ) -> "pd.Series[Any]":
+        """The row that `sweeper best` picks. `max_memory` is in bytes, or text such as "6GiB"."""
+        import pandas as pd
+
+        try:
+            limit = parse_size(max_memory) if isinstance(max_memory, str) else max_memory
+        except ValueError as error:
+            raise InputError(f"max_memory {error}") from None
+        return pd.Series(Pick(trial, prefer, limit, max_loss).of(self._study).row)
+
+    def __repr__(self) -> str:
+        counts = f"{len(self._study.trials)} trials, {len(self._study.frontier)} on the frontier"
+        return f"<sweeper study in {self.folder}: {counts}>"
+
+
+def run(space: str | Path | Mapping[str, Any], out: str | Path | None = None) -> Result:
+    """Run the study, or go on with the one in `out`. A dict's paths start from the working one."""
+    spec = spec_from_dict(space) if isinstance(space, Mapping) else load_spec(Path(space))
+    folder, ending = launch(spec, Path(out) if out else None)
+    if ending.signal:
+        signal.raise_signal(ending.signal)  # The results are safe, so the caller's handler is next.
+    ending.raise_failure(spec)
+    return Result(folder.path)
+
+
+def load(dir: str | Path) -> Result:
+    """Open the study in that folder."""
+    return Result(Path(dir))
+
+
+def _table(trials: list[StoredTrial]) -> "pd.DataFrame":
+    import pandas as pd
+
+    return pd.DataFrame([trial.row for trial in trials], columns=list(COLUMNS))

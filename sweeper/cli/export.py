@@ -1,0 +1,27 @@
+"""`sweeper export`."""
+
+from typing import Annotated, Literal
+
+import typer
+
+from sweeper.cli import options
+from sweeper.exporting.export import export as configuration
+from sweeper.reporting.chosen import Chosen
+from sweeper.reporting.terminal import Terminal
+from sweeper.workers.errand import errand
+
+
+def export(
+    folder: options.Study,
+    to: Annotated[Literal["trl", "axolotl"], typer.Option(case_sensitive=False)],
+    trial: options.Trial = None,
+    prefer: options.Prefer = None,
+    max_memory: options.MaxMemory = None,
+    max_loss: options.MaxLoss = None,
+) -> None:
+    """Print a pick as another tool's configuration."""
+    chosen = Chosen.open(folder, options.pick(trial, prefer, max_memory, max_loss))
+    with Terminal() as terminal, errand("cpu") as ask:
+        terminal.status("Tokenizing the data, and predicting the stock path's peak")
+        text = configuration(chosen, to, ask)
+    print(text, end="")

@@ -1,0 +1,36 @@
+"""The arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sweeper.errors import InputError
+from sweeper.reporting.pick import PREFERENCES, Pick
+from sweeper.units import parse_size
+
+_PANEL = "Pick"
+Space = Annotated[Path, typer.Argument(help="The search space, a YAML file.")]
+Study = Annotated[Path, typer.Argument(metavar="DIR", help="The study's folder.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
+Trial = Annotated[
+    int | None, typer.Option(metavar="N", help="This trial, by number.", rich_help_panel=_PANEL)
+]
+Prefer = Annotated[
+    str | None,
+    typer.Option(metavar="|".join(PREFERENCES), show_default="balanced", rich_help_panel=_PANEL),
+]
+MaxMemory = Annotated[
+    str | None, typer.Option(metavar="SIZE", help="Such as 6GiB.", rich_help_panel=_PANEL)
+]
+MaxLoss = Annotated[float | None, typer.Option(metavar="X", rich_help_panel=_PANEL)]
+
+
+def pick(
+    trial: int | None, prefer: str | None, max_memory: str | None, max_loss: float | None
+) -> Pick:
+    try:
+        limit = None if max_memory is None else parse_size(max_memory)
+    except ValueError as error:
+        raise InputError(f"--max-memory {error}") from None
+    return Pick(trial, prefer and prefer.lower(), limit, max_loss)

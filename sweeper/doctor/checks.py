@@ -1,0 +1,194 @@
+"""The checks themselves. They run in a process of their own, since a broken library may crash it.
+
+Each returns what it found, raises `Unavailable` for a limit of the machine, or fails.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from importlib import import_module, metadata, util
+from pathlib import Path
+from typing import Any
+
+
+class Unavailable(Exception):
+    """Nothing to mend: sweeper works without it."""
+
+
+def _device() -> str:
+    import torch
+
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def torch() -> str:
+    import torch
+
+    assert (torch.ones(8, 8) @ torch.ones(8, 8)).sum() == 512, "a product gave a wrong result"
+    build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
+    return f"{torch.__version__}, built {build}"
+
+
+def gpu() -> str:
+    import torch
+
+    from sweeper.doctor.remedies import driver_cuda
+
+    if not torch.cuda.is_available():
+        if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+            raise Unavailable("CUDA_VISIBLE_DEVICES hides every GPU, so trials run on the CPU")
+        if not shutil.which("nvidia-smi"):
+            raise Unavailable("no NVIDIA driver, so trials run on the CPU")
+        if not (driver := driver_cuda()):
+            raise RuntimeError("nvidia-smi is there, but cannot reach the driver")
+        built = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
+        raise RuntimeError(f"the driver offers CUDA {driver}, and torch, with {built}, sees no GPU")
+    ones = torch.ones(8, 8, device="cuda")
+    assert (ones @ ones).sum() == 512, "a product gave a wrong result"
+    card = torch.cuda.get_device_properties(0)
+    return (
+        f"{card.name}, {card.total_memory / 2**30:.0f} GiB, capability {card.major}.{card.minor}; "
+        f"the driver offers CUDA {driver_cuda()}"
+    )
+
+
+def bf16() -> str:
+    import torch
+
+    from sweeper.training.hardware import open_device
+
+    if not open_device("auto").native_bf16:
+        other = "fp16" if _device() == "cuda" else "fp32"
+        raise Unavailable(f"not native here, so precision auto is {other}")
+    ones = torch.ones(8, 8, device=_device(), dtype=torch.bfloat16)
+    assert (ones @ ones).sum() == 512, "a product gave a wrong result"
+    return "native"
+
+
+def flash_attention() -> str:
+    import torch
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    if _device() == "cpu" or torch.cuda.get_device_capability() < (8, 0):
+        raise Unavailable("needs an Ampere or newer GPU, so attention auto is sdpa")
+    q = torch.randn(1, 2, 32, 64, device="cuda", dtype=torch.float16, requires_grad=True)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        torch.nn.functional.scaled_dot_product_attention(q, q, q, is_causal=True).sum().backward()
+    assert q.grad is not None and q.grad.isfinite().all(), "its gradient is not finite"
+    return "PyTorch's kernel runs"
+
+
+def c_compiler() -> str:
+    """Triton builds a small Python extension to launch its kernels."""
+    try:
+        compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+        if not compiler:
+            raise RuntimeError("neither gcc nor clang is on PATH")
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "a.c").write_text("#include <Python.h>\n")
+            command = [compiler, "-c", "a.c", "-I", sysconfig.get_path("include")]
+            done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(done.stderr.strip().split("\n")[0] or f"{compiler} failed")
+    except (RuntimeError, OSError) as error:
+        if _device() == "cpu" or sys.platform != "linux":
+            raise Unavailable(f"{error}; only Triton on a Linux GPU needs one") from None
+        raise
+    return f"{compiler} builds against Python.h"
+
+
+def triton() -> str:
+    import torch
+
+    if not util.find_spec("triton") and (_device() == "cpu" or sys.platform != "linux"):
+        raise Unavailable("not installed, so kernels auto uses PyTorch")
+    if _device() == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"
+    from sweeper_kernels import load_ops
+
+    x = torch.randn(4, 64, device=_device())
+    torch.testing.assert_close(*(load_ops(it).glu(x, x, False) for it in ("triton", "torch")))
+    version = import_module("triton").__version__
+    if _device() == "cpu":
+        return f"{version} runs in its interpreter; without a GPU, kernels auto uses PyTorch"
+    return f"{version} compiles and runs a kernel"
+
+
+def bitsandbytes() -> str:
+    import bitsandbytes as bnb
+    import torch
+
+    plain, x = torch.nn.Linear(64, 64, bias=False), torch.randn(4, 64)
+    nf4 = bnb.nn.LinearNF4(64, 64, bias=False, compute_dtype=torch.float32)
+    for layer in (nf4, bnb.nn.Linear8bitLt(64, 64, bias=False, has_fp16_weights=False)):
+        layer.load_state_dict(plain.state_dict())
+        out = layer.to(_device())(x.to(_device())).cpu()
+        assert (out - plain(x)).norm() < 0.3 * plain(x).norm(), "a layer gave a wrong result"
+    weight = torch.nn.Parameter(torch.zeros(64, 64, device=_device()))
+    weight.grad = torch.ones_like(weight)
+    bnb.optim.AdamW8bit([weight]).step()
+    assert (weight < 0).all(), "its optimizer did not move a weight"
+    return f"{bnb.__version__} runs NF4, int8 and 8-bit AdamW"
+
+
+def trainer() -> str:
+    import numpy as np
+    from transformers import AutoConfig
+
+    from sweeper.data.example import Example
+    from sweeper.spec.rules import Rules
+    from sweeper.training.adapters import make_trainable
+    from sweeper.training.hardware import open_device
+    from sweeper.training.loading import examine, make_ready, skeleton
+    from sweeper.training.precision import weight_dtype
+    from sweeper.training.trainer import Trainer
+    from sweeper.trial import ModelSource
+
+    device = open_device("auto")
+    with tempfile.TemporaryDirectory() as folder:
+        shape = dict(hidden_size=64, intermediate_size=128, num_attention_heads=2, vocab_size=64)
+        AutoConfig.for_model("llama", num_hidden_layers=1, **shape).save_pretrained(folder)
+        facts = examine(ModelSource("tiny", folder))
+        config = Rules(device, {"tiny": facts}).resolve({"model": "tiny"})
+        assert config is not None
+        empty = skeleton(facts.source, weight_dtype(config.precision))
+    base = type(empty)(empty.config).to(device.type, empty.dtype)
+    steps = [([Example(np.arange(16, dtype=np.int32), np.arange(16) > 0)], 0.01)] * 4
+    losses = list(Trainer(make_trainable(make_ready(base), config, 0), config, device, 16).train(steps))
+    assert losses[-1] < losses[0], f"the loss did not fall: {losses}"
+    versions = ", ".join(f"{it} {metadata.version(it)}" for it in ("transformers", "peft"))
+    return f"trains a tiny model with kernels {config.kernels} in {config.precision} ({versions})"
+
+
+def tracking() -> str:
+    import optuna
+
+    from sweeper.files import sqlite_url
+    from sweeper.tracking.client import connect
+
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        connect(sqlite_url(Path(folder, "mlflow.db"))).create_experiment("check")
+        optuna.create_study(storage=sqlite_url(Path(folder, "optuna.db")))
+    return f"MLflow {import_module('mlflow').__version__} and Optuna {optuna.__version__} write SQLite"
+
+
+def main(names: list[str]) -> None:
+    results = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # Whatever a library prints must not enter the results.
+    for name in names:
+        check: Any = globals()[name]
+        try:
+            result = "ok", check()
+        except Unavailable as reason:
+            result = "no", str(reason)
+        except Exception as error:  # noqa: BLE001 - any failure is the finding
+            result = "FAULT", (str(error).strip() or type(error).__name__).split("\n")[0]
+        print(json.dumps(result), file=results)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,1 @@
+"""`sweeper export`: a pick in the words of another trainer."""

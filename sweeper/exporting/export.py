@@ -1,0 +1,50 @@
+"""Write a pick's data for another trainer, and return that trainer's configuration."""
+
+import io
+from dataclasses import replace
+
+from ruamel.yaml import YAML
+
+from sweeper.exporting.recipes import Recipe
+from sweeper.reporting.chosen import Chosen
+from sweeper.reporting.words import stored_numbers
+from sweeper.trial import Device
+from sweeper.units import format_size
+from sweeper.workers.errand import Ask
+from sweeper.workers.messages import Predict, Prepare, WriteTokens
+
+_COMMANDS = {"trl": "trl sft --config FILE", "axolotl": "axolotl train FILE"}
+
+
+def export(chosen: Chosen, tool: str, ask: Ask) -> str:
+    spec, config = chosen.spec, chosen.trial.config
+    facts, sample = ask(Prepare(spec, chosen.source))
+    data = chosen.folder.path.resolve() / f"tokens-{sample.summary.digest[:8]}"
+    recipe = Recipe(config, facts, data, spec.data.max_length, spec.seed)
+    settings = recipe.trl() if tool == "trl" else recipe.axolotl()
+    ask(WriteTokens(spec, chosen.source, data))
+
+    stock = replace(config, kernels="none", padding_free=False)
+    if config.checkpointing == "selective":
+        stock = replace(stock, checkpointing=True)
+    device = Device(**chosen.study.manifest.device, free_bytes=0)
+    prediction = ask(Predict(facts.source, stock, device, sample.longest, sample.eval))
+    peak = "at least " * prediction.lower_bound + format_size(prediction.total_bytes)
+    if prediction.total_bytes > (limit := chosen.study.manifest.memory_limit_bytes):
+        recipe.notes.insert(0, f"That is above the study's limit of {format_size(limit)}.")
+    if sample.summary.digest != chosen.data["digest"]:
+        recipe.notes.append("The data has changed since the study.")
+
+    numbers = stored_numbers(chosen.study, chosen.trial)
+    comments = [
+        f"Trial {chosen.trial.number}. Save this, and run: {_COMMANDS[tool]}",
+        f"Its {numbers['speed']} and {numbers['peak memory']} were measured on sweeper's trainer,",
+        "and do not carry over. On the stock transformers path the predicted peak is "
+        f"{peak}.",
+        *recipe.notes,
+        "The data is already tokenized, with the study's prompts, labels and held-out rows.",
+    ]
+    text, yaml = io.StringIO(), YAML()
+    yaml.width, yaml.version = 1000, (1, 1)  # Both tools read YAML 1.1, where 1e-4 is a string.
+    yaml.dump(settings, text)
+    return "".join(f"# {line}\n" for line in comments) + text.getvalue().split("---\n", 1)[1]

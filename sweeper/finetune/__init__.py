@@ -1,0 +1,1 @@
+"""`sweeper train`: the final training. It runs in the command's own process, or several."""

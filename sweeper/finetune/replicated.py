@@ -1,0 +1,69 @@
+"""The sweep's own trainer, on one device or as data-parallel copies."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from sweeper.data.example import Example
+from sweeper.finetune.team import Team
+from sweeper.training.trainer import Trainer
+
+
+class Replicated:
+    """Gradients are summed in place once a step.
+
+    So a process may have fewer batches than another, or none, and no buckets add to the peak.
+    """
+
+    def __init__(self, trainer: Trainer, team: Team) -> None:
+        self.trainer, self._team = trainer, team
+
+    def step(self, examples: Sequence[Example], rate: float) -> float | Tensor:
+        """This process's part of the step's mean loss."""
+        trainer, n_trained = self.trainer, sum(it.n_trained for it in examples)
+        batches = trainer.micro_batches(self._team.share(examples))
+        loss = sum(trainer.accumulate(batch, n_trained) for batch in batches)
+        if self._team.size > 1:
+            trainer.scaler.scale(torch.zeros((), device=self._team.device))  # It starts on first use.
+            for parameter in trainer.parameters:
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+            for work in [dist.all_reduce(it.grad, async_op=True) for it in trainer.parameters]:
+                work.wait()
+        trainer.update(rate)
+        return loss
+
+    def evaluate(self, examples: Sequence[Example], hits: Tensor) -> Tensor:
+        return self.trainer.evaluate(self._team.share(examples), hits)
+
+    def weights(self) -> dict[str, Tensor]:
+        named = self.trainer.model.named_parameters()
+        return {name: it.detach() for name, it in named if it.requires_grad}
+
+    def save(self, folder: Path) -> None:
+        if self._team.leads:
+            folder.mkdir(exist_ok=True)
+            state = {name: part.state_dict() for name, part in self._stateful().items()}
+            with (folder / "state.pt").open("wb") as file:
+                torch.save(state | {"weights": self.weights()}, file)
+
+    def load(self, folder: Path) -> None:
+        state = torch.load(folder / "state.pt", map_location="cpu", weights_only=True)
+        for name, weight in self.weights().items():
+            weight.copy_(state["weights"][name])
+        for name, part in self._stateful().items():
+            part.load_state_dict(state[name])
+        if self.trainer.config.optimizer == "adafactor":
+            # Loading rounds state to its parameter's type, and Adafactor's is always fp32.
+            groups = self.trainer.optimizer.param_groups
+            for index, parameter in enumerate(p for group in groups for p in group["params"]):
+                for name, value in state["optimizer"]["state"].get(index, {}).items():
+                    if isinstance(value, Tensor):
+                        self.trainer.optimizer.state[parameter][name] = value.to(parameter.device)
+
+    def _stateful(self) -> dict[str, Any]:
+        return {"optimizer": self.trainer.optimizer, "scaler": self.trainer.scaler}

@@ -1,0 +1,40 @@
+"""Greedy answers to a few held-out prompts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from sweeper.data.example import Example
+
+_SAMPLES, _NEW_TOKENS = 3, 64
+
+
+def prompts(examples: Sequence[Example]) -> list[tuple[list[int], list[int]]]:
+    """What comes before the first trained token, and the run of trained tokens that follows."""
+    found = {}
+    for example in examples:
+        start = int(example.trained.argmax())
+        if start == 1:  # Plain text has no prompt, so its opening serves.
+            start = max(1, min(len(example) // 2, _NEW_TOKENS))
+        end = start + int(example.trained[start:].cumprod().sum())
+        found[tuple(example.tokens[:start].tolist())] = example.tokens[start:end].tolist()
+    return [(list(prompt), expected) for prompt, expected in found.items()][:_SAMPLES]
+
+
+def answer(model: Any, tokenizer: Any, prompt: list[int], expected: list[int]) -> str:
+    room = (getattr(model.config, "max_position_embeddings", None) or 2**31) - len(prompt)
+    # A chat's turn may end with a token of its own.
+    stops = {tokenizer.eos_token_id, *(set(expected[-1:]) & set(tokenizer.added_tokens_decoder))}
+    tokens = torch.tensor([prompt], device=model.device)
+    new = model.generate(
+        input_ids=tokens,
+        attention_mask=torch.ones_like(tokens),
+        max_new_tokens=min(_NEW_TOKENS, room),
+        do_sample=False,
+        num_beams=1,
+        repetition_penalty=1.0,
+        eos_token_id=sorted(stops),
+        pad_token_id=tokenizer.eos_token_id,
+    )[0, len(prompt) :]
+    return tokenizer.decode(new, skip_special_tokens=True) + "…" * (int(new[-1]) not in stops)

@@ -1,0 +1,86 @@
+"""Write what was trained in the forms that stock peft and transformers load."""
+
+import shutil
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel, get_peft_model_state_dict
+from safetensors.torch import save_file
+from torch import Tensor
+
+from sweeper.knobs import TrialConfig
+from sweeper.training.loading import load_base
+from sweeper.training.precision import weight_dtype
+from sweeper.trial import ModelSource
+
+Weights = dict[str, Tensor]
+_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_config.json")
+
+
+def starting_adapters(model: Any, config: TrialConfig) -> Weights:
+    """What PiSSA or OLoRA took out of the base."""
+    named = model.named_parameters() if config.lora_init != "default" else ()
+    return {k: v.detach().to("cpu", copy=True) for k, v in named if _factor(k)}
+
+
+def _factor(name: str) -> str | None:
+    parts = set(name.split("."))
+    return next((it for it in "AB" if {f"lora_{it}", f"lora_embedding_{it}"} & parts), None)
+
+
+def save_adapter(
+    model: Any, weights: Weights, started: Weights, source: ModelSource, folder: Path
+) -> None:
+    settings = deepcopy(model.peft_config["default"])
+    settings.base_model_name_or_path, settings.task_type = source.location, "CAUSAL_LM"
+    settings.revision = None if Path(source.location).is_absolute() else source.revision
+    settings.init_lora_weights, settings.inference_mode = True, True
+    weights = {name: it.cpu() for name, it in weights.items()}
+    if started:
+        # On the original base the change is B A - B0 A0, which is an adapter of twice the rank.
+        settings.r, settings.lora_alpha = 2 * settings.r, 2 * settings.lora_alpha
+        for name, first in started.items():
+            is_a = _factor(name) == "A"
+            weights[name] = torch.cat([weights[name], first if is_a else -first], 0 if is_a else 1)
+    named = get_peft_model_state_dict(model, weights, save_embedding_layers=False)
+    tensors = {f"base_model.model.{name}": it.contiguous() for name, it in named.items()}
+    save_file(tensors, folder / _ADAPTER_FILES[0], {"format": "pt"})
+    settings.save_pretrained(folder)
+
+
+def save_whole(weights: Weights, source: ModelSource, config: TrialConfig, folder: Path) -> None:
+    """Through a fresh model, since the one that trained has settings of ours, or is sharded."""
+    model = load_base(source, "none", weight_dtype(config.precision), "cpu")
+    model.load_state_dict(weights, strict=False)
+    model.save_pretrained(folder)
+
+
+def merge(source: ModelSource, config: TrialConfig, folder: Path) -> None:
+    """Fold the adapter into the unquantized base, on the CPU. The adapter moves to a subfolder."""
+    if not (folder / _ADAPTER_FILES[-1]).exists():
+        return
+    (kept := folder / "adapter").mkdir(exist_ok=True)
+    for name in _ADAPTER_FILES:
+        if (folder / name).exists():
+            shutil.copy(folder / name, kept)
+    base = load_base(source, "none", weight_dtype(config.precision), "cpu")
+    head, embedding = base.get_output_embeddings(), base.get_input_embeddings()
+    model = PeftModel.from_pretrained(base, kept)
+    adapted = [it.base_layer for it in model.modules() if hasattr(it, "base_layer")]
+    if head.weight is embedding.weight and (head in adapted or embedding in adapted):
+        head.weight = torch.nn.Parameter(head.weight.clone())  # Or each would get both changes.
+        base.config.tie_word_embeddings = False
+    model.merge_and_unload().save_pretrained(folder)
+    for name in _ADAPTER_FILES:  # Beside them, transformers would ignore the merged weights.
+        (folder / name).unlink(missing_ok=True)
+
+
+def load_saved(source: ModelSource, config: TrialConfig, folder: Path, device: str) -> Any:
+    """The saved model, the way that a user loads it."""
+    dtype = weight_dtype(config.precision)
+    if config.method == "full":
+        saved = ModelSource(str(folder), str(folder), None, source.trust_remote_code)
+        return load_base(saved, "none", dtype, device)
+    return PeftModel.from_pretrained(load_base(source, config.quantization, dtype, device), folder)

@@ -1,0 +1,44 @@
+"""Where a pick may not be the best, because the space ends beside it."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from sweeper.knobs import KNOBS
+from sweeper.reporting.stored import StoredStudy, StoredTrial
+from sweeper.reporting.words import short_value
+from sweeper.spec.domains import Choice, Domain, Range, ends
+
+_EDGE = 0.1  # of a range
+
+
+def at_the_edge(study: StoredStudy, trial: StoredTrial) -> Iterator[str]:
+    values: dict[str, Any] = trial.config.values()
+    for name, domain in study.searched.items():
+        value = values[name]
+        if name not in KNOBS or value is None or not _is_scale(name, domain):
+            continue
+        place = _place(value, domain)
+        least = 1 if KNOBS[name].number is int else 0
+        most = trial.config.effective_batch_size if name == "batch_size" else math.inf
+        if (place <= _EDGE and value > least) or (place >= 1 - _EDGE and value < most):
+            end, beyond = ("bottom", "lower") if place < 0.5 else ("top", "higher")
+            yield (
+                f"{name} {short_value(value)} is at the {end} of its range, "
+                f"so a {beyond} one may do better."
+            )
+
+
+def _is_scale(name: str, domain: Domain) -> bool:
+    """Of two values either is an edge, which says something only of the learning rate."""
+    numeric = KNOBS[name].number and not any(isinstance(it, str) for it in ends(domain))
+    two = isinstance(domain, Choice) and len(domain.values) == 2
+    return bool(numeric) and (name == "learning_rate" or not two)
+
+
+def _place(value: float, domain: Domain) -> float:
+    if isinstance(domain, Range):
+        scale = math.log if domain.log else float
+        return (scale(value) - scale(domain.low)) / (scale(domain.high) - scale(domain.low))
+    values: list[Any] = sorted(domain.values)
+    return 0 if value <= values[0] else 1 if value >= values[-1] else 0.5

@@ -1,0 +1,1 @@
+"""report.html and frontier.png, from a study's folder alone."""

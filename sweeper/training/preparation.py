@@ -1,0 +1,36 @@
+"""Tokenize a space's data for one model, and check that the model can take it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from sweeper.data.split import Part, split
+from sweeper.errors import InputError
+from sweeper.spec.schema import Spec
+from sweeper.training.loading import examine, load_tokenizer
+from sweeper.trial import ModelFacts, ModelSource
+
+
+@dataclass(frozen=True)
+class Prepared:
+    facts: ModelFacts
+    tokenizer: Any
+    train: Part
+    held_out: Part
+
+
+def prepare(spec: Spec, source: ModelSource) -> Prepared:
+    facts = examine(source)
+    tokenizer = load_tokenizer(facts.source)
+    parts = split(spec, tokenizer)
+    longest = max(part.corpus.lengths.max() for part in parts)
+    if facts.max_positions and longest > facts.max_positions:
+        raise InputError(
+            f"{source.name} takes at most {facts.max_positions} tokens, and a row has {longest}. "
+            f"Set data.max_length to {facts.max_positions} or less."
+        )
+    if max(part.corpus.largest_token for part in parts) >= facts.vocabulary_size:
+        raise InputError(
+            f"The tokenizer of {source.name} yields tokens that the model has no embedding for. "
+            "Save the model with its own tokenizer."
+        )
+    return Prepared(facts, tokenizer, *parts)
