@@ -29,7 +29,9 @@ def main() -> None:
         folder = args.folder or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
         if (model := args.model) == "tiny":
-            model = tiny.save_model(folder / "model", "llama", hidden_size=128, intermediate_size=512)
+            model = tiny.save_model(
+                folder / "model", "llama", hidden_size=128, intermediate_size=512
+            )
         write_space(folder, model, {"batch_size": [2, 4, 8], "checkpointing": [False, True]})
         nights = [folder / f"night-{n}" for n in range(args.comparisons + 1)]
         for night in nights:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from sweeper.data.example import Example
-from sweeper.data.split import draw_sample, split
+from sweeper.data.split import split
 from sweeper.spec.load import spec_from_dict
 
 RANK, ALPHA, LEARNING_RATE = 16, 32, 2e-4
@@ -30,10 +30,11 @@ class Workload:
 
 
 def from_file(path: Path, tokenizer: Any, batch: int, steps: int, max_length: int) -> Workload:
-    """The first examples that a study on this file would train on."""
-    data = {"train": path, "max_length": max_length}
-    spec = spec_from_dict({"model": "-", "data": data, "budget": {"train_examples": batch * steps}})
-    examples = draw_sample(spec, *split(spec, tokenizer), tokenizer).train
+    """Random rows of the part that a study would train on."""
+    spec = spec_from_dict({"model": "-", "data": {"train": path, "max_length": max_length}})
+    rows = list(split(spec, tokenizer)[0].examples())
+    order = np.random.default_rng(0).permutation(len(rows))
+    examples = [rows[place] for place in np.resize(order, batch * steps)]
     return Workload(path.name, [examples[n * batch : (n + 1) * batch] for n in range(steps)])
 
 

@@ -76,7 +76,7 @@ def _print_configurations(
             table.add_row(f"#{trial.number} {describe(trial.config, knobs)}", *cells)
     if table.rows:
         table.add_section()
-        table.add_row("median", *(str(changes.overall or "") for changes in found.values()))
+        table.add_row("mean", *(str(changes.overall or "") for changes in found.values()))
         print_table(table)
 
 

@@ -40,7 +40,9 @@ def _results(waiting: list[str]) -> Iterator[tuple[str, str, str]]:
     """A check that kills its process fails, and the rest go on in a new one."""
     while waiting:
         command = [sys.executable, "-P", "-m", "sweeper.doctor.checks", *waiting]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        ) as process:
             for line in process.stdout or ():
                 verdict, text = json.loads(line)
                 yield waiting.pop(0), verdict, text

@@ -21,10 +21,14 @@ def ui(
         Path | None,
         typer.Argument(metavar="[DIR]", help="The study's folder.", show_default="the latest"),
     ] = None,
-    port: Annotated[int | None, typer.Option(min=1, max=65535, show_default="5000, if free")] = None,
+    port: Annotated[
+        int | None, typer.Option(min=1, max=65535, show_default="5000, if free")
+    ] = None,
 ) -> None:
     """Start the MLflow UI on loopback, and print the links to the study."""
-    latest = max(Path("reports").glob("*/study.json"), key=lambda it: it.stat().st_mtime, default=None)
+    latest = max(
+        Path("reports").glob("*/study.json"), key=lambda it: it.stat().st_mtime, default=None
+    )
     folder = folder or (latest.parent if latest else None)
     manifest = open_study(folder).manifest if folder else None
     uri = stored_uri(manifest)

@@ -1,6 +1,6 @@
 """Tokenized examples, and the few of them that a study's trials need."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,7 @@ class Example:
 
     @property
     def n_trained(self) -> int:
-        return int(self.trained.sum())
+        return int(np.count_nonzero(self.trained))
 
 
 @dataclass(frozen=True)
@@ -40,3 +40,5 @@ class Sample:
     # the row of its rank by that count, so no batch of the file outdoes these in either respect.
     longest: list[Example]
     summary: DataSummary
+    shapes: list[str] = field(default_factory=list)  # in words: which columns were read as what
+    notes: list[str] = field(default_factory=list)

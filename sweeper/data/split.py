@@ -1,110 +1,108 @@
-"""Hold examples out, and pick the few that every trial of a study sees."""
+"""Hold examples out. No part is ever in memory as a whole."""
 
+import json
+import random
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
+from sweeper.data.cache import cached, name_for
 from sweeper.data.corpus import Corpus
-from sweeper.data.example import DataSummary, Example, Sample
+from sweeper.data.example import DataSummary, Example
 from sweeper.errors import InputError
-from sweeper.spec.domains import ends
 from sweeper.spec.schema import Spec
+
+_PRIME = 2**31 - 1
 
 
 @dataclass(frozen=True)
 class Part:
     corpus: Corpus
-    rows: NDArray[np.intp]
+    condition: str = "TRUE"  # on `rows`, in SQL. The + keeps a scan from going by the index.
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return self._count
 
-    def examples(self, rows: NDArray[np.intp]) -> list[Example]:
-        return [self.corpus[row] for row in rows]
+    @cached_property
+    def _count(self) -> int:
+        return self.total("count(*)")
 
-    def shuffled(self, seed: int, epoch: int = 0, skip: int = 0) -> Iterator[Example]:
-        order = np.random.default_rng([seed, epoch]).permutation(self.rows)
-        return (self.corpus[row] for row in order[skip:])
+    def select(self, columns: str, rest: str = "") -> Any:
+        query = f"SELECT {columns} FROM rows WHERE {self.condition} {rest}"
+        return self.corpus.database.execute(query)
+
+    def total(self, expression: str) -> int:
+        return self.select(expression).fetchone()[0]
+
+    def examples(self, order: str = "id", limit: int = -1, skip: int = 0) -> Iterator[Example]:
+        rows = self.select("id", f"ORDER BY {order} LIMIT {limit} OFFSET {skip}")
+        return (self.corpus[row] for (row,) in rows)
+
+    def shuffled(
+        self, seed: int, epoch: int = 0, skip: int = 0, limit: int = -1
+    ) -> Iterator[Example]:
+        """Keys are already random, and a row's number parts its repeats."""
+        rng = random.Random(f"{seed} {epoch}")
+        a, b = rng.randrange(1, _PRIME), rng.randrange(1, _PRIME)
+        return self.examples(f"(key % {_PRIME} * {a} + id * {b}) % {_PRIME}, id", limit, skip)
 
 
 def split(spec: Spec, tokenizer: Any) -> tuple[Part, Part]:
     """The train and held-out parts. A share is chosen by content, so repeats stay together."""
-    data = spec.data
-    assert data.train is not None
-    corpus = Corpus(data.train, data, tokenizer, spec.seed)
-    if isinstance(data.eval, Path):
-        other = Corpus(data.eval, data, tokenizer, spec.seed)
-        return Part(corpus, np.arange(len(corpus))), Part(other, np.arange(len(other)))
-    keys = np.sort(corpus.keys)
-    if keys[0] == keys[-1]:
+    corpus = Corpus(spec.data, tokenizer, spec.seed)
+    if other := spec.data.held_out():
+        return Part(corpus), Part(Corpus(other, tokenizer, spec.seed))
+    lowest, highest = (corpus.value(f"SELECT {end}(key) FROM rows") for end in ("min", "max"))
+    if lowest == highest:
         raise InputError(
-            f"{data.train.name} has only one distinct usable row, so none can be held out. "
-            "Add rows, or name a file in data.eval."
+            f"{Path(spec.data.train[0]).name} has only one distinct usable row, so none can be "
+            "held out. Add rows, or name a file in data.eval."
         )
-    last_held = keys[max(1, round(data.eval * len(keys))) - 1]
-    held = (corpus.keys <= last_held) & (corpus.keys < keys[-1])
-    return Part(corpus, np.flatnonzero(~held)), Part(corpus, np.flatnonzero(held))
+    assert isinstance(spec.data.eval, float)
+    count = max(1, round(spec.data.eval * corpus.value("SELECT max(id) FROM rows")))
+    last = corpus.value("SELECT key FROM rows ORDER BY key LIMIT 1 OFFSET ?", count - 1)
+    last = min(last, highest - 1)
+    return Part(corpus, f"+key > {last}"), Part(corpus, f"+key <= {last}")
 
 
-def draw_sample(
-    spec: Spec, train: Part, held_out: Part, tokenizer: Any, timed_steps: int = 1
-) -> Sample:
-    order = np.random.default_rng(spec.seed).permutation(train.rows)
-    count = spec.finalist_examples if spec.search.finalists else spec.budget.train_examples
-    step = int(max(ends(spec.domains["effective_batch_size"])))
-    timed = _typical(train, step * max(1, min(timed_steps, spec.budget.train_examples // step)))
-    by_key = held_out.rows[np.argsort(held_out.corpus.keys[held_out.rows], kind="stable")]
-    _, firsts = np.unique(held_out.corpus.keys[by_key], return_index=True)
-    distinct_first = np.concatenate([by_key[firsts], np.delete(by_key, firsts)])
-    scored = held_out.examples(distinct_first[: spec.budget.eval_examples])
-    texts = (tokenizer.decode(it.tokens[it.trained], skip_special_tokens=True) for it in scored)
-    return Sample(
-        train=train.examples(np.resize(order, count)),
-        timed=timed,
-        eval=scored,
-        eval_bytes=max(1, sum(len(text.encode()) for text in texts)),
-        longest=_longest(train, int(max(ends(spec.domains["batch_size"])))),
-        summary=summarise(train, held_out),
-    )
-
-
-def _typical(train: Part, count: int) -> list[Example]:
-    """Rows spread evenly over the file's lengths, shuffled, so that a few can stand for all."""
-    by_length = train.rows[np.argsort(train.corpus.lengths[train.rows], kind="stable")]
-    places = ((np.arange(count) + 0.5) * len(by_length) / count).astype(int)
-    return train.examples(np.random.default_rng(0).permutation(by_length[places]))
-
-
-def _longest(train: Part, count: int) -> list[Example]:
-    by_length = np.argsort(-train.corpus.lengths[train.rows], kind="stable")[:count]
-    most_trained = np.sort(train.corpus.n_trained[train.rows])[::-1]
-    return [
-        Example(example.tokens, np.arange(len(example)) >= len(example) - n_trained)
-        for example, n_trained in zip(
-            train.examples(train.rows[by_length]), most_trained, strict=False
-        )
-    ]
+def notes(train: Part, held_out: Part) -> list[str]:
+    """What the user should know of how the rows were read."""
+    found = list(dict.fromkeys(train.corpus.notes + held_out.corpus.notes))
+    if train.corpus is not held_out.corpus:
+        seen = "SELECT EXISTS (SELECT 1 FROM rows WHERE key = ?)"
+        if leaked := sum(train.corpus.value(seen, key) for (key,) in held_out.select("key")):
+            found.append(
+                f"{leaked:,} held-out rows are also trained on, which flatters the eval loss."
+            )
+    return found
 
 
 def summarise(train: Part, held_out: Part) -> DataSummary:
+    """The digest reads every token, so it is cached too."""
+
+    def write(path: Path) -> None:
+        path.write_text(json.dumps(asdict(_summary(train, held_out))))
+
+    name = name_for(*((it.corpus.path.name, it.condition) for it in (train, held_out)))
+    return DataSummary(**json.loads(cached(f"{name}.json", write).read_text()))
+
+
+def _summary(train: Part, held_out: Part) -> DataSummary:
     digest = sha256()
     for part in (train, held_out):
-        digest.update(len(part.rows).to_bytes(8))
-        for row in part.rows:
-            example = part.corpus[row]
-            digest.update(len(example).to_bytes(8))
-            digest.update(example.tokens.astype("<i4").tobytes() + example.trained.tobytes())
+        digest.update(len(part).to_bytes(8))
+        data = "(SELECT tokens_then_marks FROM examples WHERE examples.id = rows.id)"
+        for length, example in part.select(f"length, {data}", "ORDER BY id"):
+            digest.update(length.to_bytes(8) + example)
     corpora = {train.corpus, held_out.corpus}
     return DataSummary(
-        train_examples=len(train.rows),
-        eval_examples=len(held_out.rows),
-        tokens=int(train.corpus.lengths[train.rows].sum()),
-        trained_tokens=int(train.corpus.n_trained[train.rows].sum()),
+        train_examples=len(train),
+        eval_examples=len(held_out),
+        tokens=train.total("sum(length)"),
+        trained_tokens=train.total("sum(n_trained)"),
         truncated=sum(corpus.truncated for corpus in corpora),
         dropped=sum(corpus.dropped for corpus in corpora),
         digest=digest.hexdigest(),

@@ -158,7 +158,9 @@ def trainer() -> str:
         empty = skeleton(facts.source, weight_dtype(config.precision))
     base = type(empty)(empty.config).to(device.type, empty.dtype)
     steps = [([Example(np.arange(16, dtype=np.int32), np.arange(16) > 0)], 0.01)] * 4
-    losses = list(Trainer(make_trainable(make_ready(base), config, 0), config, device, 16).train(steps))
+    losses = list(
+        Trainer(make_trainable(make_ready(base), config, 0), config, device, 16).train(steps)
+    )
     assert losses[-1] < losses[0], f"the loss did not fall: {losses}"
     versions = ", ".join(f"{it} {metadata.version(it)}" for it in ("transformers", "peft"))
     return f"trains a tiny model with kernels {config.kernels} in {config.precision} ({versions})"
@@ -173,7 +175,9 @@ def tracking() -> str:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         connect(sqlite_url(Path(folder, "mlflow.db"))).create_experiment("check")
         optuna.create_study(storage=sqlite_url(Path(folder, "optuna.db")))
-    return f"MLflow {import_module('mlflow').__version__} and Optuna {optuna.__version__} write SQLite"
+    return (
+        f"MLflow {import_module('mlflow').__version__} and Optuna {optuna.__version__} write SQLite"
+    )
 
 
 def main(names: list[str]) -> None:

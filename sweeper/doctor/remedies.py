@@ -44,6 +44,8 @@ def _matching_torch(old_card: bool) -> str:
     # A driver runs any build of its own major version. CUDA 13 dropped cards before Turing.
     builds = [it for it in _TORCH_BUILDS if it[0] <= offered[0] and not (old_card and it[0] > 12)]
     if not builds:
-        return "Install a current NVIDIA driver (on Ubuntu: sudo ubuntu-drivers install), and reboot."
+        return (
+            "Install a current NVIDIA driver (on Ubuntu: sudo ubuntu-drivers install), and reboot."
+        )
     index = "https://download.pytorch.org/whl/cu{}{}".format(*builds[0])
     return f"{_PIP} --force-reinstall torch --index-url {index}"

@@ -39,8 +39,7 @@ def export(chosen: Chosen, tool: str, ask: Ask) -> str:
     comments = [
         f"Trial {chosen.trial.number}. Save this, and run: {_COMMANDS[tool]}",
         f"Its {numbers['speed']} and {numbers['peak memory']} were measured on sweeper's trainer,",
-        "and do not carry over. On the stock transformers path the predicted peak is "
-        f"{peak}.",
+        f"and do not carry over. On the stock transformers path the predicted peak is {peak}.",
         *recipe.notes,
         "The data is already tokenized, with the study's prompts, labels and held-out rows.",
     ]

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from sweeper.data.split import draw_sample
+from sweeper.data.sample import draw_sample
 from sweeper.errors import InputError, NoResultError
 from sweeper.finetune import samples, saving
 from sweeper.finetune.journal import Journal
@@ -58,6 +58,8 @@ class FinalTraining:
         step = config.effective_batch_size
         self._course = Course(data.train, sample.eval, examples, step, spec.seed)
 
+        for note in sample.notes:
+            terminal.warn(note)
         if sample.summary.digest != order.chosen.data["digest"]:
             terminal.warn("The data has changed since the study, so the peak may differ too.")
         if self._source.revision != order.chosen.source.revision:
@@ -131,7 +133,9 @@ class FinalTraining:
             decode = self._data.tokenizer.decode
             journal.samples = [
                 {"prompt": decode(prompt), "expected": decode(expected), "before": answer}
-                for (prompt, expected), answer in zip(self._prompts, self._answers(base), strict=True)
+                for (prompt, expected), answer in zip(
+                    self._prompts, self._answers(base), strict=True
+                )
             ]
             journal.write(order.folder)
         model = make_trainable(base, config, order.chosen.spec.seed)

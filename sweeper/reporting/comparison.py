@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from statistics import median
+from itertools import combinations
+from statistics import fmean, median, stdev
 from typing import Any
 
 from sweeper.knobs import KNOBS, TrialConfig
@@ -52,7 +53,7 @@ def as_written(study: StoredStudy, other: StoredStudy) -> StoredStudy:
 
 
 def changes(old: StoredStudy, new: StoredStudy, measure: Measure, threshold: float) -> Changes:
-    """A regression is a change that passes the threshold even once the noise is taken off it."""
+    """A regression is a change that passes the threshold and stands clear of the noise."""
     before, after = (
         {measure.key(it.config): it for it in reversed(study.trials) if it.numbers}
         for study in (old, new)
@@ -61,23 +62,30 @@ def changes(old: StoredStudy, new: StoredStudy, measure: Measure, threshold: flo
     if not pairs:
         return Changes({}, None)
     ratios = {key: _log(b, measure) - _log(a, measure) for key, (a, b) in pairs.items()}
-    typical = median(ratios.values())
     # Speed has each trial's own error. It also varies from trial to trial by more than that, as
     # rounding makes the loss do, which the disagreement between configurations shows.
-    errors, floor = dict.fromkeys(pairs, 0.0), 0.0
+    errors, spread, floor = dict.fromkeys(pairs, 0.0), 0.0, 0.0
     if measure is SPEED:
         errors = {key: math.hypot(*map(_speed_error, pair)) for key, pair in pairs.items()}
     if measure is not MEMORY and len(pairs) > 2:
-        floor = 1.4826 * median(abs(ratio - typical) for ratio in ratios.values())
-    floor = max(floor, median(errors.values()))
+        spread, floor = stdev(ratios.values()), _spread_within_groups(list(ratios.values()))
+    own = median(errors.values())
     limit = measure.worse * math.log1p(measure.worse * threshold)
 
-    def judge(ratio: float, noise: float, sigmas: float) -> Change:
-        return Change(ratio, noise, measure.worse * ratio - sigmas * noise > limit)
+    def single(key: Key) -> Change:
+        # Each is one more chance of a false alarm, so alone it must stand out further.
+        noise = max(errors[key], own, floor)
+        return Change(ratios[key], noise, measure.worse * ratios[key] - 4 * noise > limit)
 
-    # Each configuration is one more chance of a false alarm, so alone it must stand out further.
-    each = {key: judge(ratio, max(errors[key], floor), 4) for key, ratio in ratios.items()}
-    return Changes(each, judge(typical, 1.25 * floor / math.sqrt(len(pairs)), 2))
+    mean, noise = fmean(ratios.values()), max(spread, own) / math.sqrt(len(pairs))
+    overall = Change(mean, noise, measure.worse * mean > max(limit, 2.5 * noise))
+    return Changes({key: single(key) for key in pairs}, overall)
+
+
+def _spread_within_groups(values: list[float]) -> float:
+    """Rousseeuw and Croux's Qn, which stays small when a fault has moved half of the values."""
+    gaps = sorted(abs(a - b) for a, b in combinations(values, 2))
+    return 2.22 * gaps[math.comb(len(values) // 2 + 1, 2) - 1]
 
 
 def _log(trial: StoredTrial, measure: Measure) -> float:

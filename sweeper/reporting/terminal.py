@@ -24,7 +24,9 @@ _STYLES = {"complete": "", "failed": "red"}
 
 class Terminal:
     def __init__(self, quiet: bool = False) -> None:
-        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, quiet=quiet)
+        self._console = Console(
+            stderr=True, markup=False, highlight=False, emoji=False, quiet=quiet
+        )
         self._next_line = 0.0
         self._bar = Progress(
             SpinnerColumn(),

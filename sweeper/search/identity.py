@@ -1,6 +1,6 @@
 """What a study's numbers depend on. A folder's study goes on only while all of it is unchanged."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,19 +16,23 @@ from sweeper.spec.schema import Spec, dated
 
 def resolved_space(spec: Spec) -> dict[str, Any]:
     """The space with its defaults filled in and its paths absolute. It holds no passwords."""
-    data = {k: str(v) if isinstance(v, Path) else v for k, v in spec.data if v is not None}
-    locations = [source.location for source in spec.model]
+    data = {k: _written(v) if isinstance(v, tuple) else v for k, v in spec.data if v is not None}
     top = spec.model_dump(
         include={"name", "seed", "revision", "trust_remote_code"}, exclude_none=True
     )
     return top | {
-        "model": locations if len(locations) > 1 else locations[0],
+        "model": _written(source.location for source in spec.model),
         "data": data,
         "device": spec.device.model_dump(exclude_none=True),
         "budget": spec.budget.model_dump(exclude={"time", "hang_timeout"}),
         "search": spec.search.model_dump(),
         "space": {name: spec.domains[name].written() for name in KNOBS},
     }
+
+
+def _written(sources: Iterable[object]) -> str | list[str]:
+    names = [str(source) for source in sources]
+    return names[0] if len(names) == 1 else names
 
 
 def new_manifest(spec: Spec, rules: Rules, samples: Mapping[str, Sample]) -> Manifest:

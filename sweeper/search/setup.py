@@ -78,13 +78,8 @@ def set_up(
             f"Data for {name}: {summary.train_examples:,} rows to train on "
             f"({summary.tokens:,} tokens), {summary.eval_examples:,} held out"
         )
-        if summary.truncated:
-            notes.append(f"{summary.truncated:,} rows lose their end to data.max_length.")
-        if summary.dropped:
-            notes.append(
-                f"{summary.dropped:,} rows are dropped: their completion is empty, or their "
-                "prompt fills data.max_length."
-            )
+        notes += sample.notes
+    terminal.say(f"Training on {'; '.join(sample.shapes)}")
     if manifest.loss_name == "bits_per_byte":
         terminal.say("The models tokenize differently, so their losses compare in bits per byte.")
     first = list(points_of(warm_start, spec, rules))

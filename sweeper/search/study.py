@@ -11,8 +11,8 @@ from sweeper.errors import InputError, NoResultError, SweeperError
 from sweeper.folder import Manifest, StudyFolder
 from sweeper.knobs import TrialConfig
 from sweeper.record import Record
-from sweeper.reporting.stored import read_trials
 from sweeper.reporting.report.page import write_report
+from sweeper.reporting.stored import read_trials
 from sweeper.reporting.summary import why_no_result
 from sweeper.reporting.tables import write_tables
 from sweeper.reporting.terminal import Terminal

@@ -7,13 +7,13 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
-from ruamel.yaml import YAML, YAMLError
 
 from sweeper.errors import InputError, suggest
 from sweeper.knobs import KNOBS, TrialConfig
 from sweeper.spec.domains import Range, ends, parse_domain
 from sweeper.spec.rules import contradiction
 from sweeper.spec.schema import Spec
+from sweeper.spec.yaml_file import line_of, read_yaml
 
 Key = Sequence[str | int]
 
@@ -24,22 +24,14 @@ class _Mistake(Exception):
 
 
 def load_spec(path: Path, needs_data: bool = True) -> Spec:
-    try:
-        text = path.expanduser().read_text(encoding="utf-8-sig")
-        written = YAML(typ="safe", pure=True).load(text)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path}: this is not UTF-8 text. Save it as UTF-8.") from None
-    except YAMLError as error:
-        raise InputError(_syntax_message(path, error)) from None
+    written, text = read_yaml(path)
     if not isinstance(written, dict):
         raise InputError(f"{path}:1: a space is a set of keys, such as `model:` and `data:`")
     try:
         folder = path.expanduser().parent
         return _check({"name": path.stem} | written, folder, needs_data)
     except _Mistake as mistake:
-        raise InputError(f"{path}:{_line(text, mistake.key)}: {_sentence(mistake)}") from None
+        raise InputError(f"{path}:{line_of(text, mistake.key)}: {_sentence(mistake)}") from None
 
 
 def spec_from_dict(written: Mapping[str, Any], needs_data: bool = True) -> Spec:
@@ -118,24 +110,3 @@ def _home_of(key: str) -> str | None:
 
 def _sentence(mistake: _Mistake) -> str:
     return f"{'.'.join(map(str, mistake.key))} {mistake.message}"
-
-
-def _line(text: str, key: Key) -> int:
-    """The line of the key, or of the nearest section above it that is in the file."""
-    node, line = YAML(typ="safe", pure=True).compose(text), 0
-    for part in key:
-        entries = node.value if node.id == "mapping" else []
-        for name, value in entries:
-            if name.value == str(part):
-                node, line = value, name.start_mark.line
-    return line + 1
-
-
-def _syntax_message(path: Path, error: Any) -> str:
-    mark = getattr(error, "problem_mark", None)
-    problem = getattr(error, "problem", None) or str(error).split("\n")[0]
-    if "'\\t'" in problem:
-        problem = "a tab is used for indentation. Use spaces."
-    elif getattr(error, "context", None) and (start := error.context_mark):
-        problem += f" ({error.context} from line {start.line + 1})"
-    return f"{path}:{mark.line + 1 if mark else 1}: not valid YAML: {problem}"

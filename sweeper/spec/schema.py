@@ -19,6 +19,8 @@ from pydantic import (
 
 from sweeper.knobs import KNOBS
 from sweeper.spec.domains import Choice, Domain
+from sweeper.spec.sources import Source, parse_sources
+from sweeper.spec.template import parse_template
 from sweeper.trial import ModelSource
 from sweeper.units import parse_duration, parse_size
 
@@ -30,28 +32,41 @@ def _beside_space(text: str, info: ValidationInfo) -> Path:
     return (info.context["folder"] / Path(text).expanduser()).resolve()
 
 
-def _file(value: object, info: ValidationInfo) -> Path:
-    if not isinstance(value, str | Path):
-        raise ValueError(f"must be a file's name, not {value!r}")
-    path = _beside_space(str(value), info)
-    if not path.is_file():
-        raise ValueError(f"names {path}, which {'is a folder' if path.is_dir() else 'is missing'}")
-    return path
+def _sources(value: object, info: ValidationInfo) -> tuple[Source, ...]:
+    assert info.context is not None
+    return parse_sources(value, info.context["folder"])
 
 
-def _file_or_share(value: object, info: ValidationInfo) -> Path | float:
+def _sources_or_share(value: object, info: ValidationInfo) -> tuple[Source, ...] | float:
     try:
         share = float(str(value).removesuffix("%")) / (100 if str(value).endswith("%") else 1)
     except ValueError:
-        return _file(value, info)
+        return _sources(value, info)
     if not 0 < share < 1:
         raise ValueError(f"must be a file, or a share between 0 and 1 such as 0.05, not {value}")
     return share
 
 
+def _prompt_template(text: str) -> str:
+    if "\\n" in text and "\n" not in text:
+        raise ValueError('has \\n, which is a line break only inside double quotes: "...\\n..."')
+    parse_template(text)
+    return text
+
+
+def _chat_template(text: str, info: ValidationInfo) -> str:
+    if "{{" in text or "{%" in text:
+        return text
+    try:
+        return _beside_space(text, info).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"must be a Jinja template, or a UTF-8 file with one: {error}") from None
+
+
 def _encoding(name: str) -> str:
     try:
-        return codecs.lookup(name).name
+        "".encode(name)  # which refuses codecs that are not for text
+        return codecs.lookup(name).name.removesuffix("-sig")
     except LookupError:
         raise ValueError(f"is {name!r}, which is no encoding. Try utf-16 or cp1252.") from None
 
@@ -79,7 +94,8 @@ def _lower(value: object) -> object:
 def _not_a_flag(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError(f"must be a number, not {str(value).lower()}")
-    return value
+    is_power = isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d", value)
+    return float(str(value)) if is_power else value
 
 
 Count = Annotated[int, BeforeValidator(_not_a_flag), Field(gt=0, le=10_000_000)]
@@ -101,20 +117,41 @@ class Section(BaseModel):
 
 
 class DataSpec(Section):
-    train: Annotated[Path | None, PlainValidator(_file)] = None
-    eval: Annotated[Path | float, PlainValidator(_file_or_share)] = 0.05
+    train: Annotated[tuple[Source, ...], PlainValidator(_sources)] = ()
+    eval: Annotated[tuple[Source, ...] | float, PlainValidator(_sources_or_share)] = 0.05
+    subset: str | None = None
+    split: str = "train"
+    eval_split: str | None = None
+    sheet: str | None = None
     prompt: str | None = None
     completion: str | None = None
     text: str | None = None
-    prompt_template: str | None = None
+    messages: str | None = None
+    prompt_template: Annotated[str, AfterValidator(_prompt_template)] | None = None
+    chat: bool = False
+    chat_template: Annotated[str, AfterValidator(_chat_template)] | None = None
     max_length: Annotated[Count, Field(ge=2)] = 512
     encoding: Annotated[str, AfterValidator(_encoding)] = "utf-8"
 
     @model_validator(mode="after")
     def _one_shape(self) -> "DataSpec":
-        if self.text and (self.prompt or self.completion or self.prompt_template):
-            raise ValueError("has both text and a prompt or completion. Keep one of the two.")
+        pair = self.prompt or self.completion or self.prompt_template
+        shapes = {"text": self.text, "messages": self.messages, "a prompt or completion": pair}
+        if len(named := [name for name, value in shapes.items() if value]) > 1:
+            raise ValueError(f"has both {named[0]} and {named[1]}. Keep one of the two.")
+        held = self.eval if isinstance(self.eval, tuple) else self.train
+        for key, sources in (("subset", self.train), ("split", self.train), ("eval_split", held)):
+            files = sources and all(isinstance(it, Path) and it.is_file() for it in sources)
+            if files and getattr(self, key) != DataSpec.model_fields[key].default:
+                raise ValueError(f"has {key}, which only a hub or saved data set can have.")
         return self
+
+    def held_out(self) -> "DataSpec | None":
+        """How to read the held-out rows, unless they are a share of the others."""
+        if isinstance(self.eval, float) and not self.eval_split:
+            return None
+        sources = self.eval if isinstance(self.eval, tuple) else self.train
+        return self.model_copy(update={"train": sources, "split": self.eval_split or self.split})
 
 
 class DeviceSpec(Section):

@@ -56,7 +56,14 @@ class Tracker:
     def finish(self, status: str) -> None:
         self._client.set_terminated(self._parent, status)
         folder = self._folder
-        for path in (folder.trials, folder.frontier, folder.finalists, folder.space, folder.report, folder.picture):
+        for path in (
+            folder.trials,
+            folder.frontier,
+            folder.finalists,
+            folder.space,
+            folder.report,
+            folder.picture,
+        ):
             if path.exists():
                 self._client.log_artifact(self._parent, str(path))
 

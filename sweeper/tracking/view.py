@@ -45,7 +45,11 @@ def links(server: str, experiment: Any, manifest: Manifest) -> dict[str, str]:
         query["viewStateShareKey"] = manifest.id
     frontier = {"searchFilter": f"{_of(manifest)} and tags.pareto = 'true'"}
     frontier["workflowType"] = "machine_learning"
-    queries = {"Trials": query, "Charts": query | {"compareRunsMode": "CHART"}, "Frontier": frontier}
+    queries = {
+        "Trials": query,
+        "Charts": query | {"compareRunsMode": "CHART"},
+        "Frontier": frontier,
+    }
     return {name: f"{page}?{urlencode(it, quote_via=quote)}" for name, it in queries.items()}
 
 

@@ -21,8 +21,9 @@ class Prepared:
 def prepare(spec: Spec, source: ModelSource) -> Prepared:
     facts = examine(source)
     tokenizer = load_tokenizer(facts.source)
+    tokenizer.chat_template = spec.data.chat_template or tokenizer.chat_template
     parts = split(spec, tokenizer)
-    longest = max(part.corpus.lengths.max() for part in parts)
+    longest = max(part.total("max(length)") for part in parts)
     if facts.max_positions and longest > facts.max_positions:
         raise InputError(
             f"{source.name} takes at most {facts.max_positions} tokens, and a row has {longest}. "

@@ -5,15 +5,27 @@ import traceback
 from collections.abc import Callable
 
 from sweeper.data.pretokenized import write_pretokenized
-from sweeper.data.split import draw_sample
+from sweeper.data.sample import draw_sample
+from sweeper.data.survey import survey
+from sweeper.data.texts import open_source
 from sweeper.training.base_cache import BaseCache
 from sweeper.training.exhaustion import explain, is_out_of_memory
-from sweeper.training.loading import examine
+from sweeper.training.loading import examine, load_tokenizer
 from sweeper.training.measure import Measurement
 from sweeper.training.prediction.predictor import Predictor
 from sweeper.training.preparation import prepare
 from sweeper.trial import Device, Progress
-from sweeper.workers.messages import Examine, Predict, Prepare, Reply, RunTrial, Task, WriteTokens
+from sweeper.workers.messages import (
+    Examine,
+    Glance,
+    Predict,
+    Prepare,
+    Reply,
+    RunTrial,
+    TakeSurvey,
+    Task,
+    WriteTokens,
+)
 
 
 class Handler:
@@ -25,14 +37,8 @@ class Handler:
     def handle(self, request: Task) -> Reply:
         if isinstance(request, Examine):
             return Reply(examine(request.source))
-        if isinstance(request, Prepare):
-            data = prepare(request.spec, request.source)
-            parts = data.train, data.held_out, data.tokenizer
-            return Reply((data.facts, draw_sample(request.spec, *parts, request.timed_steps)))
-        if isinstance(request, WriteTokens):
-            data = prepare(request.spec, request.source)
-            write_pretokenized(data.train, data.held_out, request.folder)
-            return Reply(None)
+        if isinstance(request, Glance | Prepare | TakeSurvey | WriteTokens):
+            return Reply(_read_data(request))
         if isinstance(request, Predict):
             return Reply(self._predictor.predict(**vars(request)))
         measurement = Measurement(request.job, self._bases, self._report)
@@ -46,3 +52,18 @@ class Handler:
             value = explain(error, measurement.phase, request.job.memory_limit_bytes)
         # The traceback references every activation, so memory is freed only after that block.
         return Reply(value, healthy=self._bases.tidy())
+
+
+def _read_data(request: Glance | Prepare | TakeSurvey | WriteTokens) -> object:
+    spec = request.spec
+    if isinstance(request, Glance):
+        shape, _ = open_source(spec.data.train[0], spec.data)
+        return shape, bool(load_tokenizer(request.source).chat_template)
+    data = prepare(spec, request.source)
+    parts = data.train, data.held_out
+    if isinstance(request, Prepare):
+        return data.facts, draw_sample(spec, *parts, data.tokenizer, request.timed_steps)
+    if isinstance(request, TakeSurvey):
+        return survey(*parts, data.tokenizer)
+    write_pretokenized(*parts, request.folder)
+    return None

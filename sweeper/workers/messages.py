@@ -24,6 +24,22 @@ class Prepare:
 
 
 @dataclass(frozen=True)
+class Glance:
+    """Replies with the first source's `Shape`, and whether the model has a chat template."""
+
+    spec: Spec
+    source: ModelSource
+
+
+@dataclass(frozen=True)
+class TakeSurvey:
+    """Replies with a `Survey` of the data in the model's tokens."""
+
+    spec: Spec
+    source: ModelSource
+
+
+@dataclass(frozen=True)
 class WriteTokens:
     """Writes the tokenized data into the folder, for another trainer."""
 
@@ -64,7 +80,7 @@ class RunBaseline:
     job: Job
 
 
-Task = Examine | Prepare | WriteTokens | Predict | RunTrial | RunBaseline
+Task = Examine | Glance | Prepare | TakeSurvey | WriteTokens | Predict | RunTrial | RunBaseline
 Request = Describe | Task
 
 

@@ -1,6 +1,6 @@
 """What each knob cost and bought.
 
-A figure is measured if some trials differ in that knob and in nothing else that bears on the figure.
+A figure is measured if some trials differ in that knob and in nothing else that bears on it.
 Otherwise it is estimated by a fit over all complete trials, if they can tell the knobs apart.
 """
 
@@ -117,7 +117,9 @@ class _Evidence:
 
     def _estimated(self, knob: str, level: str) -> float | None:
         terms = [
-            (name, it) for name in self._knobs for it in [*dict.fromkeys(self._levels[name].values())][1:]
+            (name, it)
+            for name in self._knobs
+            for it in [*dict.fromkeys(self._levels[name].values())][1:]
         ]
         design = np.array(
             [[1, *(self._level(trial, name) == it for name, it in terms)] for trial in self._own],

@@ -54,7 +54,9 @@ def write_report(folder: StudyFolder, with_picture: bool = True) -> None:
             draw_frontier(study, distinct, folder.picture)
 
 
-def _card(study: StoredStudy, folder: StudyFolder, title: str, trial: StoredTrial) -> dict[str, Any]:
+def _card(
+    study: StoredStudy, folder: StudyFolder, title: str, trial: StoredTrial
+) -> dict[str, Any]:
     return {
         "title": title,
         "trial": trial,

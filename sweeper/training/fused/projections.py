@@ -175,7 +175,9 @@ class Projections:
 
     def _gain(self, index: int, low: Low | None) -> Tensor | None:
         it = self._magnitudes.get(index)
-        return it.magnitude / low.lengths[index] if it and low and it.magnitude is not None else None
+        return (
+            it.magnitude / low.lengths[index] if it and low and it.magnitude is not None else None
+        )
 
     def _gained(self, rows: Tensor, index: int, low: Low | None) -> Tensor:
         gain = self._gain(index, low)

@@ -1,0 +1,57 @@
+"""`sweeper init`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sweeper.data.texts import check_first_rows
+from sweeper.errors import InputError
+from sweeper.files import write_text
+from sweeper.reporting.terminal import Terminal
+from sweeper.reporting.words import command
+from sweeper.spec.json_schema import schema_text
+from sweeper.spec.load import spec_from_dict
+from sweeper.workers.errand import errand
+
+Column = Annotated[str | None, typer.Option(metavar="COLUMN", help="If it is not recognised.")]
+
+
+def init(
+    model: Annotated[str, typer.Option(help="A hub id or a folder.")],
+    data: Annotated[str, typer.Option(metavar="FILE", help="The data to train on.")],
+    prompt: Column = None,
+    completion: Column = None,
+    out: Annotated[Path, typer.Option(help="The file to write.")] = Path("space.yaml"),
+    setting: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Any key under data, such as subset=main."),
+    ] = None,
+) -> None:
+    """Write a commented space that suits this machine."""
+    out = out.expanduser()
+    if out.exists() or not out.parent.is_dir():
+        fault = "exists already" if out.exists() else "is in a folder that does not exist"
+        raise InputError(f"{out} {fault}. Choose another --out.")
+    given = {"train": data, "prompt": prompt, "completion": completion}
+    given |= {
+        key.removeprefix("data."): value
+        for key, _, value in (it.partition("=") for it in setting or [])
+    }
+    given = {key: value for key, value in given.items() if value is not None}
+
+    from sweeper.planning.starter import starter_space
+
+    try:
+        check_first_rows(spec_from_dict({"model": model, "data": given}).data)
+        with Terminal() as terminal, errand("auto") as ask:
+            terminal.status("Looking at the device, the model and the data")
+            text = starter_space(model, given, out.parent, ask)
+    except InputError as error:
+        advice = "\nHere, a key under data is given as --set KEY=VALUE." * (
+            "et data." in str(error)
+        )
+        raise InputError(f"{error}{advice}") from None
+    write_text(out.with_name("space.schema.json"), schema_text())
+    write_text(out, text)
+    print(f"Wrote {out}, and space.schema.json for editors.\nNext: {command('run', out)}")

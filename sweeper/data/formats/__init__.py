@@ -1,0 +1,35 @@
+"""A source's rows, one at a time, with every cell exactly as it was written."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from sweeper.data.formats import arrow, delimited, json_values, workbook
+from sweeper.data.formats.row import IsHeader, Row
+from sweeper.data.formats.text_file import lines, open_text
+from sweeper.errors import InputError
+from sweeper.spec.schema import DataSpec
+from sweeper.spec.sources import SUFFIXES, Source, suffix
+
+
+def read_rows(source: Source, spec: DataSpec, is_header: IsHeader) -> Iterator[Row]:
+    if isinstance(source, str) or source.is_dir():
+        return arrow.data_set_rows(source, spec)
+    if (kind := suffix(source)) not in SUFFIXES:
+        raise InputError(f"{source}: the name must end in one of {', '.join(SUFFIXES)}")
+    if kind == ".parquet":
+        return arrow.parquet_rows(source)
+    if kind == ".xlsx":
+        return workbook.rows(source, spec.sheet, is_header)
+    return _text_rows(source, kind, spec.encoding, is_header)
+
+
+def _text_rows(path: Path, kind: str, encoding: str, is_header: IsHeader) -> Iterator[Row]:
+    with open_text(path, encoding) as file:
+        if kind in (".csv", ".tsv"):
+            yield from delimited.rows(file, path.name, "," if kind == ".csv" else "\t", is_header)
+        elif kind == ".txt":
+            for number, line in enumerate(lines(file, path.name), start=1):
+                if line.strip():
+                    yield Row(f"{path.name}:{number}", {"text": line.removesuffix("\n")})
+        else:
+            yield from json_values.rows(file, path.name)

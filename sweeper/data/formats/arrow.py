@@ -1,0 +1,64 @@
+"""Parquet files, and data sets from the hub or saved by `datasets`."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from sweeper.data.formats.row import Row
+from sweeper.errors import InputError, suggest
+from sweeper.spec.schema import DataSpec
+from sweeper.spec.sources import Source
+
+_BATCH = 256
+
+
+def parquet_rows(path: Path) -> Iterator[Row]:
+    from pyarrow import ArrowException
+    from pyarrow.parquet import ParquetFile
+
+    try:
+        with ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            yield from _numbered(file.iter_batches(_BATCH, use_threads=False), path.name)
+    except (ArrowException, OSError) as error:
+        raise InputError(f"{path.name}: not a readable Parquet file: {error}") from None
+
+
+def data_set_rows(source: Source, spec: DataSpec) -> Iterator[Row]:
+    name = source if isinstance(source, str) else source.name
+    return _numbered(open_data_set(source, spec).with_format("arrow").iter(_BATCH), name)
+
+
+def open_data_set(source: Source, spec: DataSpec) -> Any:
+    import datasets
+
+    try:
+        if isinstance(source, str):
+            return datasets.load_dataset(source, spec.subset, split=spec.split)
+        saved = datasets.load_from_disk(source)
+    except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
+        cause = " ".join(str(error).split())[:400]
+        if isinstance(source, Path):
+            raise InputError(f"{source}: datasets cannot open it: {cause}") from None
+        raise InputError(
+            f"{source} is not a file, and the hub does not serve it: {cause}\nCheck data.subset "
+            "and data.split. If it is private or gated, run `hf auth login` or set HF_TOKEN."
+        ) from None
+    if not isinstance(saved, datasets.DatasetDict):
+        if spec.split != "train":
+            raise InputError(f"{source} is one data set, with no split {spec.split} in it.")
+        return saved
+    if spec.split not in saved:
+        raise InputError(f"{source} has no split {spec.split}. {suggest(spec.split, saved)}")
+    return saved[spec.split]
+
+
+def _numbered(batches: Iterable[Any], name: str) -> Iterator[Row]:
+    cells = (it for batch in batches for it in batch.to_pylist())
+    return (Row(f"{name}: row {number}", _sparse(it)) for number, it in enumerate(cells, 1))
+
+
+def _sparse(value: Any, nested: bool = False) -> Any:
+    """Without the nulls that Arrow gives an object for the keys that only others have."""
+    if isinstance(value, dict):
+        return {k: _sparse(v, True) for k, v in value.items() if v is not None or not nested}
+    return [_sparse(it, True) for it in value] if isinstance(value, list) else value

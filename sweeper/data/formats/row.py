@@ -1,0 +1,67 @@
+"""A row of any format, and a table's rows under their header."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sweeper.errors import InputError
+
+MOST_CHARACTERS = 4_000_000  # in one row: about a million tokens
+HEADER_WITHIN = 50  # rows
+IsHeader = Callable[[Sequence[str]], bool]  # are these the columns to train on?
+
+
+@dataclass(frozen=True)
+class Row:
+    where: str  # file and line, for messages
+    cells: dict[str, Any]
+
+
+class Number(str):
+    """A JSON number as it was written, so that 1.50 is not trained as 1.5."""
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """A cell whose text is unknown. That is an error only if its column is used."""
+
+    reason: str
+
+
+def too_long(where: str) -> InputError:
+    return InputError(f"{where}: a row may have at most {MOST_CHARACTERS:,} characters.")
+
+
+def is_blank(cell: object) -> bool:
+    return isinstance(cell, str) and not cell.strip()
+
+
+def find_header(table: Sequence[Sequence[Any]], is_header: IsHeader) -> tuple[bool, int, int]:
+    """Whether a row names the columns to train on, its width, and its place.
+
+    Titles above it are narrower. Failing that, the first widest row serves for the error message.
+    """
+    names = [[it for it in row if isinstance(it, str) and it.strip()] for row in table]
+    scores = [(is_header(row), len(row), -place) for place, row in enumerate(names)]
+    found, width, place = max(scores, default=(False, 0, 0))
+    return found, width, -place
+
+
+def under_header(table: Iterable[tuple[str, Sequence[Any]]]) -> Iterator[Row]:
+    """The first entry is the header. Each is where it stands, and its cells."""
+    header: list[str] | None = None
+    for where, cells in table:
+        if all(map(is_blank, cells)):
+            continue
+        if header is None:
+            header = [it if isinstance(it, str) else "" for it in cells]
+            if twice := [it for it in header if it.strip() and header.count(it) > 1]:
+                raise InputError(f'{where}: two columns are named "{twice[0]}". Rename one.')
+        elif not all(map(is_blank, cells[len(header) :])):
+            raise InputError(
+                f"{where}: {len(cells)} cells under {len(header)} headings. "
+                "Put quotes around any cell that contains the separator."
+            )
+        elif len(header) == 1 or [str(it).lstrip("\ufeff") for it in cells] != header:
+            # Files that were joined repeat their header.
+            yield Row(where, dict(zip(header, cells, strict=False)))

@@ -1,0 +1,94 @@
+"""xlsx. A cell that is not text is read as the sheet shows it, where that is certain."""
+
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import closing
+from datetime import date, datetime
+from decimal import ROUND_HALF_UP, Decimal
+from itertools import islice
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
+
+from sweeper.data.formats.row import (
+    HEADER_WITHIN,
+    IsHeader,
+    Row,
+    Unreadable,
+    find_header,
+    under_header,
+)
+from sweeper.errors import InputError, suggest
+
+_NUMBER_FORMAT = re.compile(r"(?P<groups>#,##)?(?P<whole>0+)(?:\.(?P<places>0+))?(?P<percent>%?)")
+_ESCAPE = re.compile(r"_x(00[01][0-9A-F])_")  # how the format stores a control character
+
+
+def rows(path: Path, wanted: str | None, is_header: IsHeader) -> Iterator[Row]:
+    from openpyxl import load_workbook
+
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of styles and extensions that it skips
+            book = load_workbook(path, read_only=True, data_only=True)
+        with closing(book):
+            sheets = {sheet.title: sheet for sheet in book.worksheets}
+            headers = {
+                title: find_header(list(islice(_table(sheet), HEADER_WITHIN)), is_header)
+                for title, sheet in sheets.items()
+            }
+            title = _choose(headers, wanted, path.name)
+            start = headers[title][2]
+            yield from under_header(_padded(_table(sheets[title]), start, path.name))
+    except (BadZipFile, KeyError, SyntaxError, OSError) as error:
+        raise InputError(f"{path.name}: not a readable xlsx file: {error}") from None
+
+
+def _choose(headers: dict[str, tuple[bool, int, int]], wanted: str | None, name: str) -> str:
+    if wanted and wanted not in headers:
+        raise InputError(f"{name} has no sheet {wanted}. {suggest(wanted, headers)}")
+    usable = [title for title, (found, *_) in headers.items() if found]
+    if not wanted and len(usable) > 1:
+        raise InputError(f"{name} has data in the sheets {', '.join(usable)}. Set data.sheet.")
+    return wanted or max(headers, key=lambda title: headers[title][:2])
+
+
+def _table(sheet: Any) -> Iterator[list[str | Unreadable]]:
+    sheet.reset_dimensions()  # Some programs record too few rows.
+    return ([_shown(cell) for cell in row] for row in sheet.iter_rows())
+
+
+def _padded(table: Iterator[list[Any]], start: int, name: str) -> Iterator[tuple[str, list[Any]]]:
+    """A sheet stores no blank cells at a row's end, and a note beside the table is not in it."""
+    width = 0
+    for number, cells in enumerate(islice(table, start, None), start + 1):
+        width = width or len(cells)
+        yield f"{name}:{number}", (cells + [""] * width)[:width]
+
+
+def _shown(cell: Any) -> str | Unreadable:
+    value = cell.value
+    if value is None:
+        return ""
+    if cell.data_type == "e":
+        return Unreadable(f"holds the error {value}")
+    if isinstance(value, str):
+        return re.sub(r"\r\n?", "\n", _ESCAPE.sub(lambda it: chr(int(it[1], 16)), value))
+    if isinstance(value, bool):
+        return str(value).upper()
+    style = cell.number_format
+    if isinstance(value, date | datetime) and style.lower().replace("\\", "") == "yyyy-mm-dd":
+        return value.isoformat()[:10]
+    if isinstance(value, int | float):
+        if style in ("General", "@"):
+            return str(value) if isinstance(value, int) else f"{value:.15g}"
+        if parts := _NUMBER_FORMAT.fullmatch(style):
+            return _formatted(value, **parts.groupdict(""))
+    return Unreadable(f"is a number or date shown as {style}. Store that column as text")
+
+
+def _formatted(value: float, groups: str, whole: str, places: str, percent: str) -> str:
+    number = Decimal(str(value)).scaleb(len(places) + 2 * len(percent))
+    number = number.to_integral_value(ROUND_HALF_UP).scaleb(-len(places))
+    width = len(whole) + bool(places) + len(places) + (number < 0)
+    return f"{number:0{width}{',' * bool(groups)}.{len(places)}f}{percent}"

@@ -1,0 +1,86 @@
+"""Tell from a file's columns what to train on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from sweeper.data.cells import columns_named, plain
+from sweeper.spec.schema import DataSpec
+from sweeper.spec.template import parse_template
+
+_CHATS = ("messages", "conversations", "conversation")
+_PROMPTS = ("prompt", "question", "instruction")
+_COMPLETIONS = ("completion", "answer", "output", "response")
+_BESIDE_CHATS = ("system", "system_prompt", "tools", "functions")
+
+
+class Unclear(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Shape:
+    kind: Literal["text", "pair", "alpaca", "messages"]
+    trained: str  # the column
+    given: tuple[str, ...] = ()  # the prompt's columns
+    unused: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        given = " and ".join(f'"{name}"' for name in self.given)
+        text = f'the assistant\'s turns in "{self.trained}"' if self.kind == "messages" else ""
+        text = (text or f'"{self.trained}"') + (f", given {given}" if given else "")
+        return text + (f" (unused: {', '.join(self.unused)})" if self.unused else "")
+
+
+def recognise(columns: Sequence[str], spec: DataSpec) -> Shape:
+    kind, trained, given = _parts(columns, spec)
+    used = {plain(name) for name in (trained, *given)}
+    used |= set(_BESIDE_CHATS) if kind == "messages" or spec.chat else set()
+    unused = tuple(name.strip() for name in columns if plain(name) not in used | {""})
+    return Shape(kind, trained, given, unused)
+
+
+def is_header(cells: Sequence[str], spec: DataSpec) -> bool:
+    try:
+        shape = recognise(cells, spec)
+    except Unclear:
+        return False
+    needed = (shape.trained, *shape.given[: 1 if shape.kind == "alpaca" else None])
+    return all(columns_named(name, cells) for name in needed)
+
+
+def _parts(
+    columns: Sequence[str], spec: DataSpec
+) -> tuple[Literal["text", "pair", "alpaca", "messages"], str, tuple[str, ...]]:
+    def present(names: Sequence[str]) -> list[str]:
+        return [name for name in names if columns_named(name, columns)]
+
+    def only(names: list[str], setting: str) -> str:
+        if len(names) > 1:
+            raise Unclear(
+                f'either "{names[0]}" or "{names[1]}" could be meant. Set data.{setting}.'
+            )
+        return names[0]
+
+    if spec.text:
+        return "text", spec.text, ()
+    named = spec.prompt or spec.completion or spec.prompt_template
+    if spec.messages or (not named and present(_CHATS)):
+        return "messages", spec.messages or only(present(_CHATS), "messages"), ()
+    prompts = [spec.prompt] if spec.prompt else present(_PROMPTS) or present(["input"])
+    completions = [spec.completion] if spec.completion else present(_COMPLETIONS)
+    if completions and spec.prompt_template:
+        names = dict.fromkeys(name for _, name in parse_template(spec.prompt_template) if name)
+        return "pair", only(completions, "completion"), tuple(names)
+    if completions and prompts:
+        prompt, completion = only(prompts, "prompt"), only(completions, "completion")
+        if prompt == "instruction" and not spec.prompt:
+            # Rows of JSON may leave out an input that is empty, the first row included.
+            return "alpaca", completion, (prompt, *(present(["input", "context"]) or ["input"]))
+        return "pair", completion, (prompt,)
+    if not named and present(["text"]):
+        return "text", "text", ()
+    raise Unclear(
+        f"cannot tell which columns to train on (found: {', '.join(columns)[:300]}). "
+        "Set data.prompt and data.completion, or data.text, or data.messages."
+    )

@@ -1,0 +1,48 @@
+"""How the data reads, for `sweeper data` and `sweeper init`."""
+
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from sweeper.data.example import DataSummary, Example
+from sweeper.data.split import Part, notes, summarise
+
+_EXAMPLES = 3
+
+
+@dataclass(frozen=True)
+class Survey:
+    summary: DataSummary
+    shapes: list[str]
+    notes: list[str]
+    lengths: dict[int, int]  # how many rows to train on have each length, before any cut
+    examples: list[list[tuple[str, bool]]]  # pieces of text, and whether each is trained on
+
+    def length_at(self, share: float) -> int:
+        """That share of the rows is no longer."""
+        counts = np.cumsum(list(self.lengths.values()))
+        return list(self.lengths)[int(np.searchsorted(counts, share * counts[-1]))]
+
+
+def survey(train: Part, held_out: Part, tokenizer: Any) -> Survey:
+    return Survey(
+        summarise(train, held_out),
+        train.corpus.shapes,
+        notes(train, held_out),
+        dict(train.select("uncut, count(*)", "GROUP BY uncut ORDER BY uncut")),
+        [pieces(example, tokenizer) for example in train.examples(limit=_EXAMPLES)],
+    )
+
+
+def pieces(example: Example, tokenizer: Any) -> list[tuple[str, bool]]:
+    """Each is what its tokens add to the text so far, since a token alone may lose its space."""
+    found, end, shown = [], 0, 0
+    for trained, run in groupby(example.trained.tolist()):
+        end += len(list(run))
+        text = tokenizer.decode(example.tokens[:end], clean_up_tokenization_spaces=False)
+        text = text.rstrip("\ufffd") if end < len(example) else text  # part of a character
+        found.append((text[shown:], trained))
+        shown = len(text)
+    return found

@@ -1,0 +1,138 @@
+"""`sweeper init`: a first space, from the device, the model and the data."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from sweeper.data.shapes import Shape
+from sweeper.data.survey import Survey
+from sweeper.errors import NoResultError
+from sweeper.planning.plan import Entry, Plan
+from sweeper.spec.load import spec_from_dict
+from sweeper.trial import Device
+from sweeper.units import format_size
+from sweeper.workers.errand import Ask
+from sweeper.workers.messages import Describe, Examine, Glance, TakeSurvey
+
+_LONGEST = 4096
+_BATCHES = (1, 2, 4, 8, 16)
+_CPU_TRIAL_TOKENS = 4000  # Learning rates part after 2,500 to 5,000, and a CPU is slow.
+
+
+@dataclass(frozen=True)
+class _Findings:
+    written: dict[str, Any]
+    device: Device
+    survey: Survey
+    smallest: Entry
+
+
+def starter_space(model: str, data: dict[str, Any], folder: Path, ask: Ask) -> str:
+    """Paths are given from the working folder, and are written from `folder`."""
+    found = _look(model, data, ask)
+    written, survey = found.written, found.survey
+    spec, length = spec_from_dict(written), written["data"]["max_length"]
+    train = [_relative(source, folder) for source in spec.data.train]
+    written["data"]["train"] = train if len(train) > 1 else train[0]
+    location = spec.model[0].location
+    templates = Environment(
+        loader=PackageLoader(__package__, "."), undefined=StrictUndefined, trim_blocks=True
+    )
+    # JSON is YAML too, and quotes whatever needs it.
+    templates.filters["yaml"] = lambda value: json.dumps(value, ensure_ascii=False)
+    templates.filters["words"] = lambda values: f"[{', '.join(map(str, values))}]"
+    return (
+        templates.get_template("starter.yaml.jinja").render(
+            **written
+            | {
+                "model": _relative(Path(location), folder)
+                if Path(location).is_absolute()
+                else model
+            },
+            device=found.device,
+            free=format_size(found.device.free_bytes),
+            smallest=format_size(found.smallest.prediction.total_bytes),
+            median=survey.length_at(0.5),
+            longest=survey.length_at(1),
+            cut=sum(rows for tokens, rows in survey.lengths.items() if tokens > length),
+        )
+        + "\n"
+    )
+
+
+def _look(model: str, data: dict[str, Any], ask: Ask) -> _Findings:
+    written: dict[str, Any] = {"model": model, "data": dict(data)}
+    spec, device = spec_from_dict(written), ask(Describe())
+    facts = ask(Examine(source := spec.sources[0]))
+    most = min(_LONGEST, facts.max_positions or _LONGEST)
+    written["data"] |= _prompting(*ask(Glance(spec, source))) | {"max_length": most}
+    survey = ask(TakeSurvey(spec_from_dict(written), source))
+    # Every row if that costs little. A few very long ones would set every trial's peak.
+    length = min(survey.length_at(1), 2 * survey.length_at(0.99))
+    written["data"]["max_length"] = min(most, 64 * math.ceil(length / 64))
+    rows = survey.summary.train_examples + survey.summary.eval_examples
+    written["data"]["eval"] = 0.2 if rows < 200 else 0.1 if rows < 1000 else 0.05
+
+    on_gpu, step = device.type == "cuda", 16 if device.type == "cuda" else 8
+    examples = step * min(32, max(2, round(_CPU_TRIAL_TOKENS / survey.length_at(0.5) / step)))
+    written["budget"] = dict(
+        trials=24 if on_gpu else 8,
+        train_examples=512 if on_gpu else examples,
+        eval_examples=64 if on_gpu else min(64, max(16, examples // 2)),
+    )
+    written["search"] = {"finalists": 3 if on_gpu else 1}
+    written["space"] = dict(
+        batch_size=[it for it in _BATCHES if it <= step],
+        effective_batch_size=step,
+        lora_rank=[8, 16, 32],
+        quantization=["none", "nf4"],
+        checkpointing=[False, True] if facts.can_checkpoint else [False],
+    )
+    return _Findings(written, device, survey, _narrow(written, on_gpu, ask))
+
+
+def _narrow(written: dict[str, Any], on_gpu: bool, ask: Ask) -> Entry:
+    """Keep the batch sizes and the kinds of base that can fit. Returns the smallest trial."""
+    space = written["space"]
+    lightest = space | {"lora_rank": min(space["lora_rank"])}
+    lightest["checkpointing"] = space["checkpointing"][-1]
+    plan = Plan(spec_from_dict(written | {"space": lightest}), ask)
+    entries = sorted(map(plan.entry, plan.configs), key=lambda it: it.prediction.total_bytes)
+    if not (fitting := [entry for entry in entries if entry.fits]):
+        raise NoResultError(
+            f"Even in NF4 this model needs {format_size(entries[0].prediction.total_bytes)} on "
+            f"these rows, and {plan.device.name} has {format_size(plan.limit_bytes)} free. "
+            "Choose a smaller model."
+        )
+    if not on_gpu:  # where NF4 is only slower
+        fitting = [it for it in fitting if it.config.quantization == "none"] or fitting
+    for knob in ("batch_size", "quantization"):
+        space[knob] = [
+            v for v in space[knob] if any(getattr(it.config, knob) == v for it in fitting)
+        ]
+    return fitting[0]
+
+
+def _prompting(shape: Shape, has_chat_template: bool) -> dict[str, Any]:
+    """Without a separator, the completion would run straight on from the prompt."""
+    if shape.kind in ("text", "messages"):
+        return {}
+    if has_chat_template:
+        return {"chat": True}
+    if shape.kind == "alpaca":
+        return {}
+    (prompt,), completion = shape.given, shape.trained
+    if set(prompt) & set("{}:!") or set(completion) & set("{}"):  # A template cannot name these.
+        return {}
+    text = f"{prompt.capitalize()}: {{{prompt}}}\n{completion.capitalize()}:\n"
+    return {"completion": completion, "prompt_template": text}
+
+
+def _relative(source: Path | str, folder: Path) -> str:
+    if isinstance(source, Path) and source.is_relative_to(folder.resolve()):
+        return source.relative_to(folder.resolve()).as_posix()
+    return str(source)

@@ -1,0 +1,55 @@
+"""`sweeper data`, for people."""
+
+import math
+import re
+
+from rich.console import Console
+from rich.text import Text
+
+from sweeper.data.survey import Survey
+
+_SHOWN, _BARS, _BAR_WIDTH = 400, 10, 40
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def print_survey(model: str, survey: Survey, max_length: int) -> None:
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    summary, coloured = survey.summary, console.is_terminal and not console.no_color
+    console.print(f"For {model}, training on {'; '.join(survey.shapes)}")
+    console.print(f"Trained tokens are {'highlighted' if coloured else 'in [[double brackets]]'}.")
+    for number, example in enumerate(survey.examples, start=1):
+        console.print(f"\nExample {number}", style="bold")
+        console.print(Text().join(_piece(*it, coloured) for it in example))
+    spread = {"median": 0.5, "90%": 0.9, "99%": 0.99, "longest": 1}
+    lengths = ", ".join(f"{name} {survey.length_at(share):,}" for name, share in spread.items())
+    console.print(f"\nTokens in a row: {lengths}; max_length is {max_length:,}", style="bold")
+    for line in _histogram(survey.lengths, max_length):
+        console.print(line)
+    console.print(
+        f"\n{summary.train_examples:,} rows to train on, with {summary.tokens:,} tokens, "
+        f"{summary.trained_tokens:,} of them trained. {summary.eval_examples:,} rows held out, "
+        f"{summary.truncated:,} cut, {summary.dropped:,} dropped."
+    )
+
+
+def _piece(text: str, trained: bool, coloured: bool) -> Text:
+    if len(text) > _SHOWN:
+        text = f"{text[: _SHOWN // 2]} … {text[-_SHOWN // 2 :]}"
+    text = _CONTROL.sub(lambda it: ascii(it[0])[1:-1], text)  # or the terminal would obey it
+    if not trained:
+        return Text(text)
+    return Text(text, "black on green") if coloured else Text(f"[[{text}]]")
+
+
+def _histogram(lengths: dict[int, int], max_length: int) -> list[str]:
+    top = min(max(lengths), max_length)
+    width = math.ceil(top / _BARS)
+    edges = [(low, min(low + width - 1, top)) for low in range(1, top + 1, width)]
+    bars = {
+        f"{low:,} to {high:,}": sum(n for length, n in lengths.items() if low <= length <= high)
+        for low, high in edges
+    }
+    if cut := sum(n for length, n in lengths.items() if length > max_length):
+        bars["longer, so cut"] = cut
+    scale = _BAR_WIDTH / max(bars.values())
+    return [f"{name:>18} {'#' * math.ceil(n * scale)} {n:,}" for name, n in bars.items()]

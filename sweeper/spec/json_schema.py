@@ -1,0 +1,74 @@
+"""A JSON Schema of space.yaml, for editors. `python -m sweeper.spec.json_schema` prints it."""
+
+import json
+import math
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.json_schema import GenerateJsonSchema
+
+from sweeper.knobs import KNOBS, Knob
+from sweeper.spec.schema import Spec
+
+Schema = dict[str, Any]
+_TEXT: Schema = {"type": "string"}
+_NAMES: Schema = {"anyOf": [_TEXT, {"type": "array", "items": _TEXT, "minItems": 1}]}
+# The keys that are written differently from how they are held.
+_WRITTEN: dict[str, Schema] = {
+    "model": _NAMES,
+    "train": _NAMES,
+    "eval": {"anyOf": [{"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1}, _NAMES]},
+    "memory_limit": {"type": ["string", "integer"], "examples": ["6GiB"]},
+    "time": _TEXT | {"examples": ["90m"]},
+    "hang_timeout": _TEXT | {"default": "10m"},
+}
+
+
+class _Generator(GenerateJsonSchema):
+    def function_plain_schema(self, schema: Any) -> Schema:
+        return {}
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def schema_text() -> str:
+    schema = {"$schema": "http://json-schema.org/draft-07/schema#", **_section(Spec)}
+    schema["properties"]["space"] = _closed({name: _domain(it) for name, it in KNOBS.items()})
+    return json.dumps(schema | {"required": ["model"]}, indent=1) + "\n"
+
+
+def _section(section: type[BaseModel]) -> Schema:
+    generated = section.model_json_schema(schema_generator=_Generator)["properties"]
+    return _closed(
+        {
+            name: _section(type(field.default))
+            if isinstance(field.default, BaseModel)
+            else _WRITTEN.get(name, generated[name])
+            for name, field in section.model_fields.items()
+        }
+    )
+
+
+def _closed(properties: dict[str, Schema]) -> Schema:
+    return {"type": "object", "additionalProperties": False, "properties": properties}
+
+
+def _domain(knob: Knob) -> Schema:
+    values: list[Schema] = [{"enum": list(knob.words)}] * bool(knob.words) + [
+        _TEXT
+    ] * knob.free_text
+    forms = []
+    if knob.number:
+        number: Schema = {"type": "integer" if knob.number is int else "number"}
+        number["exclusiveMinimum" if knob.positive else "minimum"] = 0
+        number |= {"exclusiveMaximum": knob.below} if knob.below < math.inf else {}
+        values.append(number)
+        bounds = _closed({"low": number, "high": number, "log": {"type": "boolean"}})
+        forms.append(bounds | {"required": ["low", "high"]})
+    forms += [*values, {"type": "array", "items": {"anyOf": values}, "minItems": 1}]
+    return {"description": knob.help, "default": knob.default, "anyOf": forms}
+
+
+if __name__ == "__main__":
+    print(schema_text(), end="")
