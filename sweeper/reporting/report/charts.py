@@ -53,7 +53,13 @@ def frontier(study: StoredStudy, column: str, picks: list[StoredTrial]) -> Figur
         "textposition": "middle right",
         "cliponaxis": False,
     }
-    line = {"name": "memory limit", "x": [limit] * 2, "y": [0, 1], "yaxis": "y2", "mode": "lines"}
+    line: Figure = {
+        "name": "memory limit",
+        "x": [limit] * 2,
+        "y": [0, 1],
+        "yaxis": "y2",
+        "mode": "lines",
+    }
     line |= {"line": {"color": RED, "dash": "dash"}, "hoverinfo": "name+x"}
     axes = {
         "xaxis": {"title": {"text": f"peak memory, {unit}"}, "type": "log" if logarithmic else "-"},
