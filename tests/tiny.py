@@ -85,7 +85,7 @@ def stock_loss(model, batch):
     """transformers' own mean loss on a padded, masked batch."""
 
     def padded(rows, filler):
-        rows = [torch.as_tensor(row, dtype=torch.long) for row in rows]
+        rows = [torch.tensor(row, dtype=torch.long) for row in rows]
         return torch.nn.utils.rnn.pad_sequence(rows, True, filler).to(model.device)
 
     return model(

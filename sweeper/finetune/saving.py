@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from sweeper.knobs import TrialConfig
-from sweeper.training.loading import load_base
+from sweeper.training.loading import load_base, make_ready
 from sweeper.training.precision import weight_dtype
 from sweeper.trial import ModelSource
 
@@ -83,4 +83,5 @@ def load_saved(source: ModelSource, config: TrialConfig, folder: Path, device: s
     if config.method == "full":
         saved = ModelSource(str(folder), str(folder), None, source.trust_remote_code)
         return load_base(saved, "none", dtype, device)
-    return PeftModel.from_pretrained(load_base(source, config.quantization, dtype, device), folder)
+    base = load_base(source, config.quantization, dtype, device)
+    return make_ready(PeftModel.from_pretrained(base, folder))

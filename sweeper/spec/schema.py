@@ -117,7 +117,7 @@ class Section(BaseModel):
 
 
 class DataSpec(Section):
-    train: Annotated[tuple[Source, ...], PlainValidator(_sources)] = ()
+    train: Annotated[tuple[Source, ...], PlainValidator(_sources)] = Field(default_factory=tuple)
     eval: Annotated[tuple[Source, ...] | float, PlainValidator(_sources_or_share)] = 0.05
     subset: str | None = None
     split: str = "train"

@@ -112,8 +112,9 @@ def quantization_config(quantization: str, dtype: torch.dtype) -> Any:
 
 def make_ready(model: Any) -> Any:
     for module in model.modules():
-        if hasattr(module, "init_8bit_state") and module.weight.CB is not None:
+        if hasattr(module, "init_8bit_state") and module.state.CB is None:
             module.init_8bit_state()  # Or the first trial's copy would take the state with it.
+            module.register_forward_pre_hook(_keep_int8_state)
         # A model's own dropout would make the loss depend on the batch size.
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
@@ -121,6 +122,11 @@ def make_ready(model: Any) -> Any:
             if isinstance(value, float) and any(s in name for s in ("drop", "jitter")):
                 setattr(module, name, 0.0)
     return model.requires_grad_(False).train()
+
+
+def _keep_int8_state(module: Any, _: object) -> None:
+    """On a CPU, peft's DoRA leaves a weight that bitsandbytes would take as new, with no scales."""
+    module.weight.CB = None
 
 
 def _options(source: ModelSource) -> dict[str, Any]:

@@ -61,5 +61,10 @@ def test_one_slow_configuration_is_found_among_steady_ones(compare):
     assert "Regression: speed, in 1 of" in compare(tokens_per_second=slow).output
 
 
+def test_a_fault_in_half_of_the_configurations_is_not_taken_for_noise(compare):
+    slow = np.where(pd.read_csv(STORED / "trials.csv").checkpointing, 0.6, 1)
+    assert "Regression: speed" in compare(tokens_per_second=slow).output
+
+
 def test_the_threshold_can_be_set(compare):
     assert compare("--memory-threshold", "6", peak_memory_bytes=1.05).exit_code == 0

@@ -1,12 +1,22 @@
+import json
 from pathlib import Path
 
+import jsonschema
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from ruamel.yaml import YAML
 
 from sweeper.errors import InputError
+from sweeper.knobs import KNOBS, label
 from sweeper.spec.domains import Choice, Range
+from sweeper.spec.json_schema import schema_text
 from sweeper.spec.load import load_spec
+from sweeper.spec.schema import Spec
 from sweeper.units import parse_duration, parse_size
 
+SPACES = Path(__file__).parents[2] / "search_spaces"
+seeded = settings(derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 HEAD = "model: a/b\ndata:\n  train: rows.jsonl\n"
 
 
@@ -94,7 +104,76 @@ def test_an_unclear_time_is_refused(text):
         parse_duration(text)
 
 
-def test_the_shipped_spaces_load():
-    paths = list((Path(__file__).parents[2] / "search_spaces").glob("*.yaml"))
+def test_the_shipped_spaces_load_and_pass_the_shipped_schema():
+    paths = list(SPACES.glob("*.yaml"))
     assert len(paths) == 5
     assert all(load_spec(path).searched for path in paths)
+    assert (SPACES / "space.schema.json").read_text() == schema_text()
+    validator = jsonschema.Draft7Validator(json.loads(schema_text()))
+    for path in paths:
+        validator.validate(YAML().load(path))
+    for wrong in ({"space": {"batch_size": 0}}, {"budget": {"trails": 1}}, {"data": {"chat": 3}}):
+        assert not validator.is_valid({"model": "m"} | wrong)
+
+
+def test_a_name_stays_as_typed_and_a_tilde_is_home(load, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    spec = load("name: 007\nrevision: 1.10\nmodel: a/b\ndata: {train: ~/rows.jsonl, text: no}")
+    assert (spec.name, spec.revision, spec.data.text) == ("007", "1.10", "no")
+    assert spec.data.train == (tmp_path / "rows.jsonl",)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(18)),
+        "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(30)),
+        "a: &a [*a]",
+        "a: " + "[" * 50_000,
+        "#" * 300_000,
+    ],
+    ids=["wide aliases", "deep aliases", "a loop", "deep", "long"],
+)
+def test_a_space_past_the_limits_is_refused(load, text):
+    with pytest.raises(InputError, match="a space may have at most"):
+        load(HEAD + text)
+
+
+@seeded
+@given(st.data(), st.floats(1e-9, 0.9))
+def test_any_spelling_gives_the_same_space(load, data, rate):
+    knob = data.draw(st.sampled_from(["quantization", "checkpointing", "optimizer", "precision"]))
+    values = data.draw(st.lists(st.sampled_from(KNOBS[knob].words), min_size=1, unique=True))
+    case = data.draw(st.sampled_from([str.lower, str.upper, str.title]))
+    style = data.draw(st.sampled_from(["{}", "'{}'", '"{}"']))
+    words = [style.format(case(label(value))) for value in values]
+    listed = data.draw(st.sampled_from([f"[{', '.join(words)}]", "\n  - ".join(["", *words])]))
+    number = data.draw(st.sampled_from(["{!r}", "{:.17e}", "'{:.17E}'"])).format(rate)
+    spec = load(f"{HEAD}space:\n  {knob}: {listed}\n  learning_rate: {number}  # a comment")
+    assert spec.space == {knob: Choice(tuple(values)), "learning_rate": Choice((rate,))}
+
+
+KEYS = [("space", knob) for knob in KNOBS] + [
+    (name, key)
+    for name, field in Spec.model_fields.items()
+    for key in getattr(type(field.default), "model_fields", [None])
+]
+SCALARS = st.sampled_from(
+    [None, True, -1, 0, 0.5, 3, 1e400, "", "nf4", "8 GB", "{", "~x", "\0", "²"]
+)
+
+
+@settings(seeded, max_examples=400)
+@given(
+    st.sampled_from(KEYS),
+    st.recursive(
+        SCALARS, lambda it: st.lists(it) | st.dictionaries(st.sampled_from(["low", "high"]), it)
+    ),
+)
+def test_any_value_is_taken_or_refused_with_its_place(load, key, value):
+    written = {"model": "a/b", "data": {"train": "rows.jsonl"}}
+    written[key[0]] = written.get(key[0], {}) | {key[1]: value} if key[1] else value
+    try:
+        assert load(json.dumps(written)).data.train
+    except InputError as error:
+        assert "space.yaml:1: " in str(error)

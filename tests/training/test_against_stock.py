@@ -46,12 +46,13 @@ def stock_twin(folder, trainer):
         "all-linear" if config.lora_targets == "all-linear" else config.lora_targets.split(",")
     )
     lora = LoraConfig(r=4, lora_alpha=8, lora_dropout=config.lora_dropout, target_modules=targets)
+    lora.use_dora = config.method == "dora"
     model = get_peft_model(model, lora).get_base_model()
     theirs = dict(model.named_parameters())
     with torch.no_grad():
         for name, parameter in trainer.model.named_parameters():
             if parameter.requires_grad:
-                theirs[name].copy_(parameter.normal_(std=0.05))
+                theirs[name].copy_(parameter.normal_(mean="magnitude" in name, std=0.05))
     return model.train(model.config.model_type != "gpt2")  # GPT-2 has dropout of its own.
 
 
@@ -105,6 +106,14 @@ def test_speed_and_memory_knobs_leave_the_gradients_alone(tiny_model, device, ar
 )
 def test_triton_gradients_equal_the_stock_ones(tiny_model, device, architecture, knobs):
     assert max(gradient_error(tiny_model(architecture), device, kernels="triton", **knobs)) < 1e-4
+
+
+@pytest.mark.parametrize("architecture", ["llama", "phi3", "gemma3_text", "gpt_neox"])
+@pytest.mark.parametrize(
+    "knobs", [{}, dict(checkpointing=True), dict(quantization="nf4", checkpointing=True)], ids=str
+)
+def test_dora_follows_peft(tiny_model, device, architecture, knobs):
+    assert max(gradient_error(tiny_model(architecture), device, method="dora", **knobs)) < 1e-4
 
 
 @pytest.mark.parametrize("kernels", ["torch", "none"])

@@ -21,6 +21,20 @@ def test_predictions_match_the_published_a100_table(device):
     assert max(abs(error) for error, _ in results if error is not None) < 0.08
 
 
+@pytest.mark.parametrize(
+    "knobs",
+    [dict(method="dora"), dict(method="dora", quantization="nf4"), dict(lora_init="pissa")],
+    ids=str,
+)
+def test_adapter_variants_are_predicted(device, tiny_model, tmp_path, knobs):
+    bench = Bench(device, tiny_model(num_hidden_layers=4), tmp_path)
+    job = bench.job(**knobs)
+    found = Predictor().predict(job.source, job.config, device, job.sample.longest, job.sample.eval)
+    assert not found.lower_bound
+    measured = bench.run(**knobs).peak_memory_bytes
+    assert found.total_bytes == pytest.approx(measured, rel=0.03 if device.type == "cpu" else 0.1)
+
+
 def test_a_model_that_cannot_be_traced_gets_a_stated_lower_bound(device, tiny_model, tmp_path):
     bench = Bench(device, tiny_model("mixtral"), tmp_path)
     job, predictor = bench.job(method="full"), Predictor()

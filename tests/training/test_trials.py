@@ -134,6 +134,10 @@ def test_the_probe_leaves_the_weights_alone(tiny_model, device, method):
         dict(optimizer="adamw_foreach"),
         dict(optimizer="adamw_8bit"),
         dict(optimizer="adafactor"),
+        dict(method="dora"),
+        dict(method="dora", quantization="int8"),
+        dict(method="dora", lora_dropout=0.1, precision="bf16"),
+        dict(method="dora", lora_init="pissa", checkpointing="selective"),
         pytest.param(dict(optimizer="paged_adamw_8bit"), marks=pytest.mark.gpu),
         dict(lora_targets="attention", schedule="cosine", lora_dropout=0.1),
         dict(lora_targets="lm_head,embed_tokens,q_proj", learning_rate=0.02),
@@ -142,6 +146,17 @@ def test_the_probe_leaves_the_weights_alone(tiny_model, device, method):
 )
 def test_every_variant_learns(bench, knobs):
     assert bench.run(**knobs).eval_loss < bench.run(**knobs | {"learning_rate": 0}).eval_loss - 0.05
+
+
+@pytest.mark.parametrize("lora_init", ["pissa", "olora"])
+def test_rewriting_the_base_starts_from_its_loss_and_spares_later_trials(bench, lora_init):
+    untrained, before = bench.run(learning_rate=0).eval_loss, bench.run()
+    start = bench.run(lora_init=lora_init, learning_rate=0).eval_loss
+    assert start == pytest.approx(untrained, abs=1e-4)
+    assert bench.run(lora_init=lora_init).eval_loss < untrained - 0.05
+    after = bench.run()
+    assert after.eval_loss == pytest.approx(before.eval_loss, abs=1e-6)
+    assert after.peak_memory_bytes == before.peak_memory_bytes
 
 
 def test_a_diverged_trial_is_stopped(bench):

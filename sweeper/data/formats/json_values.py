@@ -73,7 +73,8 @@ class _Window:
         return bool(match)
 
     def take(self, character: str) -> bool:
-        self._at += (found := self.peek() == character)
+        found = self.peek() == character
+        self._at += found
         return found
 
     def expect(self, character: str) -> None:

@@ -1,0 +1,92 @@
+import json
+import random
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sweeper.data.sample import draw_sample
+from sweeper.data.split import notes, split, summarise
+from sweeper.spec.load import spec_from_dict
+from tests import tiny
+
+TOKENIZER = tiny.byte_tokenizer()
+
+
+def spec_of(folder, rows, seed=0, **data):
+    path = Path(folder, "a.json")
+    path.write_text(json.dumps([{"text": str(it)} if isinstance(it, int) else it for it in rows]))
+    written = {"data": {"train": path} | data, "budget": {"train_examples": 200}}
+    return spec_from_dict({"model": "m", "seed": seed} | written)
+
+
+def texts(examples):
+    return [TOKENIZER.decode(it.tokens, skip_special_tokens=True) for it in examples]
+
+
+@settings(derandomize=True, max_examples=40, deadline=None)
+@given(
+    st.lists(st.integers(0, 30), max_size=60).filter(lambda it: len(set(it)) > 1),
+    st.floats(0.001, 0.999),
+    st.integers(0, 9),
+)
+def test_a_split_loses_nothing_parts_no_repeats_and_ignores_the_order(rows, share, seed):
+    def parts(rows):
+        with tempfile.TemporaryDirectory() as folder:
+            spec = spec_of(folder, rows, seed, eval=share)
+            return [sorted(texts(part.examples())) for part in split(spec, TOKENIZER)]
+
+    train, held_out = parts(rows)
+    assert train and held_out
+    assert not set(train) & set(held_out)
+    assert sorted(train + held_out) == sorted(map(str, rows))
+    assert abs(len(held_out) - share * len(rows)) <= max(map(rows.count, rows))
+    assert parts(random.Random(seed).sample(rows, len(rows))) == [train, held_out]
+
+
+def test_appended_rows_move_few_across_the_split(tmp_path):
+    before, after = (
+        set(texts(split(spec_of(tmp_path, range(count), eval=0.1), TOKENIZER)[1].examples()))
+        for count in (2000, 2200)
+    )
+    assert len(before & after) > 0.9 * len(before)
+
+
+def test_each_epoch_has_its_own_order_and_can_start_anywhere(tmp_path):
+    train, _ = split(spec_of(tmp_path, range(100)), TOKENIZER)
+    first, second = (texts(train.shuffled(0, epoch)) for epoch in (0, 1))
+    assert first != second
+    assert sorted(first) == sorted(second) == sorted(texts(train.examples()))
+    assert texts(train.shuffled(0, 1, skip=40)) == second[40:]
+
+
+def test_unusable_rows_are_counted_and_named(tmp_path):
+    rows = [{"prompt": "p", "completion": str(n % 20)} for n in range(60)]
+    rows += [{"prompt": "p" * 9, "completion": "c"}, {"prompt": "p", "completion": " "}]
+    rows += [{"prompt": "p", "completion": "c" * 9}]
+    spec = spec_of(tmp_path, rows, max_length=8, eval=0.1)
+    sample = draw_sample(spec, *split(spec, TOKENIZER), TOKENIZER)
+    summary = sample.summary
+    assert (summary.dropped, summary.truncated, len(sample.notes)) == (2, 1, 3)
+    assert summary.train_examples + summary.eval_examples == 61
+    assert len(sample.train) == 200
+
+
+def test_an_eval_file_that_repeats_training_rows_is_named(tmp_path):
+    (tmp_path / "b.txt").write_text("1\n2\nother\n")
+    parts = split(spec_of(tmp_path, range(9), eval=tmp_path / "b.txt"), TOKENIZER)
+    assert "2 held-out rows are also trained on" in notes(*parts)[0]
+
+
+def test_the_cache_serves_only_the_same_rows_settings_and_tokenizer(tmp_path, monkeypatch):
+    def digest(rows=range(10, 19), tokenizer=TOKENIZER, **data):
+        return summarise(*split(spec_of(tmp_path, rows, **data), tokenizer)).digest
+
+    other = tiny.byte_tokenizer()
+    other.add_tokens(["12"])
+    digests = [digest(), digest(range(11, 20)), digest(max_length=3), digest(tokenizer=other)]
+    assert len(set(digests)) == 4
+    monkeypatch.setattr("sweeper.data.corpus.open_source", lambda *_: pytest.fail("read again"))
+    assert digest() == digests[0]
