@@ -42,6 +42,31 @@ def answers(url):
 
 
 @contextmanager
+def browser_page(server="file:"):
+    """A page in headless Chromium, and its faults: errors, alerts, and requests to elsewhere."""
+    from playwright.sync_api import sync_playwright
+
+    program = shutil.which("chromium") or shutil.which("chromium-browser") or missing("Chromium")
+    faults = []
+
+    def guard(route):
+        if route.request.url.startswith(server):
+            return route.continue_()
+        faults.append(route.request.url)
+        route.abort()
+
+    with sync_playwright() as playwright:
+        offline = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
+        browser = playwright.chromium.launch(executable_path=program, args=offline)
+        page = browser.new_page(viewport={"width": 1600, "height": 1000})
+        page.set_default_timeout(90_000)
+        page.route("**/*", guard)
+        page.on("pageerror", lambda error: faults.append(str(error)))
+        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+        yield page, faults
+
+
+@contextmanager
 def postgres():
     found = [shutil.which("initdb"), *Path("/usr/lib/postgresql").glob("*/bin/initdb")]
     programs = Path(next(filter(None, found), None) or missing("PostgreSQL")).parent

@@ -71,7 +71,7 @@ def mlflow_runs(uri):
 
     client = MlflowClient(uri)
     runs = client.search_runs([client.get_experiment_by_name("space").experiment_id])
-    (parent,) = [run for run in runs if "mlflow.parentRunId" not in run.data.tags]
+    (parent,) = [run for run in runs if "state" not in run.data.tags]
     children = [run for run in runs if "trial" in run.data.tags]
     assert all(run.data.tags["mlflow.parentRunId"] == parent.info.run_id for run in children)
     return client, parent, sorted(children, key=lambda run: int(run.data.tags["trial"]))

@@ -28,6 +28,9 @@ class _Generator(GenerateJsonSchema):
     def function_plain_schema(self, schema: Any) -> Schema:
         return {}
 
+    def encode_default(self, dft: Any) -> Any:
+        return None if isinstance(dft, BaseModel) else super().encode_default(dft)
+
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 

@@ -98,7 +98,7 @@ def _not_a_flag(value: object) -> object:
     return float(str(value)) if is_power else value
 
 
-Count = Annotated[int, BeforeValidator(_not_a_flag), Field(gt=0, le=10_000_000)]
+Count = Annotated[int, Field(gt=0, le=10_000_000), BeforeValidator(_not_a_flag)]
 Size = Annotated[int, BeforeValidator(parse_size)]
 Seconds = Annotated[float, BeforeValidator(parse_duration)]
 Name = Annotated[str, Field(min_length=1, max_length=200)]
@@ -117,7 +117,7 @@ class Section(BaseModel):
 
 
 class DataSpec(Section):
-    train: Annotated[tuple[Source, ...], PlainValidator(_sources)] = Field(default_factory=tuple)
+    train: Annotated[tuple[Source, ...], PlainValidator(_sources)] = ()
     eval: Annotated[tuple[Source, ...] | float, PlainValidator(_sources_or_share)] = 0.05
     subset: str | None = None
     split: str = "train"
@@ -130,7 +130,7 @@ class DataSpec(Section):
     prompt_template: Annotated[str, AfterValidator(_prompt_template)] | None = None
     chat: bool = False
     chat_template: Annotated[str, AfterValidator(_chat_template)] | None = None
-    max_length: Annotated[Count, Field(ge=2)] = 512
+    max_length: Annotated[int, Field(ge=2, le=10_000_000), BeforeValidator(_not_a_flag)] = 512
     encoding: Annotated[str, AfterValidator(_encoding)] = "utf-8"
 
     @model_validator(mode="after")
@@ -174,7 +174,7 @@ class Search(Section):
     predict_memory: bool = True
     share_training: bool = True
     stop_early: bool = True
-    finalists: Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)] = 0
+    finalists: Annotated[int, Field(ge=0), BeforeValidator(_not_a_flag)] = 0
 
 
 class Tracking(Section):
@@ -199,7 +199,7 @@ def dated(text: str) -> str:
 class Spec(Section):
     name: Name
     model: Annotated[tuple[ModelSource, ...], PlainValidator(_models)]
-    seed: Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0, lt=2**32)] = 0
+    seed: Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_not_a_flag)] = 0
     revision: str | None = None
     trust_remote_code: bool = False
     data: DataSpec = DataSpec()

@@ -112,7 +112,12 @@ def test_the_shipped_spaces_load_and_pass_the_shipped_schema():
     validator = jsonschema.Draft7Validator(json.loads(schema_text()))
     for path in paths:
         validator.validate(YAML().load(path))
-    for wrong in ({"space": {"batch_size": 0}}, {"budget": {"trails": 1}}, {"data": {"chat": 3}}):
+    for wrong in (
+        {"space": {"batch_size": 0}},
+        {"budget": {"trails": 1}},
+        {"data": {"chat": 3}},
+        {"seed": -1},
+    ):
         assert not validator.is_valid({"model": "m"} | wrong)
 
 

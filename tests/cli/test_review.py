@@ -1,0 +1,77 @@
+"""One study whose names are markup and formulas, as Python, the report and MLflow show it."""
+
+import csv
+import re
+import shutil
+from contextlib import chdir
+
+import pytest
+
+import sweeper
+from tests import studies, tiny
+from tests.services import answers, browser_page, free_port
+
+pytestmark = pytest.mark.xdist_group("one reviewed study")
+NAME, MODEL = "<script>alert('a')</script>", "=1+1<img src=x onerror=alert(1)>"
+
+
+@pytest.fixture(scope="module")
+def result(tmp_path_factory, tiny_model, empty_mlflow_database):
+    home = tmp_path_factory.mktemp("review")
+    shutil.copy(empty_mlflow_database, home)
+    shutil.copytree(tiny_model(), home / MODEL)
+    space = dict(
+        name=NAME,
+        model=MODEL,
+        data={"train": tiny.write_sums(home / "sums.jsonl")},
+        budget=dict(trials=5, train_examples=16),
+        space=dict(batch_size=[1, 8], checkpointing=[False, True], learning_rate=[3e-3, 1e-5]),
+    )
+    with chdir(home):
+        return sweeper.run(space, out=home / "study")
+
+
+def test_python_gets_the_tables_and_a_spreadsheet_gets_no_formula(result):
+    assert list(result.trials.model) == [MODEL] * 5
+    assert 0 < len(result.frontier) < 5
+    assert result.best("loss").eval_loss == sweeper.load(result.folder).trials.eval_loss.min()
+    with (result.folder / "trials.csv").open() as file:
+        assert next(csv.DictReader(file))["model"] == f"'{MODEL}"
+
+
+def test_the_report_shows_names_as_text(result):
+    (result.folder / "report.html").unlink()
+    studies.sweeper(result.folder, "report", ".")
+    with browser_page() as (page, faults):
+        page.goto((result.folder / "report.html").as_uri())
+        assert page.inner_text("h1") == NAME
+        assert f"untrained {MODEL}" in page.text_content("#curves .legend")
+    assert not faults
+
+
+def test_the_mlflow_ui_opens_on_the_runs_the_charts_and_the_frontier(result):
+    home, port = result.folder.parent, free_port()
+    server, process = f"http://127.0.0.1:{port}", studies.start(home, "ui", "study", "--port", port)
+    try:
+        studies.wait_until(lambda: "Ctrl-C" in (home / "output.txt").read_text())
+        links = dict(re.findall(r"(\w+): +(http\S+)", (home / "output.txt").read_text()))
+        with browser_page(server) as (page, _):
+            runs = page.get_by_role("link", name=re.compile(r"^#\d+ batch=\d ckpt=\w+ lr="))
+            for name, table in (("Trials", result.trials), ("Frontier", result.frontier)):
+                page.goto("about:blank")
+                page.goto(links[name])
+                runs.first.wait_for()
+                shown = {int(text.split()[0][1:]) for text in runs.all_inner_texts()}
+                assert shown == set(table.trial)
+            page.goto("about:blank")
+            page.goto(links["Charts"])
+            page.locator(".js-plotly-plot .point").first.wait_for()
+            assert "peak_memory_bytes" in page.locator(".js-plotly-plot").first.text_content()
+            page.get_by_role("link", name=NAME).last.click()
+            page.get_by_role("tab", name="Artifacts").click()
+            page.get_by_text("report.html").first.wait_for()
+            page.get_by_text("frontier.png").first.wait_for()
+    finally:
+        process.terminate()
+    assert process.wait() == 0
+    studies.wait_until(lambda: not answers(f"{server}/health"), 20)

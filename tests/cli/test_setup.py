@@ -1,0 +1,45 @@
+"""The commands that come before a study: doctor, init and data."""
+
+import json
+
+import jsonschema
+from ruamel.yaml import YAML
+
+from sweeper.doctor.remedies import remedy
+from tests import tiny
+from tests.studies import sweeper, trials
+
+
+def test_init_writes_a_space_that_runs_as_it_is(home, tiny_model):
+    tiny.write_sums(home / "my: sums.jsonl")
+    arguments = ["init", "--model", tiny_model(), "--data", "my: sums.jsonl"]
+    assert "Warning" not in sweeper(home, *arguments).stderr
+    schema = json.loads((home / "space.schema.json").read_text())
+    jsonschema.validate(YAML().load(home / "space.yaml"), schema)
+    assert "exists already" in sweeper(home, *arguments, expect=2).stderr
+    shown = sweeper(home, "data", "space.yaml").stdout
+    assert "plus 0?\nAnswer:\n[[ It is " in shown
+    assert "48 rows to train on" in shown
+    sweeper(home, "run", "space.yaml", "--trials", 1)
+    assert list(trials(home).state) == list(trials(home, "finalists.csv").state) == ["complete"]
+
+
+def test_doctor_runs_each_part_and_names_the_broken_one(tmp_path):
+    (tmp_path / "bitsandbytes.py").write_text("import os; os.abort()")
+    lines = sweeper(tmp_path, "doctor", expect=1, env={"PYTHONPATH": str(tmp_path)}).stdout
+    verdicts = {line[6:23].strip(): line[:6].strip() for line in lines.splitlines()}
+    assert [verdicts[it] for it in ("PyTorch", "bitsandbytes", "tracking")] == ["ok", "FAULT", "ok"]
+    assert "--no-deps bitsandbytes" in lines
+
+
+def test_the_remedy_is_a_torch_that_the_driver_and_the_card_can_run(tmp_path, monkeypatch):
+    def advice(cuda, fault="sees no GPU"):
+        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho 'CUDA Version: {cuda}'")
+        (tmp_path / "nvidia-smi").chmod(0o755)
+        return remedy("gpu", fault)
+
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert advice("13.0").endswith("cu130")
+    assert advice("12.2").endswith("cu126")
+    assert advice("13.0", "no kernel image is available").endswith("cu126")
+    assert "driver" in advice("11.8")

@@ -1,0 +1,44 @@
+"""Study folders with chosen numbers, written by the product's own writers."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from sweeper.folder import StudyFolder
+from sweeper.frontier import frontier
+from sweeper.knobs import TrialConfig
+from sweeper.record import Record
+from sweeper.reporting.tables import write_tables
+from sweeper.trial import Completed
+
+STORED = StudyFolder(Path(__file__).parents[1] / "stored/format-1/reports/space")
+
+
+def trial(speed, mebibytes, loss, error=0.1, **knobs):
+    return knobs, Completed(
+        tokens_per_second=speed,
+        tokens_per_second_error=error,
+        peak_memory_bytes=round(mebibytes * 2**20),
+        eval_loss=loss,
+        bits_per_byte=loss,
+        train_losses=[loss + 1 / step for step in (1, 2)],
+    )
+
+
+def write_study(path, trials, finalists=None, space=None):
+    """Each trial is its knobs and its outcome. `finalists` gives a loss by trial."""
+    path.mkdir(parents=True)
+    folder, manifest = StudyFolder(path), STORED.read_manifest()
+    (model,) = manifest.models
+    manifest.memory_limit_bytes = 2**30
+    manifest.space["space"] |= space or {}
+    folder.write_manifest(manifest)
+    records = [
+        Record(number, TrialConfig(model, **knobs), outcome, 0, 1)
+        for number, (knobs, outcome) in enumerate(trials)
+    ]
+    longer = [
+        replace(records[number], outcome=replace(records[number].outcome, eval_loss=loss))
+        for number, loss in (finalists or {}).items()
+    ]
+    write_tables(folder, records, frontier(records, "eval_loss"), longer)
+    return path

@@ -1,0 +1,79 @@
+import json
+
+import pytest
+
+import sweeper
+from sweeper.reporting.cautions import at_the_edge
+from sweeper.reporting.report.effects import effects
+from sweeper.reporting.stored import open_study
+from sweeper.trial import OutOfMemory
+from tests.reporting.made_up import trial
+from tests.studies import sweeper as command
+
+TRIALS = [
+    trial(100, 900, 1.3, learning_rate=1),
+    trial(10, 100, 1.4, learning_rate=2),
+    trial(20, 800, 1.0, learning_rate=3),
+    trial(70, 400, 1.1, learning_rate=4),
+    trial(60, 500, 1.2, learning_rate=5),  # beaten by the one before
+    ({}, OutOfMemory("forward", "too large")),
+]
+
+
+@pytest.mark.parametrize(
+    ("pick", "expected"),
+    [
+        ({}, 3),
+        (dict(prefer="speed"), 0),
+        (dict(prefer="memory"), 1),
+        (dict(prefer="loss"), 2),
+        (dict(prefer="speed", max_memory="500MiB"), 3),
+        (dict(prefer="memory", max_loss=1.05), 2),
+        (dict(trial=4), 4),
+    ],
+)
+def test_picks(made_up, pick, expected):
+    assert sweeper.load(made_up(TRIALS)).best(**pick).trial == expected
+
+
+def test_speeds_within_their_error_count_as_equal(made_up):
+    study = sweeper.load(made_up([trial(100, 900, 1, error=3), trial(96, 200, 1, error=3)]))
+    assert list(study.frontier.trial) == [0, 1]
+    assert study.best("speed").trial == 1
+
+
+def test_finalists_losses_decide_among_them(made_up):
+    assert sweeper.load(made_up(TRIALS, finalists={2: 0.9, 3: 0.8})).best("loss").trial == 3
+
+
+def test_the_command_prints_the_row_or_says_why_there_is_none(made_up, tmp_path):
+    folder = made_up(TRIALS)
+    row = json.loads(command(tmp_path, "best", folder, "--json").stdout)
+    assert list(row) == list(sweeper.load(folder).trials.columns)
+    assert (row["trial"], row["pareto"], row["eval_loss"], row["reason"]) == (3, True, 1.1, None)
+    done = command(tmp_path, "best", folder, "--max-memory", "50MiB", expect=3)
+    assert "The smallest needs 100 MiB" in done.stderr
+    assert "is oom" in command(tmp_path, "best", folder, "--trial", 5, expect=2).stderr
+
+
+def test_a_pick_at_the_edge_of_a_range_is_named(made_up):
+    rates = {"learning_rate": {"low": 1e-4, "high": 1e-2, "log": True}}
+    trials = [trial(1, 1, 1, batch_size=2, learning_rate=rate) for rate in (9e-3, 1e-3)]
+    study = open_study(made_up(trials, space=rates | {"batch_size": [1, 2, 4]}))
+    (caution,), none = (list(at_the_edge(study, it)) for it in study.trials)
+    assert "learning_rate 0.009 is at the top" in caution
+    assert not none
+
+
+def test_an_effect_is_measured_from_pairs_and_otherwise_marked_as_an_estimate(made_up):
+    def cost(batch, checkpointing, rank):
+        speed = 100 * batch * 0.79**checkpointing * 0.9 ** (rank == 32)
+        knobs = dict(batch_size=batch, checkpointing=checkpointing, lora_rank=rank)
+        return trial(speed, 100 * batch * 0.62**checkpointing, 1, **knobs)
+
+    space = dict(batch_size=[1, 2], checkpointing=[False, True], lora_rank=[8, 32])
+    points = [(1, False, 8), (1, True, 8), (2, False, 8), (2, True, 32)]
+    study = open_study(made_up([cost(*it) for it in points], space=space))
+    found = {it.knob: [(f.text, f.pairs) for f in it.figures] for it in effects(study)}
+    assert found["checkpointing"] == [("38% less memory", 1), ("21% slower", 1)]
+    assert ("10% slower", 0) in found["lora_rank"]
