@@ -28,9 +28,8 @@ class Replicated:
         batches = trainer.micro_batches(self._team.share(examples))
         loss = sum(trainer.accumulate(batch, n_trained) for batch in batches)
         if self._team.size > 1:
-            trainer.scaler.scale(
-                torch.zeros((), device=self._team.device)
-            )  # It starts on first use.
+            # The scaler starts on first use, which a process with no batch has not made.
+            trainer.scaler.scale(torch.zeros((), device=self._team.device))
             for parameter in trainer.parameters:
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)

@@ -50,9 +50,8 @@ def read_yaml(path: Path) -> tuple[Any, str]:
 def _check_size(text: str, path: Path) -> None:
     """Counts an alias as all that it stands for, without expanding it."""
     anchors: dict[str | None, tuple[int, int]] = {}  # the values and levels of each
-    unfinished: list[
-        list[Any]
-    ] = []  # each one's anchor, the count before it, and its deepest level
+    # For each open collection: its anchor, the count before it, and its deepest level.
+    unfinished: list[list[Any]] = []
     count = 0
     for event in _parser().parse(text):
         values, levels = 0, 0

@@ -6,6 +6,8 @@ from urllib.parse import quote, urlencode
 
 from sweeper.folder import Manifest
 
+_TAG = "mlflow.sharedViewState."
+
 
 def save_view(
     client: Any, experiment: str, manifest: Manifest, searched: list[str], parent: str
@@ -26,7 +28,6 @@ def save_view(
     columns = [f"metrics.`{name}`" for name in (speed, memory, loss)]
     columns += [f"params.`{name}`" for name in searched] + ["tags.`state`", "tags.`pareto`"]
     view = {
-        "searchFilter": _of(manifest),
         "orderByKey": f"metrics.`{loss}`",
         "orderByAsc": True,
         "selectedColumns": columns,
@@ -35,23 +36,25 @@ def save_view(
         "compareRunCharts": charts,
         "compareRunSections": [{"uuid": "trade-offs", "name": "Trade-offs", "display": True}],
     }
-    client.set_experiment_tag(experiment, f"mlflow.sharedViewState.{manifest.id}", json.dumps(view))
+    for key, search in _searches(manifest).items():
+        state = json.dumps(view | {"searchFilter": search})
+        client.set_experiment_tag(experiment, _TAG + key, state)
 
 
 def links(server: str, experiment: Any, manifest: Manifest) -> dict[str, str]:
     page = f"{server.rstrip('/')}/#/experiments/{experiment.experiment_id}/runs"
-    query = {"workflowType": "machine_learning", "searchFilter": _of(manifest)}
-    if f"mlflow.sharedViewState.{manifest.id}" in experiment.tags:
-        query["viewStateShareKey"] = manifest.id
-    frontier = {"searchFilter": f"{_of(manifest)} and tags.pareto = 'true'"}
-    frontier["workflowType"] = "machine_learning"
-    queries = {
-        "Trials": query,
-        "Charts": query | {"compareRunsMode": "CHART"},
-        "Frontier": frontier,
+    # The UI ignores a saved view if the link has a filter too.
+    trials, frontier = (
+        {"viewStateShareKey": key} if _TAG + key in experiment.tags else {"searchFilter": search}
+        for key, search in _searches(manifest).items()
+    )
+    queries = dict(Trials=trials, Charts=trials | {"compareRunsMode": "CHART"}, Frontier=frontier)
+    return {
+        name: f"{page}?workflowType=machine_learning&{urlencode(query, quote_via=quote)}"
+        for name, query in queries.items()
     }
-    return {name: f"{page}?{urlencode(it, quote_via=quote)}" for name, it in queries.items()}
 
 
-def _of(manifest: Manifest) -> str:
-    return f"tags.study_id = '{manifest.id}'"
+def _searches(manifest: Manifest) -> dict[str, str]:
+    study = f"tags.study_id = '{manifest.id}'"
+    return {manifest.id: study, f"{manifest.id}-frontier": f"{study} and tags.pareto = 'true'"}

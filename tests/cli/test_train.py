@@ -129,6 +129,7 @@ def test_trl_trains_the_export(home):
     assert "measured on sweeper's trainer" in text and "predicted peak is" in text
     (home / "trl.yaml").write_text(text)
     command = [Path(sys.executable).with_name("trl"), "sft", "--config", "trl.yaml"]
+    command += ["--num_train_epochs", "4"]  # One would be a single step, spent on warming up.
     env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(home / "hf")}
     done = subprocess.run(command, cwd=home, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
