@@ -3,7 +3,7 @@
 import json
 
 from sweeper.cli import options
-from sweeper.reporting.cautions import at_the_edge
+from sweeper.reporting.cautions import cautions
 from sweeper.reporting.stored import open_study
 from sweeper.reporting.terminal import Terminal
 from sweeper.reporting.words import command, settings, stored_numbers
@@ -27,5 +27,5 @@ def best(
     for block in (settings(chosen.config, study.searched), stored_numbers(study, chosen)):
         print("".join(f"  {name}: {value}\n" for name, value in block.items()))
     print(f"Next: {command('train', folder, '--trial', chosen.number, '--out', 'model')}")
-    for caution in at_the_edge(study, chosen):
+    for caution in cautions(study, [chosen]):
         Terminal().warn(caution)

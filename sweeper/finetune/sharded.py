@@ -99,7 +99,9 @@ class Sharded:
             whole = self._accelerator.get_state_dict(self._model)
             return {name: whole[name] for name in self._names if self._team.leads}
         from deepspeed.utils import safe_get_full_fp32_param
+        from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
+        unset_hf_deepspeed_config()  # Or models loaded from here on would be sharded too.
         named = dict(self.trainer.model.named_parameters())
         weights = ((name, safe_get_full_fp32_param(named[name])) for name in self._names)
         return {k: (named[k] if it is None else it).detach().cpu() for k, it in weights}

@@ -1,4 +1,4 @@
-"""Where a pick may not be the best, because the space ends beside it."""
+"""Where a pick may not be the best, because the space or the search ends beside it."""
 
 import math
 from collections.abc import Iterator
@@ -10,6 +10,26 @@ from sweeper.reporting.words import short_value
 from sweeper.spec.domains import Choice, Domain, Range, ends
 
 _EDGE = 0.1  # of a range
+
+
+def cautions(study: StoredStudy, picks: list[StoredTrial]) -> Iterator[str]:
+    edges: dict[str, list[str]] = {}
+    for trial in picks:
+        for text in at_the_edge(study, trial):
+            edges.setdefault(text, []).append(str(trial.number))
+    for text, numbers in edges.items():
+        yield f"Trial{'s' * (len(numbers) > 1)} {', '.join(numbers)}: {text}"
+    if untried := list(_untried(study)):
+        yield f"No trial has tried {'; '.join(untried)}. More trials may find a better pick."
+
+
+def _untried(study: StoredStudy) -> Iterator[str]:
+    for name, domain in study.searched.items():
+        # The tables show `auto` and `2r` as what they came to, so those cannot be looked up.
+        if isinstance(domain, Choice) and not {"auto", "r", "2r"} & set(domain.values):
+            tried = {trial.row[name] for trial in study.trials}
+            if left := [short_value(it) for it in domain.values if it not in tried]:
+                yield f"{name} {' or '.join(left)}"
 
 
 def at_the_edge(study: StoredStudy, trial: StoredTrial) -> Iterator[str]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from sweeper.knobs import TrialConfig, label
 from sweeper.record import Record
 from sweeper.reporting.stored import StoredStudy, StoredTrial
+from sweeper.search.sharing import loss_key
 from sweeper.trial import Completed
 from sweeper.units import format_duration, format_size
 
@@ -74,7 +75,7 @@ def stored_numbers(study: StoredStudy, trial: StoredTrial) -> dict[str, str]:
     if baseline := study.manifest.baselines.get(trial.config.model):
         lines["untrained"] = f"{baseline[loss]:.4f}"
     for finalist in study.finalists:
-        if finalist.number == trial.number:
+        if loss_key(finalist.config) == loss_key(trial.config):
             lines["as a finalist"] = (
                 f"{finalist.numbers[loss]:.4f}" if finalist.numbers else finalist.state
             )

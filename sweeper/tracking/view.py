@@ -49,10 +49,14 @@ def links(server: str, experiment: Any, manifest: Manifest) -> dict[str, str]:
         for key, search in _searches(manifest).items()
     )
     queries = dict(Trials=trials, Charts=trials | {"compareRunsMode": "CHART"}, Frontier=frontier)
-    return {
-        name: f"{page}?workflowType=machine_learning&{urlencode(query, quote_via=quote)}"
-        for name, query in queries.items()
+    mode = "workflowType=machine_learning"
+    found = {
+        k: f"{page}?{mode}&{urlencode(query, quote_via=quote)}" for k, query in queries.items()
     }
+    # The UI lists 100 runs at a time, and the parent may not be among them.
+    for parent in json.loads(experiment.tags.get(_TAG + manifest.id, "{}")).get("runsExpanded", ()):
+        found["Report"] = f"{page}/{parent}/artifacts/report.html?{mode}"
+    return found
 
 
 def _searches(manifest: Manifest) -> dict[str, str]:

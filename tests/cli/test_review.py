@@ -67,10 +67,10 @@ def test_the_mlflow_ui_opens_on_the_runs_the_charts_and_the_frontier(result):
             page.goto(links["Charts"])
             page.locator(".js-plotly-plot .point").first.wait_for()
             assert "peak_memory_bytes" in page.locator(".js-plotly-plot").first.text_content()
-            page.get_by_role("link", name=NAME).last.click()
-            page.get_by_role("tab", name="Artifacts").click()
-            page.get_by_text("report.html").first.wait_for()
-            page.get_by_text("frontier.png").first.wait_for()
+            page.goto(links["Report"])
+            assert page.frame_locator("iframe").locator("h1").inner_text() == NAME
+            page.get_by_text("frontier.png").first.click()
+            page.locator("img[src^='blob:'], img[src^='data:image/png']").first.wait_for()
     finally:
         process.terminate()
     assert process.wait() == 0

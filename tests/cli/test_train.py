@@ -50,7 +50,7 @@ def held_out_loss(home, model):
     return tiny.stock_loss(model.eval(), list(held_out.examples("key", 5))).item()
 
 
-def launch(home, *arguments, options=("--multi_gpu",)):
+def launch(home, options, *arguments):
     command = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", "2", *options]
     command += ["--main_process_port", str(free_port()), "-m", "sweeper", "train", *arguments]
     env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
@@ -113,10 +113,14 @@ def test_a_killed_training_goes_on_to_the_same_weights_and_samples(home):
     assert journal(home / "killed")["samples"] == journal(home / "alone")["samples"]
 
 
-def test_two_processes_with_uneven_shares_train_as_one_does(home):
+@pytest.mark.parametrize("how", ["--multi_gpu", "--use_deepspeed --zero_stage 3"])
+def test_two_processes_with_uneven_shares_train_as_one_does(home, how):
+    if "deepspeed" in how:
+        pytest.importorskip("deepspeed")  # not in CI, as it compiles for minutes on first use
+    shutil.rmtree(home / "two", ignore_errors=True)
     arguments = [*picked(home, "full"), "--epochs", str(95 / 48), "--out"]  # steps of 47, 47 and 1
     sweeper(home, "train", *arguments, "one")
-    assert "on 2 x" in launch(home, *arguments, "two").stderr
+    assert "on 2 x" in launch(home, how.split(), *arguments, "two").stderr
     one, two = journal(home / "one"), journal(home / "two")
     assert len(two["train_losses"]) == 3
     assert two["train_losses"] == pytest.approx(one["train_losses"], abs=1e-4)

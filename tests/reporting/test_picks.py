@@ -3,7 +3,7 @@ import json
 import pytest
 
 import sweeper
-from sweeper.reporting.cautions import at_the_edge
+from sweeper.reporting.cautions import cautions
 from sweeper.reporting.report.effects import effects
 from sweeper.reporting.stored import open_study
 from sweeper.trial import OutOfMemory
@@ -60,9 +60,9 @@ def test_a_pick_at_the_edge_of_a_range_is_named(made_up):
     rates = {"learning_rate": {"low": 1e-4, "high": 1e-2, "log": True}}
     trials = [trial(1, 1, 1, batch_size=2, learning_rate=rate) for rate in (9e-3, 1e-3)]
     study = open_study(made_up(trials, space=rates | {"batch_size": [1, 2, 4]}))
-    (caution,), none = (list(at_the_edge(study, it)) for it in study.trials)
-    assert "learning_rate 0.009 is at the top" in caution
-    assert not none
+    edge, untried = cautions(study, study.trials)
+    assert edge.startswith("Trial 0: learning_rate 0.009 is at the top")
+    assert untried.startswith("No trial has tried batch_size 1 or 4.")
 
 
 def test_an_effect_is_measured_from_pairs_and_otherwise_marked_as_an_estimate(made_up):

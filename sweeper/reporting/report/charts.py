@@ -50,7 +50,7 @@ def frontier(study: StoredStudy, column: str, picks: list[StoredTrial]) -> Figur
     ringed = points(picks, "picks", color="black", size=18, symbol="circle-open") | {
         "mode": "markers+text",
         "text": [f"#{it.number}" for it in picks],
-        "textposition": "middle right",
+        "textposition": "top center",
         "cliponaxis": False,
     }
     line: Figure = {
@@ -61,11 +61,13 @@ def frontier(study: StoredStudy, column: str, picks: list[StoredTrial]) -> Figur
         "mode": "lines",
     }
     line |= {"line": {"color": RED, "dash": "dash"}, "hoverinfo": "name+x"}
-    axes = {
+    axes: Figure = {
         "xaxis": {"title": {"text": f"peak memory, {unit}"}, "type": "log" if logarithmic else "-"},
         "yaxis": {"title": {"text": column.replace("_", " ")}},
         "yaxis2": {"overlaying": "y", "range": [0, 1], "visible": False},
     }
+    if logarithmic:  # Plotly would label 0.5 and 50 alike, as 5.
+        axes["xaxis"] |= {"dtick": "D2", "minorloglabels": "complete"}
     data = [points(others, "beaten", color=GREY, size=7), best, ringed, line]
     return {"data": data, "layout": _LAYOUT | axes}
 

@@ -9,7 +9,7 @@ from plotly.offline import get_plotlyjs
 
 from sweeper.files import write_text
 from sweeper.folder import StudyFolder
-from sweeper.reporting.cautions import at_the_edge
+from sweeper.reporting.cautions import cautions
 from sweeper.reporting.pick import Pick
 from sweeper.reporting.report import charts
 from sweeper.reporting.report.effects import effects
@@ -40,7 +40,7 @@ def write_report(folder: StudyFolder, with_picture: bool = True) -> None:
         searched=list(study.searched),
         counts=Counter(it.state for it in study.trials),
         picks=[_card(study, folder, title, trial) for title, trial in picks.items()],
-        cautions=[(it.number, text) for it in distinct for text in at_the_edge(study, it)],
+        cautions=list(cautions(study, distinct)),
         figures=figures,
         fit=fit_map(study),
         effects=list(effects(study)),

@@ -29,7 +29,9 @@ def draw_frontier(study: StoredStudy, picks: list[StoredTrial], path: Path) -> N
         limit = study.manifest.memory_limit_bytes / size
         axes.axvline(limit, color=RED, linestyle="--", label="memory limit")
         axes.set(xlabel=f"peak memory, {unit}", ylabel=column.replace("_", " "))
-        axes.set_xscale("log" if logarithmic else "linear")
+        if logarithmic:
+            axes.set_xscale("log", base=2)
+            axes.xaxis.set_major_formatter("{x:g}")
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
     title = f"{study.manifest.name} on {study.manifest.device['name']}"
