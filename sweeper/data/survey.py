@@ -1,5 +1,6 @@
 """How the data reads, for `sweeper data` and `sweeper init`."""
 
+from collections import Counter
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -17,7 +18,7 @@ class Survey:
     summary: DataSummary
     shapes: list[str]
     notes: list[str]
-    lengths: dict[int, int]  # how many rows to train on have each length, before any cut
+    lengths: dict[int, int]  # how many rows have each length, before any cut
     examples: list[list[tuple[str, bool]]]  # pieces of text, and whether each is trained on
 
     def length_at(self, share: float) -> int:
@@ -27,11 +28,14 @@ class Survey:
 
 
 def survey(train: Part, held_out: Part, tokenizer: Any) -> Survey:
+    lengths: Counter[int] = Counter()
+    for part in (train, held_out):
+        lengths.update(dict(part.select("uncut, count(*)", "GROUP BY uncut")))
     return Survey(
         summarise(train, held_out),
         train.corpus.shapes,
         notes(train, held_out),
-        dict(train.select("uncut, count(*)", "GROUP BY uncut ORDER BY uncut")),
+        dict(sorted(lengths.items())),
         [pieces(example, tokenizer) for example in train.examples(limit=_EXAMPLES)],
     )
 
