@@ -79,7 +79,10 @@ class _Builder:
         for source in self._spec.train:
             shape, items = open_source(source, self._spec)
             self._shapes[str(shape)] = None
-            yield from items
+            for item in items:
+                if isinstance(item, Text) and shape.given and not item.prompt.strip():
+                    self._note("an empty prompt", item.where)
+                yield item
 
     def write(self, path: Path) -> None:
         largest = -1

@@ -50,6 +50,18 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(read, name, content):
     assert read(name, content) == EXPECTED
 
 
+def test_a_space_after_the_separator_is_text_unless_the_header_has_it_too(read):
+    rows = 'a, b\nc, "d, e"\n"f"," g"\n'
+    expected = ["<s>a[b</s>]", "<s>c[d, e</s>]", "<s>f[ g</s>]"]
+    assert read("a.csv", f"prompt, completion\n{rows}") == expected
+    assert read("a.csv", "prompt,completion\na, b\n") == ["<s>a[ b</s>]"]
+
+
+def test_an_empty_prompt_is_trained_with_a_warning(read):
+    assert read("a.csv", "prompt,completion\na,b\n,c\n") == ["<s>a[b</s>]", "<s>[c</s>]"]
+    assert read.notes == "1 row has an empty prompt, first at a.csv:3."
+
+
 def test_arrow_formats_and_several_files(read, tmp_path):
     pd.DataFrame(ROWS).to_parquet(tmp_path / "a.parquet")
     whole = datasets.Dataset.from_list(ROWS)

@@ -40,14 +40,12 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def _is_spaced(head: list[str], separator: str) -> bool:
-    """Was it typed with a space after every separator? Otherwise a space belongs to its cell."""
-    table = csv.reader(head, delimiter=separator)
-    stripped = csv.reader(head, delimiter=separator, skipinitialspace=True)
+    """Was it typed with a space after the separators? Otherwise a space belongs to its cell."""
+    if not head or f"{separator} " not in head[0]:
+        return False
     with suppress(csv.Error):
-        if any(it.startswith(' "') for row in table for it in row[1:]):
-            return len({len(row) for row in stripped if row}) == 1 and f"{separator} " in head[0]
-        later = [it for row in csv.reader(head, delimiter=separator) for it in row[1:] if it]
-        return bool(later) and all(it.startswith(" ") for it in later)
+        cells = [it for row in csv.reader(head[1:], delimiter=separator) for it in row[1:] if it]
+        return 2 * sum(it.startswith(" ") for it in cells) >= len(cells)
     return False
 
 
