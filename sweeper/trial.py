@@ -45,6 +45,7 @@ class ModelFacts:
     has_tokenizer: bool
     adaptable: tuple[str, ...]  # paths of the modules that an adapter can attach to
     linear_layers: tuple[str, ...] = ()  # those that `all-linear` means
+    stacked_experts: bool = False  # `all-linear` adapts these too, as parameters and not as layers
 
     @property
     def attention_layers(self) -> list[str]:

@@ -5,7 +5,7 @@ it. What a template has no place for is found by trying it once, and is then wri
 """
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
@@ -15,9 +15,9 @@ from typing import Any
 from jinja2 import TemplateError
 
 from sweeper.data.conversation import Conversation, Message
+from sweeper.data.formats.row import Note
 from sweeper.errors import InputError
 
-Note = Callable[[str, str], None]  # what happened, and in which row
 _MARK = "zq7mark"
 _FAILURES = (TemplateError, TypeError, ValueError, LookupError)
 # Some templates write the day's date, which would change the tokens every night.
@@ -166,6 +166,7 @@ def _json(value: object) -> str:
 
 def _is_lost(message: Message, text: str) -> bool:
     names = [call["function"]["name"] for call in message.get("tool_calls", [])]
+    names += [message.get("name", "")] * (message["role"] != "tool")
     pieces = [*message["content"].split("</think>"), message.get("reasoning_content", ""), *names]
     pieces = [str(piece).replace("<think>", "").strip() for piece in pieces]
     return any(piece not in text and _json(piece) not in text for piece in pieces)

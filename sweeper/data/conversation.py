@@ -20,6 +20,11 @@ _ROLES = {
     for word in words.split()
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_CONTENT_KEYS = ("content", "value", "text", "refusal")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_MASK_KEYS = ("weight", "train", "training")
+_KEYS = {"role", "from", "name", "tool_calls", "tool_call_id", "function_call"}
+_KEYS |= {*_CONTENT_KEYS, *_REASONING_KEYS, *_MASK_KEYS}
 
 
 @dataclass(frozen=True)
@@ -28,17 +33,18 @@ class Conversation:
     messages: list[Message]
     trained: list[bool]  # for each message
     tools: list[dict[str, Any]] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)  # keys of its turns
 
 
 def read_conversation(row: Row, given: list[Any], taught: list[Any]) -> Conversation:
-    """Of the turns in `taught`, the assistant's are trained on, unless their weight is 0."""
+    """Of the turns in `taught`, the assistant's are trained on, unless they are masked."""
     turns = [_turn(it, row.where) for it in (*given, *taught)]
     messages = [_message(turn, row.where) for turn in turns]
     trained = [
         place >= len(given)
         and message["role"] == "assistant"
         and bool(message["content"].strip() or "tool_calls" in message)
-        and str(turn.get("weight")) not in ("0", "0.0", "False")
+        and str(_first(turn, _MASK_KEYS)) not in ("0", "0.0", "False")
         for place, (turn, message) in enumerate(zip(turns, messages, strict=True))
     ]
     system = text_cell(row, "system") or text_cell(row, "system_prompt")
@@ -49,7 +55,12 @@ def read_conversation(row: Row, given: list[Any], taught: list[Any]) -> Conversa
     if not all(isinstance(it, dict) for it in tools):
         raise InputError(f'{row.where}: each of "{name}" must be an object.')
     tools = [it if "function" in it else {"type": "function", "function": it} for it in tools]
-    return Conversation(row.where, messages, trained, tools)
+    unused = {key: None for turn in turns for key in turn if key not in _KEYS and turn[key]}
+    return Conversation(row.where, messages, trained, tools, list(unused))
+
+
+def _first(turn: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    return next((turn[key] for key in keys if key in turn), None)
 
 
 def listed(value: object, where: str, name: str) -> list[Any]:
@@ -74,7 +85,7 @@ def _message(turn: dict[str, Any], where: str) -> Message:
             f'{where}: a turn\'s "role" or "from" must be system, user, assistant or tool, '
             f"and is {speaker or 'missing'}."
         )
-    content = turn.get("content", turn.get("value", turn.get("text", turn.get("refusal"))))
+    content = _first(turn, _CONTENT_KEYS)
     calls = listed(turn.get("tool_calls"), where, "tool_calls")
     calls = [*calls, turn["function_call"]] if turn.get("function_call") else calls
     if speaker == "function_call":
@@ -83,19 +94,20 @@ def _message(turn: dict[str, Any], where: str) -> Message:
     message: Message = {"role": _ROLES[speaker], "content": _content(content, speaker, where)}
     if calls:
         message["tool_calls"] = [_call(it, where) for it in calls]
-    if reasoning := turn.get("reasoning_content", turn.get("thinking")):
+    if reasoning := _first(turn, _REASONING_KEYS):
         message["reasoning_content"] = message["thinking"] = as_text(reasoning, where, "thinking")
     return message | {key: str(turn[key]) for key in ("name", "tool_call_id") if key in turn}
 
 
 def _content(content: object, speaker: str, where: str) -> str:
     parts = content if isinstance(content, list) else [content]
+    is_text = parts and all(isinstance(it, dict) and it.get("type") in _TEXT_PARTS for it in parts)
+    if _ROLES[speaker] == "tool" and isinstance(content, list | dict) and not is_text:
+        return json.dumps(_typed(content), ensure_ascii=False, default=str)  # It may be any JSON.
     kinds = [
         it.get("type", "text" if "text" in it else None) for it in parts if isinstance(it, dict)
     ]
     if other := [kind for kind in kinds if kind not in _TEXT_PARTS]:
-        if _ROLES[speaker] == "tool":  # A tool's result may be any JSON.
-            return json.dumps(_typed(content), ensure_ascii=False, default=str)
         raise InputError(
             f"{where}: a turn has a part of type {other[0]}, and only text is trained."
         )

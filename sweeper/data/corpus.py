@@ -77,12 +77,9 @@ class _Builder:
 
     def _items(self) -> Iterator[Text | Conversation]:
         for source in self._spec.train:
-            shape, items = open_source(source, self._spec)
+            shape, items = open_source(source, self._spec, self._note)
             self._shapes[str(shape)] = None
-            for item in items:
-                if isinstance(item, Text) and shape.given and not item.prompt.strip():
-                    self._note("an empty prompt", item.where)
-                yield item
+            yield from items
 
     def write(self, path: Path) -> None:
         largest = -1

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from sweeper.data.chat import ChatTemplate, Note
+from sweeper.data.chat import ChatTemplate
 from sweeper.data.conversation import Conversation
 from sweeper.data.example import Example
-from sweeper.data.formats.row import MOST_CHARACTERS, too_long
+from sweeper.data.formats.row import MOST_CHARACTERS, Note, too_long
 from sweeper.data.texts import Text
 from sweeper.errors import InputError
 

@@ -1,7 +1,7 @@
 """Tell from a file's columns what to train on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from sweeper.data.cells import columns_named, plain
@@ -11,6 +11,7 @@ from sweeper.spec.template import parse_template
 _CHATS = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", "question", "instruction")
 _COMPLETIONS = ("completion", "answer", "output", "response")
+ALPACA_INPUTS = ("input", "context")  # Rows of JSON may leave these out, the first row included.
 _BESIDE_CHATS = ("system", "system_prompt", "tools", "functions")
 
 
@@ -34,19 +35,26 @@ class Shape:
 
 def recognise(columns: Sequence[str], spec: DataSpec) -> Shape:
     kind, trained, given = _parts(columns, spec)
-    used = {plain(name) for name in (trained, *given)}
-    used |= set(_BESIDE_CHATS) if kind == "messages" or spec.chat else set()
-    unused = tuple(name.strip() for name in columns if plain(name) not in used | {""})
-    return Shape(kind, trained, given, unused)
+    shape = Shape(kind, trained, given)
+    unused = tuple(name.strip() for name in columns if plain(name) not in used(shape, spec))
+    return replace(shape, unused=unused)
 
 
-def is_header(cells: Sequence[str], spec: DataSpec) -> bool:
+def used(shape: Shape, spec: DataSpec) -> set[str]:
+    names = {"", *map(plain, (shape.trained, *shape.given))}
+    names.update(ALPACA_INPUTS * (shape.kind == "alpaca"))
+    return names.union(_BESIDE_CHATS * (shape.kind == "messages" or spec.chat))
+
+
+def is_header(cells: Sequence[str], spec: DataSpec) -> int:
     try:
         shape = recognise(cells, spec)
     except Unclear:
-        return False
+        return 0
     needed = (shape.trained, *shape.given[: 1 if shape.kind == "alpaca" else None])
-    return all(columns_named(name, cells) for name in needed)
+    if not all(columns_named(name, cells) for name in needed):
+        return 0
+    return 2 if shape.given or spec.text or spec.messages else 1
 
 
 def _parts(
@@ -75,8 +83,7 @@ def _parts(
     if completions and prompts:
         prompt, completion = only(prompts, "prompt"), only(completions, "completion")
         if prompt == "instruction" and not spec.prompt:
-            # Rows of JSON may leave out an input that is empty, the first row included.
-            return "alpaca", completion, (prompt, *(present(["input", "context"]) or ["input"]))
+            return "alpaca", completion, (prompt, *present(ALPACA_INPUTS))
         return "pair", completion, (prompt,)
     if not named and present(["text"]):
         return "text", "text", ()

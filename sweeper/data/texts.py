@@ -6,15 +6,17 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from sweeper.data.cells import cell, text_cell
+from sweeper.data.cells import cell, plain, text_cell
 from sweeper.data.conversation import Conversation, listed, read_conversation
 from sweeper.data.formats import read_rows
-from sweeper.data.formats.row import Row
-from sweeper.data.shapes import Shape, Unclear, is_header, recognise
+from sweeper.data.formats.row import Note, Row
+from sweeper.data.shapes import ALPACA_INPUTS, Shape, Unclear, is_header, recognise, used
 from sweeper.errors import InputError
 from sweeper.spec.schema import DataSpec
 from sweeper.spec.sources import Source
 from sweeper.spec.template import parse_template
+
+_MOST_STRAYS = 5  # names of unused fields to warn of
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,9 @@ class Text:
     completion: str
 
 
-def open_source(source: Source, spec: DataSpec) -> tuple[Shape, Iterator[Text | Conversation]]:
+def open_source(
+    source: Source, spec: DataSpec, note: Note = lambda *_: None
+) -> tuple[Shape, Iterator[Text | Conversation]]:
     """The first row decides the shape."""
     rows = (it for it in read_rows(source, spec, partial(is_header, spec=spec)) if it.cells)
     if (first := next(rows, None)) is None:
@@ -36,7 +40,27 @@ def open_source(source: Source, spec: DataSpec) -> tuple[Shape, Iterator[Text | 
     if spec.chat and shape.kind == "text":
         raise InputError(f"{first.where}: data.chat needs a prompt and a completion, not one text.")
     template = parse_template(spec.prompt_template) if spec.prompt_template else []
-    return shape, (_read(row, shape, template, spec.chat) for row in chain([first], rows))
+    known = used(shape, spec) | set(map(plain, first.cells))
+
+    def items() -> Iterator[Text | Conversation]:
+        for row in chain([first], rows):
+            item = _read(row, shape, template, spec.chat)
+            strays = [name for name in row.cells if plain(name) not in known]
+            if isinstance(item, Conversation):
+                strays += item.unused
+                empty = any(m["role"] == "user" and not m["content"].strip() for m in item.messages)
+            else:
+                empty = bool(shape.given) and not item.prompt.strip()
+            if empty:
+                note("an empty prompt", row.where)
+            for name in strays:
+                if name in named or len(named) < _MOST_STRAYS:
+                    named.add(name)
+                    note(f'a field "{name}" that is not used', row.where)
+            yield item
+
+    named: set[str] = set()
+    return shape, items()
 
 
 def check_first_rows(spec: DataSpec) -> None:
@@ -67,7 +91,7 @@ def _read(
     else:
         prompt = text_cell(row, shape.given[0], "prompt")
     if shape.kind == "alpaca":
-        inputs = filter(str.strip, (text_cell(row, name) for name in shape.given[1:]))
+        inputs = filter(str.strip, (text_cell(row, name) for name in ALPACA_INPUTS))
         prompt = "\n\n".join([prompt, *inputs]) + ("" if chat else "\n\n")
     completion = text_cell(row, shape.trained, "completion")
     if not chat:

@@ -135,6 +135,8 @@ class Recipe:
         targets = self.config.lora_targets
         if targets not in ("all-linear", "attention"):
             return targets.split(",")
+        if targets == "all-linear" and self.facts.stacked_experts:
+            self.notes.append("The pick also adapted the experts and their router; this does not.")
         paths = self.facts.attention_layers if targets == "attention" else self.facts.linear_layers
         # The part after the layer's number names the same module in every layer.
         return list(dict.fromkeys(re.sub(r".*\.\d+\.", "", path) for path in paths))

@@ -159,8 +159,17 @@ class FinalTraining:
             else:
                 saving.save_adapter(model, weights, started, self._source, order.folder)
             self._data.tokenizer.save_pretrained(order.folder)
+            journal.usage = self._usage(model)
             journal.saved = True
             journal.write(order.folder)
+
+    def _usage(self, model: Any) -> dict[str, Any]:
+        data = self._order.chosen.spec.data
+        usage: dict[str, Any] = {"prompt_template": data.prompt_template, "chat": data.chat}
+        usual = model.generation_config.eos_token_id
+        usual = set(usual if isinstance(usual, list) else [usual]) - {None}
+        taught = samples.stop_tokens(self._data.tokenizer, *(it for _, it in self._prompts))
+        return usage | ({} if usual >= set(taught) else {"eos_token_id": sorted({*usual, *taught})})
 
     def _finish(self) -> None:
         folder, journal = self._order.folder, self._journal
@@ -178,6 +187,8 @@ class FinalTraining:
         if self._order.merge:
             self._terminal.status("Merging")
             saving.merge(self._source, self._config, folder)
+        if stops := journal.usage.get("eos_token_id"):
+            saving.set_stops(folder, stops)
 
     def _answers(self, model: Any) -> list[str]:
         return [samples.answer(model, self._data.tokenizer, *it) for it in self._prompts]

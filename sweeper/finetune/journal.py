@@ -23,6 +23,7 @@ class Journal:
     train_losses: list[float] = field(default_factory=list)
     evaluations: list[dict[str, float]] = field(default_factory=list)
     samples: list[dict[str, str]] = field(default_factory=list)
+    usage: dict[str, Any] = field(default_factory=dict)  # how to prompt the model, and stop it
     tokens: int = 0
     seconds: float = 0  # in optimizer steps
     peak_memory_bytes: int = 0

@@ -58,13 +58,19 @@ class Replicated:
             weight.copy_(state["weights"][name])
         for name, part in self._stateful().items():
             part.load_state_dict(state[name])
-        if self.trainer.config.optimizer == "adafactor":
-            # Loading rounds state to its parameter's type, and Adafactor's is always fp32.
-            groups = self.trainer.optimizer.param_groups
-            for index, parameter in enumerate(p for group in groups for p in group["params"]):
+        optimizer: Any = self.trainer.optimizer
+        parameters = (p for group in optimizer.param_groups for p in group["params"])
+        for index, parameter in enumerate(parameters):
+            loaded = optimizer.state.get(parameter, {})
+            if self.trainer.config.optimizer == "adafactor":
+                # Loading rounds state to its parameter's type, and Adafactor's is always fp32.
                 for name, value in state["optimizer"]["state"].get(index, {}).items():
                     if isinstance(value, Tensor):
-                        self.trainer.optimizer.state[parameter][name] = value.to(parameter.device)
+                        loaded[name] = value.to(parameter.device)
+            elif getattr(optimizer, "is_paged", False):
+                for name in {"state1", "state2"} & set(loaded):  # Loading leaves them unpaged.
+                    paged = optimizer.get_state_buffer(parameter, loaded[name].dtype)
+                    loaded[name] = paged.copy_(loaded[name])
 
     def _stateful(self) -> dict[str, Any]:
         return {"optimizer": self.trainer.optimizer, "scaler": self.trainer.scaler}

@@ -22,10 +22,15 @@ def prompts(examples: Sequence[Example]) -> list[tuple[list[int], list[int]]]:
     return [(list(prompt), expected) for prompt, expected in found.items()][:_SAMPLES]
 
 
+def stop_tokens(tokenizer: Any, *answers: list[int]) -> list[int]:
+    """A chat's turn may end with a token of its own."""
+    ends = {it[-1] for it in answers if it} & set(tokenizer.added_tokens_decoder)
+    return sorted({tokenizer.eos_token_id, *ends})
+
+
 def answer(model: Any, tokenizer: Any, prompt: list[int], expected: list[int]) -> str:
     room = (getattr(model.config, "max_position_embeddings", None) or 2**31) - len(prompt)
-    # A chat's turn may end with a token of its own.
-    stops = {tokenizer.eos_token_id, *(set(expected[-1:]) & set(tokenizer.added_tokens_decoder))}
+    stops = stop_tokens(tokenizer, expected)
     tokens = torch.tensor([prompt], device=model.device)
     new = model.generate(
         input_ids=tokens,
@@ -34,7 +39,7 @@ def answer(model: Any, tokenizer: Any, prompt: list[int], expected: list[int]) -
         do_sample=False,
         num_beams=1,
         repetition_penalty=1.0,
-        eos_token_id=sorted(stops),
+        eos_token_id=stops,
         pad_token_id=tokenizer.eos_token_id,
     )[0, len(prompt) :]
     return tokenizer.decode(new, skip_special_tokens=True) + "…" * (int(new[-1]) not in stops)

@@ -9,6 +9,7 @@ import torch
 from peft import PeftModel, get_peft_model_state_dict
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers import GenerationConfig
 
 from sweeper.knobs import TrialConfig
 from sweeper.training.loading import load_base, make_ready
@@ -75,6 +76,12 @@ def merge(source: ModelSource, config: TrialConfig, folder: Path) -> None:
     model.merge_and_unload().save_pretrained(folder)
     for name in _ADAPTER_FILES:  # Beside them, transformers would ignore the merged weights.
         (folder / name).unlink(missing_ok=True)
+
+
+def set_stops(folder: Path, tokens: list[int]) -> None:
+    """An adapter has no generation settings of its own, so this is for whole models."""
+    if (folder / "generation_config.json").exists():
+        GenerationConfig.from_pretrained(folder, eos_token_id=tokens).save_pretrained(folder)
 
 
 def load_saved(source: ModelSource, config: TrialConfig, folder: Path, device: str) -> Any:

@@ -35,9 +35,15 @@ def starter_space(model: str, data: dict[str, Any], folder: Path, ask: Ask) -> s
     """Paths are given from the working folder, and are written from `folder`."""
     found = _look(model, data, ask)
     written, survey = found.written, found.survey
-    spec, length = spec_from_dict(written), written["data"]["max_length"]
-    train = [_relative(source, folder) for source in spec.data.train]
-    written["data"]["train"] = train if len(train) > 1 else train[0]
+    spec = spec_from_dict(written)
+    for key in ("train", "eval"):
+        if isinstance(sources := getattr(spec.data, key), tuple):
+            paths = [_relative(source, folder) for source in sources]
+            written["data"][key] = paths if len(paths) > 1 else paths[0]
+    if (template := data.get("chat_template")) != spec.data.chat_template:  # a file's name
+        written["data"]["chat_template"] = _relative(
+            Path(str(template)).expanduser().resolve(), folder
+        )
     location = spec.model[0].location
     templates = Environment(
         loader=PackageLoader(__package__, "."), undefined=StrictUndefined, trim_blocks=True
@@ -58,7 +64,9 @@ def starter_space(model: str, data: dict[str, Any], folder: Path, ask: Ask) -> s
             smallest=format_size(found.smallest.prediction.total_bytes),
             median=survey.length_at(0.5),
             longest=survey.length_at(1),
-            cut=sum(rows for tokens, rows in survey.lengths.items() if tokens > length),
+            cut=sum(
+                rows for tokens, rows in survey.lengths.items() if tokens > spec.data.max_length
+            ),
         )
         + "\n"
     )
@@ -69,13 +77,20 @@ def _look(model: str, data: dict[str, Any], ask: Ask) -> _Findings:
     spec, device = spec_from_dict(written), ask(Describe())
     facts = ask(Examine(source := spec.sources[0]))
     most = min(_LONGEST, facts.max_positions or _LONGEST)
-    written["data"] |= _prompting(*ask(Glance(spec, source))) | {"max_length": most}
+    shape, has_template = ask(Glance(spec, source))
+    if not {"chat", "prompt_template"} & set(data):
+        written["data"] |= _prompting(shape, has_template or "chat_template" in data)
+    written["data"].setdefault("max_length", most)
     survey = ask(TakeSurvey(spec_from_dict(written), source))
     # Every row if that costs little. A few very long ones would set every trial's peak.
     length = min(survey.length_at(1), 2 * survey.length_at(0.99))
     written["data"]["max_length"] = min(most, 64 * math.ceil(length / 64))
     rows = survey.summary.train_examples + survey.summary.eval_examples
-    written["data"]["eval"] = 0.2 if rows < 200 else 0.1 if rows < 1000 else 0.05
+    if "eval_split" not in data:
+        written["data"]["eval"] = 0.2 if rows < 200 else 0.1 if rows < 1000 else 0.05
+    # What the user gave stands, with numbers and flags as such.
+    settled = spec.data.model_dump(include={"max_length", "chat"} & set(data))
+    written["data"] |= data | settled
 
     on_gpu, step = device.type == "cuda", 16 if device.type == "cuda" else 8
     examples = step * min(32, max(2, round(_CPU_TRIAL_TOKENS / survey.length_at(0.5) / step)))

@@ -29,3 +29,8 @@ def print_trained(chosen: Chosen, journal: Journal, folder: Path) -> None:
     is_adapter = (folder / "adapter_config.json").exists()
     loader = "peft.AutoPeftModelForCausalLM" if is_adapter else "transformers.AutoModelForCausalLM"
     print(f"Load it with:   {loader}.from_pretrained({str(folder)!r})")
+    if template := journal.usage.get("prompt_template"):
+        turn = ", as a user's turn" * journal.usage["chat"]
+        print(f"Prompt it with: {template!r}{turn}")
+    if is_adapter and (stops := journal.usage.get("eos_token_id")):
+        print(f"Stop it with:   generate(..., eos_token_id={stops})")

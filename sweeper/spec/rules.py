@@ -120,6 +120,12 @@ class Rules:
             return "optimizer paged_adamw_8bit needs a GPU. Use adamw_8bit."
         if config.lora_init != "default" and "lm_head" in config.lora_targets.split(","):
             return f"lora_init {config.lora_init} on lm_head could rewrite a tied embedding too."
+        variant = config.method == "dora" or config.lora_init != "default" or config.lora_dropout
+        if variant and facts.stacked_experts and config.lora_targets == "all-linear":
+            return (
+                "peft adapts experts with plain lora only: no dora, lora_init or lora_dropout. "
+                "Use lora_targets attention."
+            )
         if config.checkpointing and not facts.can_checkpoint:
             return f"{config.model} does not support checkpointing."
         if not facts.fused and config.checkpointing == "selective":

@@ -51,6 +51,7 @@ def examine(source: ModelSource) -> ModelFacts:
             for name, m in model.named_modules()
             if isinstance(m, torch.nn.Linear | Conv1D) and m is not model.get_output_embeddings()
         ),
+        stacked_experts=any("experts" in k and v.ndim == 3 for k, v in model.named_parameters()),
     )
 
 

@@ -24,6 +24,22 @@ def test_init_writes_a_space_that_runs_as_it_is(home, tiny_model):
     assert list(trials(home).state) == list(trials(home, "finalists.csv").state) == ["complete"]
 
 
+def test_init_keeps_what_it_is_given(home, tiny_model):
+    (home / "sub").mkdir()
+    (home / "chat.jinja").write_text("{% for m in messages %}{{ m.content }}</s>{% endfor %}")
+    given = dict(eval="test.jsonl", max_length=90, prompt_template="{answer}? {question}")
+    given |= dict(chat=True, chat_template="chat.jinja")
+    settings = [f"--set={key}={value}" for key, value in given.items()]
+    for name in ("train.jsonl", "test.jsonl"):
+        tiny.write_sums(home / name)
+    sweeper(
+        home, "init", "--model", tiny_model(), "--data=train.jsonl", "--out=sub/a.yaml", *settings
+    )
+    paths = {key: str(home / given[key]) for key in ("eval", "chat_template")}
+    written = YAML().load(home / "sub/a.yaml")["data"]
+    assert written == given | paths | {"train": str(home / "train.jsonl")}
+
+
 def test_doctor_runs_each_part_and_names_the_broken_one(tmp_path):
     (tmp_path / "bitsandbytes.py").write_text("import os; os.abort()")
     lines = sweeper(tmp_path, "doctor", expect=1, env={"PYTHONPATH": str(tmp_path)}).stdout

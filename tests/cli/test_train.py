@@ -128,6 +128,18 @@ def test_two_processes_with_uneven_shares_train_as_one_does(home, how):
     assert loss == pytest.approx(one["evaluations"][-1]["eval_loss"], abs=1e-4)
 
 
+def test_a_chat_model_is_saved_to_stop_where_its_turns_end(home, tiny_model):
+    (folder := home / "chat").mkdir()
+    shutil.copy(home / "mlflow.db", folder)
+    template = "{% for m in messages %}{{ m.role }}:{{ m.content }}<s>{% endfor %}"
+    data = dict(train="sums.jsonl", chat=True, chat_template=template)
+    write_space(folder, tiny_model(), dict(method="full"), data=data)
+    sweeper(folder, "run", "space.yaml")
+    sweeper(folder, "train", "reports/space", "--out", "model")
+    stops = AutoModelForCausalLM.from_pretrained(folder / "model").generation_config.eos_token_id
+    assert {"<s>", "</s>"} <= set(tiny.byte_tokenizer().convert_ids_to_tokens(stops))
+
+
 def test_trl_trains_the_export(home):
     text = sweeper(home, "export", *picked(home), "--to", "trl").stdout
     assert "measured on sweeper's trainer" in text and "predicted peak is" in text

@@ -82,6 +82,14 @@ def test_only_the_assistants_turns_are_trained(read, row, template, expected):
     assert not read.notes
 
 
+@pytest.mark.parametrize("result", [[1, 2], ["Oslo", "Rome"], {"text": "hi", "degrees": 21}])
+def test_a_tools_result_stays_json(read, result):
+    messages = [*CALLING, {"role": "tool", "content": result}, TWO[2] | {"train": False}]
+    assert chat(read, {"messages": messages}, WITH_TOOLS).endswith(
+        f"tool:{json.dumps(result)}$ assistant:a$ "
+    )
+
+
 def test_a_pair_becomes_two_turns(read):
     row = {"instruction": "i", "input": "x", "output": "o"}
     assert chat(read, row, chat=True) == "user:i\n\nx$ assistant:[o$]"
@@ -99,6 +107,10 @@ def test_a_pair_becomes_two_turns(read):
             "assistant:[a$]",
             "leaves out",
         ),
+        ({"messages": [TWO[1], TWO[2] | {"reasoning": "why"}]}, PLAIN, "[a$]", "leaves out"),
+        ({"messages": [TWO[1] | {"name": "Kim"}, TWO[2]]}, PLAIN, "[a$]", "leaves out"),
+        ({"messages": [TWO[1] | {"mood": "x"}, TWO[2]]}, PLAIN, "[a$]", '"mood" that is not used'),
+        ({"messages": [{"role": "user"}, TWO[2]]}, PLAIN, "[a$]", "an empty prompt"),
     ],
 )
 def test_what_a_template_would_drop_is_kept_or_named(read, row, template, kept, note):

@@ -62,6 +62,48 @@ def test_an_empty_prompt_is_trained_with_a_warning(read):
     assert read.notes == "1 row has an empty prompt, first at a.csv:3."
 
 
+@pytest.mark.parametrize("name", ["a.csv", "a.xlsx"])
+def test_a_row_that_says_text_is_not_the_header(read, tmp_path, name):
+    def saved(*columns):
+        frame = pd.DataFrame([["a", "b", "code"], ["c", "d", "text"]], columns=[*columns, "kind"])
+        (frame.to_csv if name == "a.csv" else frame.to_excel)(tmp_path / name)  # with its index
+        return read(name)
+
+    assert saved("question", "answer") == ["<s>a[b</s>]", "<s>c[d</s>]"]
+    assert saved("text", "other") == ["<s>[a</s>]", "<s>[c</s>]"]
+    with pytest.raises(InputError, match=r"cannot tell .*Q, A, kind"):
+        saved("Q", "A")
+
+
+def test_a_stray_quote_in_tsv_is_text_or_is_refused(read):
+    head = "prompt\tcompletion\n"
+    rows = 'a\t"if x:\n\ty"\n"b" is?\tc\n"d\te\nf\tg\n'
+    expected = ["a[if x:\n\ty", '"b" is?[c', '"d[e', "f[g"]
+    assert read("a.tsv", head + rows) == [f"<s>{it}</s>]" for it in expected]
+    with pytest.raises(InputError, match=r"a\.tsv:2: a quote joins 3 lines"):
+        read("a.tsv", head + '"a\tb\nc\td\n5"\tinches\n')
+
+
+def test_labels_and_floats_are_read_as_people_see_them(read, tmp_path):
+    kinds = dict(prompt=datasets.Value("float32"), answer=datasets.ClassLabel(names=["no", "yes"]))
+    rows = dict(prompt=[0.1, 1234567, 3], answer=[1, 0, -1])
+    typed = datasets.Dataset.from_dict(rows, datasets.Features(kinds))
+    typed.save_to_disk(tmp_path / "saved")
+    typed.to_parquet(tmp_path / "a.parquet")
+    assert read("saved") == read("a.parquet") == ["<s>0.1[yes</s>]", "<s>1234567[no</s>]"]
+
+
+def test_a_field_that_the_first_row_lacks_is_used_or_named(read):
+    rows = [dict(instruction="a", output="b"), dict(instruction="c", context="d", output="e", x=1)]
+    assert read("a.json", json.dumps(rows))[1] == "<s>c\n\nd\n\n[e</s>]"
+    assert '1 row has a field "x" that is not used' in read.notes
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_a_bom_is_skipped_in_any_encoding(read, encoding):
+    assert read("a.csv", f"\ufeff{table()}".encode(encoding), encoding=encoding) == EXPECTED
+
+
 def test_arrow_formats_and_several_files(read, tmp_path):
     pd.DataFrame(ROWS).to_parquet(tmp_path / "a.parquet")
     whole = datasets.Dataset.from_list(ROWS)

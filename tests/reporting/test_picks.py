@@ -62,7 +62,7 @@ def test_a_pick_at_the_edge_of_a_range_is_named(made_up):
     study = open_study(made_up(trials, space=rates | {"batch_size": [1, 2, 4]}))
     edge, untried = cautions(study, study.trials)
     assert edge.startswith("Trial 0: learning_rate 0.009 is at the top")
-    assert untried.startswith("No trial has tried batch_size 1 or 4.")
+    assert untried.startswith("No trial has tried batch_size 1 or 4;")
 
 
 def test_an_effect_is_measured_from_pairs_and_otherwise_marked_as_an_estimate(made_up):

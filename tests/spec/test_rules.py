@@ -5,6 +5,7 @@ import pytest
 from sweeper.errors import InputError
 from sweeper.spec.load import spec_from_dict
 from sweeper.spec.rules import Rules
+from sweeper.training.loading import examine
 from sweeper.trial import Device, ModelFacts, ModelSource
 
 CPU = Device("cpu", "cpu", 1, 1)
@@ -58,6 +59,14 @@ def test_an_untested_model_takes_the_stock_path_and_says_so():
     config = resolve(A100, other, kernels="triton")
     assert (config.kernels, config.padding_free) == ("none", False)
     assert "stock path" in review(A100, other)[0]
+
+
+def test_experts_get_plain_lora_only(tiny_model):
+    facts = examine(ModelSource("m", str(tiny_model("mixtral"))))
+    for knobs in ({"method": "dora"}, {"lora_init": "pissa"}, {"lora_dropout": 0.1}):
+        assert resolve(CPU, facts, **knobs) is None
+        assert resolve(CPU, facts, lora_targets="attention", **knobs)
+    assert resolve(CPU, facts)
 
 
 def test_a_misspelt_target_is_refused():

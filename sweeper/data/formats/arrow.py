@@ -1,6 +1,8 @@
 """Parquet files, and data sets from the hub or saved by `datasets`."""
 
+import json
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -53,8 +55,36 @@ def open_data_set(source: Source, spec: DataSpec) -> Any:
 
 
 def _numbered(batches: Iterable[Any], name: str) -> Iterator[Row]:
-    cells = (it for batch in batches for it in batch.to_pylist())
+    cells = (it for batch in batches for it in _as_written(batch))
     return (Row(f"{name}: row {number}", _sparse(it)) for number, it in enumerate(cells, 1))
+
+
+def _as_written(batch: Any) -> list[dict[str, Any]]:
+    """Class labels by name, and floats in their shortest form: pandas stores 7 as 7.0 at times."""
+    from pyarrow import types
+
+    rows, labels = (
+        batch.to_pylist(),
+        _class_labels((batch.schema.metadata or {}).get(b"huggingface")),
+    )
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        if types.is_floating(column.type):
+            for row, text in zip(rows, column.cast("string").to_pylist(), strict=True):
+                row[name] = None if text == "nan" else text
+        elif name in labels and types.is_integer(column.type):
+            for row in rows:
+                row[name] = labels[name].get(row[name])  # -1 means that there is none.
+    return rows
+
+
+@lru_cache(maxsize=4)
+def _class_labels(metadata: bytes | None) -> dict[str, dict[int, str]]:
+    features = json.loads(metadata or "{}").get("info", {}).get("features", {})
+    return {
+        name: dict(enumerate(it["names"]))
+        for name, it in features.items()
+        if isinstance(it, dict) and it.get("_type") == "ClassLabel"
+    }
 
 
 def _sparse(value: Any, nested: bool = False) -> Any:

@@ -52,11 +52,38 @@ def _is_spaced(head: list[str], separator: str) -> bool:
 def _table(
     text: Iterable[str], name: str, skipped: int, separator: str, spaced: bool
 ) -> Iterator[tuple[str, list[str]]]:
-    reader = csv.reader(text, delimiter=separator, skipinitialspace=spaced, strict=True)
-    line = skipped + 1
-    try:
-        for cells in reader:
-            yield f"{name}:{line}", cells
-            line = skipped + reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(f"{name}:{line}: not valid CSV: {error}. Check its quotes.") from None
+    taken: list[str] = []  # the lines of the row that is being read
+
+    def noted() -> Iterator[str]:
+        for line in text:
+            taken.append(line)
+            yield line
+
+    reader = csv.reader(noted(), delimiter=separator, skipinitialspace=spaced, strict=True)
+    number, width = skipped + 1, 0
+    while True:
+        try:
+            if (cells := next(reader, None)) is None:
+                return
+            if len(taken) > 1 and _whole_rows(taken, separator, width):
+                raise InputError(
+                    f"{name}:{number}: a quote joins {len(taken)} lines that each look like a row. "
+                    "Remove it, or save the file as CSV or JSONL."
+                )
+            found = [cells]
+        except csv.Error as error:
+            # Many programs write TSV with no quoting at all, so there a stray quote is text.
+            if not (found := _whole_rows(taken, separator, width)):
+                raise InputError(
+                    f"{name}:{number}: not valid CSV: {error}. Check its quotes."
+                ) from None
+        yield from ((f"{name}:{number + n}", cells) for n, cells in enumerate(found))
+        number, width = number + len(taken), width or len(found[0])
+        taken.clear()
+
+
+def _whole_rows(lines: list[str], separator: str, width: int) -> list[list[str]]:
+    """Lines of TSV as rows, if each is a whole one. An indented line is not."""
+    found = [line.removesuffix("\n").split("\t") for line in lines]
+    whole = all(len(cells) == width > 1 and cells[0] for cells in found)
+    return found if separator == "\t" and whole else []

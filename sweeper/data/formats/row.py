@@ -8,7 +8,9 @@ from sweeper.errors import InputError
 
 MOST_CHARACTERS = 4_000_000  # in one row: about a million tokens
 HEADER_WITHIN = 50  # rows
-IsHeader = Callable[[Sequence[str]], bool]  # are these the columns to train on?
+# Are these the columns to train on? 0 if not, 1 if one common word says so, and 2 if it is sure.
+IsHeader = Callable[[Sequence[str]], int]
+Note = Callable[[str, str], None]  # what happened, and in which row
 
 
 @dataclass(frozen=True)
@@ -36,15 +38,24 @@ def is_blank(cell: object) -> bool:
     return isinstance(cell, str) and not cell.strip()
 
 
-def find_header(table: Sequence[Sequence[Any]], is_header: IsHeader) -> tuple[bool, int, int]:
-    """Whether a row names the columns to train on, its width, and its place.
+def find_header(table: Sequence[Sequence[Any]], is_header: IsHeader) -> tuple[int, int, int]:
+    """How surely a row names the columns to train on, its width, and its place.
 
     Titles above it are narrower. Failing that, the first widest row serves for the error message.
     """
-    names = [[it for it in row if isinstance(it, str) and it.strip()] for row in table]
-    scores = [(is_header(row), len(row), -place) for place, row in enumerate(names)]
-    found, width, place = max(scores, default=(False, 0, 0))
-    return found, width, -place
+    names = [{n: it for n, it in enumerate(row) if _is_name(it)} for row in table]
+    scores = [(is_header([*row.values()]), max(row, default=-1) + 1) for row in names]
+    best = max(range(len(scores)), key=scores.__getitem__, default=0)
+    sureness, width = scores[best] if scores else (0, 0)
+    for place, (own, own_width) in enumerate(scores[:best]):
+        # A cell that says "text" does not make a header of a row inside the table.
+        if own_width >= width and (own or (sureness == 1 and len(names[place]) > 1)):
+            return own, own_width, place
+    return sureness, width, best
+
+
+def _is_name(cell: object) -> bool:
+    return isinstance(cell, str) and not is_blank(cell)
 
 
 def under_header(table: Iterable[tuple[str, Sequence[Any]]]) -> Iterator[Row]:

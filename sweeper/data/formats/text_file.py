@@ -19,6 +19,8 @@ def open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
             if "\0" in file.readline(100):  # as UTF-16 has, where it is read as UTF-8
                 raise UnicodeError
             file.seek(0)
+            if file.read(1) != "\ufeff":  # a BOM
+                file.seek(0)
             yield file
     except UnicodeError:
         raise InputError(
@@ -39,7 +41,6 @@ def lines(file: IO[str], name: str) -> Iterator[str]:
 
 
 def _open(path: Path, encoding: str, errors: str) -> IO[str]:
-    encoding = "utf-8-sig" if encoding == "utf-8" else encoding
     if path.suffix.lower() == ".gz":
         return gzip.open(path, "rt", encoding=encoding, errors=errors)
     return path.open(encoding=encoding, errors=errors)

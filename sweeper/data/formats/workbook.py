@@ -44,7 +44,7 @@ def rows(path: Path, wanted: str | None, is_header: IsHeader) -> Iterator[Row]:
         raise InputError(f"{path.name}: not a readable xlsx file: {error}") from None
 
 
-def _choose(headers: dict[str, tuple[bool, int, int]], wanted: str | None, name: str) -> str:
+def _choose(headers: dict[str, tuple[int, int, int]], wanted: str | None, name: str) -> str:
     if wanted and wanted not in headers:
         raise InputError(f"{name} has no sheet {wanted}. {suggest(wanted, headers)}")
     usable = [title for title, (found, *_) in headers.items() if found]
