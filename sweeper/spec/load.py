@@ -29,7 +29,7 @@ def load_spec(path: Path, needs_data: bool = True) -> Spec:
         raise InputError(f"{path}:1: a space is a set of keys, such as `model:` and `data:`")
     try:
         folder = path.expanduser().parent
-        return _check({"name": path.stem} | written, folder, needs_data)
+        return _check(written | {"name": written.get("name") or path.stem}, folder, needs_data)
     except _Mistake as mistake:
         raise InputError(f"{path}:{line_of(text, mistake.key)}: {_sentence(mistake)}") from None
 

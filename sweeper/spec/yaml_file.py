@@ -3,6 +3,7 @@
 The schema converts them, so a name such as `007` or `2024-01-02` stays what it was.
 """
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from ruamel.yaml.constructor import SafeConstructor
 from sweeper.errors import InputError
 
 _MOST_CHARACTERS, _MOST_VALUES, _MOST_LEVELS = 200_000, 10_000, 20
+# Where a no-break space, as pasted from a web page, can only mean a space.
+_LAYOUT = re.compile(r"^[ \xa0]*(?:\w+:[ \xa0]*)?", re.MULTILINE)
 
 
 class _AsTyped(SafeConstructor):
@@ -35,6 +38,7 @@ def read_yaml(path: Path) -> tuple[Any, str]:
             text = file.read(_MOST_CHARACTERS + 1)
         if len(text) > _MOST_CHARACTERS:
             raise InputError(f"{path}: a space may have at most {_MOST_CHARACTERS:,} characters.")
+        text = _LAYOUT.sub(lambda it: it[0].replace("\xa0", " "), text)
         _check_size(text, path)
         return _parser().load(text), text
     except OSError as error:

@@ -182,3 +182,7 @@ def test_any_value_is_taken_or_refused_with_its_place(load, key, value):
         assert load(json.dumps(written)).data.train
     except InputError as error:
         assert "space.yaml:1: " in str(error)
+
+
+def test_a_blank_name_and_no_break_spaces_change_nothing(load):
+    assert load("name:\n" + HEAD.replace(" ", "\xa0")) == load(HEAD)
