@@ -73,7 +73,8 @@ def test_the_same_failure_three_times_stops_the_study(home, tiny_model):
 
 def test_a_full_disk_is_named_and_the_study_goes_on_afterwards(home, tiny_model):
     (disk := home / "reports").mkdir()
-    if os.geteuid() or subprocess.call(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", disk]):
+    size = "size=16m"  # Room for report.html, which is about 5 MB, and for its replacement.
+    if os.geteuid() or subprocess.call(["mount", "-t", "tmpfs", "-o", size, "tmpfs", disk]):
         pytest.skip("needs to mount a small disk")
     write_space(home, tiny_model(), RATES, dict(trials=1000))
     process = start(home, "run", "space.yaml")
