@@ -28,6 +28,8 @@ def measure_baselines(setup: Setup, pool: Pool, folder: StudyFolder, terminal: T
                 terminal.say(f"Untrained {name}: eval loss {result.eval_loss:.4f}")
             if not isinstance(result, OutOfMemory):
                 break
+        if name not in baselines:
+            terminal.warn(f"{name} could not be scored untrained. See {folder.log}")
     folder.write_manifest(setup.manifest)
 
 
