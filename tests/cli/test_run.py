@@ -107,6 +107,12 @@ def test_when_nothing_fits_it_says_what_to_try(home, tiny_model):
     assert "batch=4" in done.stderr.split("closest")[1]
 
 
+def test_a_model_too_large_to_score_untrained_is_named(home, tiny_model):
+    write_space(home, tiny_model(), dict(batch_size=4), device={"memory_limit": "0.1MiB"})
+    done = sweeper(home, "run", "space.yaml", expect=3)
+    assert f"{tiny_model()} could not be scored untrained" in done.stderr
+
+
 def test_bad_input_is_refused_before_any_slow_library_loads(tmp_path):
     write_space(tmp_path, "some/model", data={"train": "sums.jsonl", "completion": "solution"})
     command = [sys.executable, "-X", "importtime", "-m", "sweeper", "run", "space.yaml"]
