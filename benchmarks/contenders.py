@@ -3,6 +3,7 @@
 import gc
 import importlib
 import importlib.metadata
+import math
 import os
 import sys
 import tempfile
@@ -10,6 +11,7 @@ import zlib
 from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -131,16 +133,15 @@ class _Watch:
         self._model, self._run, self._stack, self._meter = model, run, ExitStack(), None
 
     def begin(self, extra: list[Any]) -> None:
-        import torch
-
-        from sweeper.training.meter import StorageMeter, resident_tensors
+        from sweeper.devices.opening import choose_backend
+        from sweeper.devices.storage_meter import StorageMeter
+        from sweeper.training.loading import resident_tensors
 
         resident = list(resident_tensors(self._model))
         self._weights = StorageMeter(t for t in resident if not t.requires_grad).live_bytes
-        if torch.cuda.is_available():
-            torch.cuda.reset_peak_memory_stats()
-        elif self._run.metered:
-            self._meter = self._stack.enter_context(StorageMeter([*resident, *extra]))
+        if self._run.metered or resident[0].is_cuda:
+            meter = choose_backend("auto").meter([*resident, *extra], math.inf)
+            self._meter = self._stack.enter_context(meter)
         self._start = now()
 
     def end(self) -> None:
@@ -148,31 +149,28 @@ class _Watch:
         self._stack.close()
 
     def result(self, loss: float) -> Result:
-        import torch
-
-        from sweeper.training.meter import cuda_bytes
-
-        peak = (
-            cuda_bytes("peak")
-            if torch.cuda.is_available()
-            else self._meter and self._meter.peak_bytes
-        )
-        return Result(self._seconds, peak - self._weights if peak else None, loss)
+        return Result(self._seconds, self._meter and self._meter.peak_bytes - self._weights, loss)
 
 
 def _state(optimizer: Any) -> list[Any]:
     return [value for state in optimizer.state.values() for value in state.values()]
 
 
+@cache
+def _device() -> Any:
+    from sweeper.devices.opening import open_device
+
+    return open_device("auto")
+
+
 def our_trainer(base: Any, folder: str, longest: int, **knobs: Any) -> Any:
     from sweeper.spec.rules import Rules
     from sweeper.training.adapters import make_trainable
-    from sweeper.training.hardware import open_device
     from sweeper.training.loading import examine
     from sweeper.training.trainer import Trainer
     from sweeper.trial import ModelSource
 
-    device = open_device("auto")
+    device = _device()
     point = dict(
         model=folder, lora_rank=RANK, lora_alpha=ALPHA, effective_batch_size=2**16, **knobs
     )
@@ -208,7 +206,7 @@ def _train_peer(library: str, base: Any, folder: str, precision: str, _: str, ru
     import transformers
     from datasets import Dataset
 
-    from sweeper.training.meter import resident_tensors
+    from sweeper.training.loading import resident_tensors
 
     model = base
     if not library.startswith("unsloth"):

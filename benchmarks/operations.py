@@ -76,7 +76,7 @@ def _ours(ops: Any, **t: Any) -> dict[str, Callable[[], Any]]:
         linear_cross_entropy(ops, hidden, t["head"], t["targets"], 0.0, 1024).backward()
 
     return {
-        "RMSNorm": lambda: ops.rms_norm_backward(
+        "RMSNorm": lambda: ops.rms_norm_backward_(
             ops.rms_norm(x, gain, 1e-5, 0.0, x.dtype)[0], x, gain, 1e-5, 0.0
         ),
         "RoPE": lambda: [

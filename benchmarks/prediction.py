@@ -4,16 +4,17 @@ import argparse
 import csv
 import random
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from sweeper.data.example import DataSummary, Example, Sample
+from sweeper.devices.device import Device
+from sweeper.devices.kinds import planned_gpu
+from sweeper.devices.opening import open_device
 from sweeper.spec.rules import Rules
-from sweeper.training.hardware import open_device
-from sweeper.trial import Device, Job, ModelSource
+from sweeper.trial import Job, ModelSource
 
 ARCHITECTURES = ("llama", "qwen3", "gemma3_text", "gpt_neox")
 
@@ -48,7 +49,7 @@ def random_point(rng: random.Random, on_gpu: bool) -> dict[str, Any]:
         quantization=["none", "nf4", "int8"],
         checkpointing=[False, True, "selective", "offload"],
         optimizer=["adamw", "adamw_foreach", "adamw_8bit", "adafactor"],
-        precision=["bf16", "fp16", "bf16-mixed", "fp32"] if on_gpu else ["fp32"],
+        precision=["auto", "fp16", "bf16-mixed", "fp32"] if on_gpu else ["fp32"],
         attention=["auto", "auto", "eager"],
         kernels=["auto", "auto", "none"],
         padding_free=[True, False],
@@ -62,7 +63,7 @@ def against_measured(device: Device, each: int) -> list[float]:
     from sweeper.training.measure import Measurement
     from sweeper.training.prediction.predictor import Predictor
 
-    scale = 8 if device.type == "cuda" else 1
+    scale = 8 if device.accelerator else 1
     longest, held_out = rows([n * scale for n in range(96, 32, -8)]), rows([20])
     sample = Sample([], [], held_out, 1, longest, DataSummary(0, 0, 0, 0, 0, 0, ""))
     rng, predictor, bases, errors = random.Random(0), Predictor(), BaseCache(device), []
@@ -71,7 +72,7 @@ def against_measured(device: Device, each: int) -> list[float]:
             save_model(architecture, scale, folder)
             source = ModelSource(architecture, folder)
             rules = Rules(device, {architecture: examine(source)})
-            points = iter(lambda: random_point(rng, device.type == "cuda"), None)
+            points = iter(lambda: random_point(rng, device.accelerator), None)
             configs = filter(None, (rules.resolve({"model": source.name} | it) for it in points))
             for _, config in zip(range(each), configs, strict=False):
                 job = Job(config, source, sample, 0, 0, device.total_bytes)
@@ -83,16 +84,16 @@ def against_measured(device: Device, each: int) -> list[float]:
                     str(v) for v in config.values().values() if isinstance(v, str | bool)
                 )
                 size = f"{measured / 2**20:8.1f} MiB"
-                print(f"{errors[-1]:+7.2%} of {size}  {config.batch_size} {knobs}")
+                print(f"{errors[-1]:+7.2%} of {size}  {config.batch_size} {knobs}", flush=True)
     return errors
 
 
-def against_table(device: Device, table: Path, shapes: Path) -> list[tuple[float | None, bool]]:
+def against_table(table: Path, shapes: Path) -> list[tuple[float | None, bool]]:
     """For each unquantized row: the error if it fitted, and whether the verdict is right."""
     from sweeper.training.loading import examine
     from sweeper.training.prediction.predictor import Predictor
 
-    a100 = replace(device, type="cuda", capability=8.0, native_bf16=True)
+    a100 = planned_gpu(79 * 2**30, 8.0)
     text = [Example(np.zeros(4096, np.int32), np.arange(4096) > 0)]
     predictor, results = Predictor(), []
     for row in csv.DictReader(table.read_text().splitlines()):
@@ -107,7 +108,10 @@ def against_table(device: Device, table: Path, shapes: Path) -> list[tuple[float
         point |= dict(lora_dropout=0.1, lora_targets="attention", padding_free=False)
         config = Rules(a100, {source.name: examine(source)}).resolve(point)
         assert config is not None
-        gib = predictor.predict(source, config, a100, text, []).total_bytes / 2**30
+        gib = (
+            predictor.predict(source, config, a100, text, [], stock_optimizer=True).total_bytes
+            / 2**30
+        )
         published = row["peak_allocated_gib"]
         error = gib / float(published) - 1 if published else None
         results.append((error, (gib <= 79) == (row["fits_80gb"] == "yes")))
@@ -128,7 +132,7 @@ def main() -> None:
         print(f"{device.name}: {within} of {len(errors)} within 3%", end="; ")
         print(f"median {np.median(errors):.2%}, worst {max(errors):.2%}")
     if args.table:
-        verdicts = [right for _, right in against_table(device, args.table, args.shapes)]
+        verdicts = [right for _, right in against_table(args.table, args.shapes)]
         print(f"{sum(verdicts)} of {len(verdicts)} verdicts right")
 
 

@@ -6,11 +6,12 @@ Each library runs in its own process. They take turns, so that drift in the mach
 import argparse
 import json
 import shutil
+import sys
 import tempfile
 import traceback
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from itertools import product
 from multiprocessing import get_context
@@ -29,7 +30,7 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("data", nargs="+", type=Path, help="training files")
     add("--model", default="HuggingFaceTB/SmolLM2-135M", help="the model, or its tokenizer alone")
-    add("--shape", help="a folder with a config.json: use random weights of this shape")
+    add("--shape", help="use random weights: 1b, 8b, or a folder with a config.json")
     add("--libraries", nargs="+", choices=contenders.SETTINGS, help="default: all installed")
     add("--unsloth-path", help="a folder of packages for Unsloth alone, as it pins older ones")
     add("--quantization", nargs="+", help="default: none, and on a GPU nf4 too")
@@ -74,7 +75,7 @@ def prepare(args: argparse.Namespace, scratch: str) -> dict[str, Any]:
     from huggingface_hub import snapshot_download
     from transformers import AutoConfig, AutoTokenizer
 
-    from sweeper.training.hardware import open_device
+    from sweeper.devices.opening import open_device
 
     device = open_device("auto")
     on_gpu = device.type == "cuda"
@@ -101,16 +102,18 @@ def measure(args: argparse.Namespace, scratch: str) -> tuple[dict[str, Any], lis
         processes, starts = {}, {}
         for library in args.libraries or contenders.SETTINGS:
             path = args.unsloth_path if library.startswith("unsloth") else None
-            processes[library] = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
+            processes[library] = ProcessPoolExecutor(1, get_context("spawn"))
+            stack.callback(processes[library].shutdown, wait=False, cancel_futures=True)
             starts[library] = processes[library].submit(contenders.start, library, path, scratch)
+        setup = in_new_process(prepare, args, scratch)
         for library, started in starts.items():
             print(f"{library}: {started.exception() or started.result()}", flush=True)
-        setup = in_new_process(prepare, args, scratch)
         on_gpu = setup["on_gpu"]
         usable = [name for name, it in starts.items() if not it.exception()]
         usable = [name for name in usable if on_gpu or name in ("sweeper", "trainer", "trl")]
         checkpointing = args.checkpointing == "true" if args.checkpointing else on_gpu
         quantizations = args.quantization or ["none", "nf4"][: 1 + on_gpu]
+        stack.enter_context(suppress(KeyboardInterrupt))  # What was measured is still reported.
         for repeat, quantization, library in product(range(args.repeats), quantizations, usable):
             pairs = [
                 (w, run)
@@ -123,6 +126,7 @@ def measure(args: argparse.Namespace, scratch: str) -> tuple[dict[str, Any], lis
             )
             rate = processes[library].submit(workloads.matmul_rate, setup["precision"])
             if error := visit.exception():
+                print(f"{quantization}, {library} failed: {error!r}", flush=True)
                 traceback.print_exception(error)
                 continue
             setup["rates"].append(rate.result())
@@ -133,10 +137,15 @@ def measure(args: argparse.Namespace, scratch: str) -> tuple[dict[str, Any], lis
                 row |= dict(
                     setting=run.setting, checkpointing=run.checkpointing, metered=run.metered
                 )
+                case = f"{quantization}, {work.name}, {library} {run.setting}".strip()
                 if isinstance(result, str):
-                    print(f"{row}: {result}")
-                else:
-                    rows.append(row | asdict(result))
+                    print(f"{case}: {result}", flush=True)
+                    continue
+                rows.append(row | asdict(result))
+                if not run.metered:
+                    speed = f"{work.tokens / result.seconds:,.0f} tokens/s"
+                    peak = f", {result.peak_bytes / 2**20:,.0f} MiB" if result.peak_bytes else ""
+                    print(f"{case}: {speed}{peak}", flush=True)
             if args.out:
                 (args.out / "trainers.json").write_text(json.dumps(rows, indent=1))
     return setup, rows
@@ -193,6 +202,8 @@ def main() -> None:
         args.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         setup, rows = measure(args, scratch)
+        if not any(row["library"] == "sweeper" for row in rows):
+            sys.exit("sweeper's trainer has no result to compare with.")
         report(setup, rows)
         for log in Path(scratch).glob("*.log") if args.out else []:
             shutil.copy(log, args.out / log.name.replace(" ", "-"))

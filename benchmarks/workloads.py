@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.shapes import SHAPES
 from sweeper.data.example import Example
 from sweeper.data.split import split
 from sweeper.spec.load import spec_from_dict
@@ -45,13 +46,22 @@ def long_rows(source: Workload, length: int, steps: int) -> Workload:
     return Workload(f"{length}-token rows", [[Example(row, np.arange(length) > 0)] for row in rows])
 
 
+def shape_config(shape: str) -> Any:
+    """`shape` is the name of one, or a folder with a config.json."""
+    from transformers import AutoConfig
+
+    if shape in SHAPES:
+        return AutoConfig.for_model(**SHAPES[shape])
+    return AutoConfig.from_pretrained(shape)
+
+
 def save_random_model(shape: str, tokenizer: Any, folder: str) -> None:
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM
 
     torch.manual_seed(0)
-    config = AutoConfig.from_pretrained(shape, eos_token_id=tokenizer.eos_token_id)
-    config.bos_token_id = tokenizer.bos_token_id
+    config = shape_config(shape)
+    config.bos_token_id, config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.convert_ids_to_tokens(3)

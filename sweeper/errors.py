@@ -26,3 +26,11 @@ def suggest(word: object, options: Iterable[str]) -> str:
     if close := get_close_matches(str(word).lower(), options, n=1):
         return f"Did you mean {close[0]}?"
     return f"Use one of: {', '.join(options)}."
+
+
+def not_finite(model: str, precision: str, loss: float) -> str:
+    """What to do about a model whose loss is not finite before any training."""
+    advice = "Its weights may be damaged: download or save it again."
+    if precision.startswith("fp16"):
+        advice = "It overflows fp16. Use `precision: fp32`, or bf16 on an Ampere or newer GPU."
+    return f"Untrained, {model} has a loss of {loss} in {precision}. {advice}"

@@ -11,7 +11,7 @@ from ruamel.yaml import YAML
 from sweeper.errors import InputError
 from sweeper.files import write_text
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 lacks the yardstick, and is otherwise the same.
 
 
 @dataclass

@@ -26,7 +26,7 @@ NUMBERS = ("tokens_per_second", "peak_memory_bytes", "eval_loss")
 COLUMNS = (
     *("trial", "state", "model", *KNOBS, *NUMBERS, "pareto", "tokens_per_second_error"),
     *("bits_per_byte", "predicted_peak_memory_bytes", "loss_from_trial", "seconds", "reason"),
-    "speed_from_trial",
+    *("speed_from_trial", "uncorrected_tokens_per_second", "yardstick_seconds"),
 )
 
 

@@ -10,19 +10,6 @@ Phase = Literal["load", "adapters", "optimizer", "forward", "backward", "evaluat
 
 
 @dataclass(frozen=True)
-class Device:
-    type: Literal["cpu", "cuda"]
-    name: str
-    total_bytes: int
-    free_bytes: int
-    capability: float = 0
-    visible: int = 1  # GPUs that the worker's process could see
-    native_bf16: bool = False
-    triton_fault: str | None = None  # why Triton cannot run here, if it cannot
-    versions: dict[str, str] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
 class ModelSource:
     name: str  # as the user wrote it
     location: str  # a hub id or an absolute folder
@@ -46,6 +33,7 @@ class ModelFacts:
     adaptable: tuple[str, ...]  # paths of the modules that an adapter can attach to
     linear_layers: tuple[str, ...] = ()  # those that `all-linear` means
     stacked_experts: bool = False  # `all-linear` adapts these too, as parameters and not as layers
+    overflows_fp16: bool = False
 
     @property
     def attention_layers(self) -> list[str]:
@@ -63,9 +51,21 @@ class Progress:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cost:
-    tokens_per_second: float
+class Speed:
+    tokens_per_second: float  # on the machine as it is when the yardstick takes `yardstick_seconds`
     tokens_per_second_error: float
+    # Studies of format 1 have neither of these.
+    uncorrected_tokens_per_second: float | None = None
+    yardstick_seconds: float | None = None
+
+    @property
+    def is_reliable(self) -> bool:
+        """Another trial may take this speed only if its error is at most a tenth of it."""
+        return self.tokens_per_second_error <= self.tokens_per_second / 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cost(Speed):
     peak_memory_bytes: int
     reserved_memory_bytes: int | None = None
     speed_from_trial: int | None = None
@@ -159,16 +159,17 @@ class Rival:
 
     number: int
     result: Completed
-    same_family: bool  # so it can reach any loss that the running one can
+    same_cost: bool  # They differ in nothing that bears on speed or memory.
     may_stop_it: bool  # early stopping is on, and their curves are comparable
 
     def can_stop(self, cost: Cost) -> bool:
         """Only a trial that is as fast and as small can keep another off the frontier."""
-        return (
-            self.may_stop_it
+        as_cheap = (
+            self.result.is_reliable
             and self.result.peak_memory_bytes <= cost.peak_memory_bytes
             and self.result.tokens_per_second >= cost.tokens_per_second
         )
+        return self.may_stop_it and (self.same_cost or as_cheap)
 
 
 @dataclass(frozen=True)
@@ -182,3 +183,4 @@ class Job:
     cost: Cost | None = None  # if known, the probe and the timing are skipped
     loss: Loss | None = None  # if known, training and evaluation are skipped
     rivals: list[Rival] = field(default_factory=list)
+    yardstick_seconds: float | None = None  # the pace that the study states its speeds at

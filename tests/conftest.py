@@ -17,7 +17,8 @@ def token_cache(tmp_path_factory):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    has_card = torch.cuda.is_available() or "SIMULATED_MACHINE" in os.environ
+    if item.get_closest_marker("gpu") and not has_card:
         pytest.skip("needs a CUDA device")
 
 
@@ -34,10 +35,18 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def device():
-    from sweeper.training.hardware import open_device
+def opened_device():
+    from sweeper.devices.opening import open_device
 
     return open_device("auto")
+
+
+@pytest.fixture
+def device(opened_device):
+    from sweeper.devices.opening import backend_of
+
+    yield opened_device
+    backend_of(opened_device).limit_memory(opened_device.total_bytes)
 
 
 @pytest.fixture(scope="session")

@@ -1,11 +1,21 @@
 """Trials run in this process, through the worker's own handler."""
 
+import pytest
+
 from sweeper.spec.load import spec_from_dict
 from sweeper.spec.rules import Rules
 from sweeper.trial import Job
 from sweeper.workers.handler import Handler
 from sweeper.workers.messages import Prepare, RunTrial
 from tests import tiny
+
+
+def needs(device, precision="", attention="", **_):
+    """Skip what cards before Ampere cannot run."""
+    if precision.startswith("bf16") and not (device.native_bf16 or device.emulates_bf16):
+        pytest.skip("needs bf16")
+    if attention == "flash" and not device.flash_attention:
+        pytest.skip("needs flash attention")
 
 
 class Bench:

@@ -33,6 +33,7 @@ FUSED = {
 STOCK = {
     "gpt2": dict(n_embd=64, n_layer=2, n_head=4, initializer_range=0.1),
     "gpt_neox": _SHAPE,
+    "granite": _SHAPE,
     "bloom": dict(hidden_size=64, n_layer=2, n_head=4, initializer_range=0.1),
     "mixtral": _SHAPE | dict(num_local_experts=4),
 }

@@ -53,7 +53,7 @@ class Grid:
 
 
 def measure() -> Grid:
-    from sweeper.training.hardware import open_device
+    from sweeper.devices.opening import open_device
 
     start, device, spec = time.perf_counter(), open_device("cpu"), spec_from_dict(SPACE)
     from sweeper.workers.handler import Handler

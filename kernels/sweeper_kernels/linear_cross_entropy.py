@@ -10,6 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .products import add_product_
+
+# The logits' gradient lies between -1 and 1, and most of it is below fp16's smallest number. The
+# trainer's loss scale arrives only in backward, so in fp16 it gets a scale of its own.
+_FP16_SCALE = 2.0**15
+
 
 def linear_cross_entropy(
     ops: ModuleType,
@@ -19,12 +25,14 @@ def linear_cross_entropy(
     softcap: float,
     chunk: int,
     hits: Tensor | None = None,
+    widening: bool = False,
 ) -> Tensor:
     """The summed cross-entropy of `hidden @ weight.T`, over `chunk` rows at a time.
 
-    The number of rows whose largest logit is the target's is added to `hits`.
+    The number of rows whose largest logit is the target's is added to `hits`. `widening` is as
+    in `add_product_`.
     """
-    settings = softcap, chunk, torch.is_grad_enabled()
+    settings = softcap, chunk, torch.is_grad_enabled(), widening
     return _LinearCrossEntropy.apply(hidden, weight, ops, targets, *settings, hits)
 
 
@@ -46,10 +54,14 @@ class _LinearCrossEntropy(torch.autograd.Function):
         softcap: float,
         chunk: int,
         with_grad: bool,
+        widening: bool,
         hits: Tensor | None,
     ) -> Tensor:
-        hidden_grad = torch.empty_like(hidden) if with_grad else None
-        weight_grad = torch.zeros_like(weight) if with_grad and weight.requires_grad else None
+        fp16 = hidden.dtype == torch.float16
+        ctx.scale, summed_as = (_FP16_SCALE, torch.float32) if fp16 else (1.0, None)
+        hidden_grad = torch.empty_like(hidden, dtype=summed_as) if with_grad else None
+        trained = with_grad and weight.requires_grad
+        weight_grad = torch.zeros_like(weight, dtype=summed_as) if trained else None
         matrix = weight.to(hidden.dtype)
         losses = []
         for start in range(0, len(hidden), chunk):
@@ -58,13 +70,12 @@ class _LinearCrossEntropy(torch.autograd.Function):
             logits = _logits(part, matrix)
             if hits is not None:
                 hits += (logits.argmax(1) == targets[rows]).sum()
-            losses.append(ops.cross_entropy_(logits, targets[rows], softcap, with_grad))
+            grad_scale = ctx.scale if with_grad else 0
+            losses.append(ops.cross_entropy_(logits, targets[rows], softcap, grad_scale))
             if hidden_grad is not None:
-                torch.mm(logits, matrix, out=hidden_grad[rows])
-            if weight_grad is not None and weight_grad.dtype == logits.dtype:
-                weight_grad.addmm_(logits.T, part)
-            elif weight_grad is not None:
-                weight_grad.add_(logits.T @ part)
+                add_product_(hidden_grad[rows], logits, matrix, 0, widening)
+            if weight_grad is not None:
+                add_product_(weight_grad, logits.T, part, 1, widening)
             del logits
         ctx.grads = hidden_grad, weight_grad
         return torch.cat(losses).sum()
@@ -73,4 +84,5 @@ class _LinearCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         grads = ctx.grads
         del ctx.grads
-        return *(None if g is None else g.mul_(scale) for g in grads), *[None] * 6
+        scale = scale.float() / ctx.scale
+        return *(None if g is None else g.mul_(scale) for g in grads), *[None] * 7

@@ -3,11 +3,14 @@
 They work in place wherever they can, since on a CPU each temporary costs a pass over memory.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from .adamw import AdamWStep
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -33,7 +36,7 @@ def rms_norm(
     return (wide * _inverse_rms(wide, eps)).mul_(_wide(weight) + offset).to(dtype), total
 
 
-def rms_norm_backward(
+def rms_norm_backward_(
     grad: Tensor,
     x: Tensor,
     weight: Tensor,
@@ -41,7 +44,11 @@ def rms_norm_backward(
     offset: float,
     residual_grad: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """The gradient of `x` plus `residual_grad`, and that of the weight if it is trained."""
+    """The gradient of `x` plus `residual_grad`, and that of the weight if it is trained.
+
+    `grad` is overwritten with the forward pass's result, which the layer after the norm needs for
+    its own weights' gradients.
+    """
     wide = _wide(x)
     inverse = _inverse_rms(wide, eps)
     products = wide * grad
@@ -53,6 +60,10 @@ def rms_norm_backward(
     x_grad = torch.mul(grad, gain, out=products).addcmul_(wide, pull, value=-1).mul_(inverse)
     if residual_grad is not None:
         x_grad.add_(residual_grad)
+    if grad.dtype == wide.dtype:
+        torch.mul(wide, inverse, out=grad).mul_(gain)
+    else:
+        grad.copy_((wide * inverse).mul_(gain))
     return x_grad.to(x.dtype), weight_grad
 
 
@@ -95,17 +106,18 @@ def glu_backward_(grad: Tensor, gate: Tensor, up: Tensor, gelu: bool) -> None:
         up_.copy_(up_grad)
 
 
-def cross_entropy_(logits: Tensor, targets: Tensor, softcap: float, with_grad: bool) -> Tensor:
-    """Each row's loss. `logits` is used up: with `with_grad` it becomes its own gradient."""
+def cross_entropy_(logits: Tensor, targets: Tensor, softcap: float, grad_scale: float) -> Tensor:
+    """Each row's loss. `logits` is used up: with a `grad_scale` it becomes its scaled gradient."""
     wide = _wide(logits)
     if softcap:
         wide.div_(softcap).tanh_()
-        slope = wide.square().neg_().add_(1) if with_grad else None
+        slope = wide.square().neg_().add_(1) if grad_scale else None
         wide.mul_(softcap)
     picked = wide.sub_(wide.amax(-1, keepdim=True)).gather(1, targets[:, None])
     total = wide.exp_().sum(-1, keepdim=True)
-    if with_grad:
-        wide.div_(total).scatter_add_(1, targets[:, None], torch.full_like(total, -1))
+    if grad_scale:
+        wide.div_(total / grad_scale)
+        wide.scatter_add_(1, targets[:, None], torch.full_like(total, -grad_scale))
         if softcap and slope is not None:
             wide.mul_(slope)
         if wide is not logits:
@@ -117,4 +129,47 @@ def dequantize_nf4(packed: Tensor, state: Any, dtype: torch.dtype) -> Tensor:
     """The weight that bitsandbytes stored as `packed` and its `QuantState`."""
     from bitsandbytes.functional import dequantize_4bit
 
-    return dequantize_4bit(packed, state).to(dtype)
+    return dequantize_4bit(packed.data, state).to(dtype)
+
+
+def adamw_(
+    weight: Tensor, grad: Tensor, mean: Tensor, square: Tensor, step: AdamWStep, seed: int
+) -> None:
+    """One AdamW step on bf16 tensors. It is computed in fp32, and rounded stochastically."""
+    generator = torch.Generator(weight.device).manual_seed(seed)
+    for weight_, grad_, mean_, square_ in _pieces(weight, grad.contiguous(), mean, square):
+        wide = grad_.to(torch.float32, copy=True)
+        new_mean = mean_.float().lerp_(wide, step.mean_share)
+        new_square = square_.float().lerp_(wide.square_(), step.square_share)
+        root = torch.sqrt(new_square, out=wide).add_(step.eps)
+        new_weight = weight_.float()
+        new_weight.add_(new_weight, alpha=-step.decay).addcdiv_(new_mean, root, value=-step.size)
+        for stored, exact in ((weight_, new_weight), (mean_, new_mean), (square_, new_square)):
+            _round_into(stored, exact, generator)
+
+
+def add_update_(weight: Tensor, update: Tensor, decay: float, seed: int) -> None:
+    """Add `update - weight * decay` to a bf16 weight, rounding stochastically."""
+    generator = torch.Generator(weight.device).manual_seed(seed)
+    for weight_, update_ in _pieces(weight, update.contiguous()):
+        exact = weight_.float()
+        _round_into(weight_, exact.add_(exact, alpha=-decay).add_(update_), generator)
+
+
+def _pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Pieces of a few million values, so that their fp32 copies add little to the peak."""
+    return zip(*(x.view(-1).split(2**22) for x in tensors), strict=True)
+
+
+def _round_into(stored: Tensor, exact: Tensor, generator: torch.Generator) -> None:
+    """Round to one of the two nearest bf16 numbers, with the chances that make it right on average.
+
+    bf16 is the high half of fp32, so noise in the low half carries with just that chance.
+    """
+    if stored.dtype != torch.bfloat16:  # Some bf16 models keep a few weights in fp32.
+        stored.copy_(exact)
+        return
+    noise = torch.empty_like(exact, dtype=torch.int32).random_(2**16, generator=generator)
+    noise.masked_fill_(exact.isnan(), 0)  # A carry would turn NaN into zero.
+    exact.view(torch.int32).add_(noise).bitwise_and_(-(2**16))
+    stored.copy_(exact)

@@ -35,6 +35,7 @@ def compare(
     old, new = comparison.as_written(old, new), comparison.as_written(new, old)
     print("Changed:" if changed else "The device, libraries, model and data are the same.")
     print("".join(f"  {line}\n" for line in changed), end="")
+    _print_machine(old, new)
 
     thresholds = {SPEED: speed_threshold, MEMORY: memory_threshold, LOSS: loss_threshold}
     found = {it: comparison.changes(old, new, it, limit / 100) for it, limit in thresholds.items()}
@@ -63,6 +64,18 @@ def compare(
         print(f"Not judged, for want of a shared trial: {', '.join(unjudged)}. Use --warm-start.")
     else:
         print("No regression.")
+
+
+def _print_machine(old: StoredStudy, new: StoredStudy) -> None:
+    if not (ratio := comparison.machine_change(old, new)):
+        print("A study has no yardstick, so a slower machine would look like slower software.")
+    elif comparison.same_yardstick(old, new):
+        print(f"The machine's own speed changed by {ratio - 1:+.1%}. That is not counted below.")
+    else:
+        print(
+            f"The yardstick's speed changed by {ratio - 1:+.1%}. It is counted below, since the "
+            "device, its driver or torch changed too."
+        )
 
 
 def _print_configurations(

@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 from sweeper.cli import options
 from sweeper.data.texts import check_first_rows
+from sweeper.devices.kinds import HOST
 from sweeper.reporting.data_view import print_survey
 from sweeper.reporting.terminal import Terminal
 from sweeper.spec.load import load_spec
@@ -17,7 +18,7 @@ def data(space: options.Space, as_json: options.Json = False) -> None:
     spec = load_spec(space)
     check_first_rows(spec.data)
     sources = spec.sources[: 1 if as_json else None]
-    with Terminal() as terminal, errand("cpu") as ask:
+    with Terminal() as terminal, errand(HOST) as ask:
         terminal.status("Tokenizing the data")
         surveys = {source.name: ask(TakeSurvey(spec, source)) for source in sources}
     for model, survey in surveys.items():

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 import typer
 
 from sweeper.cli import options
+from sweeper.devices.kinds import HOST
 from sweeper.exporting.export import export as configuration
 from sweeper.reporting.chosen import Chosen
 from sweeper.reporting.terminal import Terminal
@@ -21,7 +22,7 @@ def export(
 ) -> None:
     """Print a pick as another tool's configuration."""
     chosen = Chosen.open(folder, options.pick(trial, prefer, max_memory, max_loss))
-    with Terminal() as terminal, errand("cpu") as ask:
+    with Terminal() as terminal, errand(HOST) as ask:
         terminal.status("Tokenizing the data, and predicting the stock path's peak")
         text = configuration(chosen, to, ask)
     print(text, end="")

@@ -6,6 +6,7 @@ import typer
 
 from sweeper.cli import options
 from sweeper.data.texts import check_first_rows
+from sweeper.devices.kinds import AUTO, HOST
 from sweeper.spec.load import load_spec
 
 
@@ -19,7 +20,7 @@ def plan(space: options.Space, as_json: options.Json = False) -> None:
     from sweeper.reporting.terminal import Terminal
     from sweeper.workers.errand import errand
 
-    device = "cpu" if is_elsewhere(spec) or spec.device.type == "cpu" else "auto"
+    device = HOST if is_elsewhere(spec) or spec.device.type == HOST else AUTO
     with Terminal() as terminal, errand(device) as ask:
         terminal.status("Reading the model's configuration")
         planned = Plan(spec, ask)

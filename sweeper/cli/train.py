@@ -54,11 +54,11 @@ def train(
         os.environ.update({"TRANSFORMERS_VERBOSITY": "error"} | trainer_environment())
         logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
 
+        from sweeper.devices.opening import choose_backend, open_device
         from sweeper.finetune.team import Team
-        from sweeper.training.hardware import open_device
 
-        team = Team(chosen.spec.device.type)  # which picks this process's GPU
-        device = open_device(team.device.type)
+        team = Team(choose_backend(chosen.spec.device.type))  # which picks this process's GPU
+        device = open_device(chosen.spec.device.type)
 
         from sweeper.finetune.final import FinalTraining, Order
 

@@ -10,19 +10,35 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+from functools import cache
 from importlib import import_module, metadata, util
 from pathlib import Path
 from typing import Any
+
+from sweeper.devices.device import Device
+from sweeper.devices.kinds import AUTO, HOST
+from sweeper.errors import InputError
 
 
 class Unavailable(Exception):
     """Nothing to mend: sweeper works without it."""
 
 
-def _device() -> str:
-    import torch
+@cache
+def _device() -> Device:
+    """The CPU if the GPU cannot be used, which its own check reports."""
+    from sweeper.devices.opening import open_device
 
-    return "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        return open_device(AUTO)
+    except InputError:
+        return open_device(HOST)
+
+
+def _place() -> str:
+    from sweeper.devices.opening import backend_of
+
+    return backend_of(_device()).torch_device
 
 
 def torch() -> str:
@@ -36,35 +52,28 @@ def torch() -> str:
 def gpu() -> str:
     import torch
 
-    from sweeper.doctor.remedies import driver_cuda
+    from sweeper.devices.cuda import backend, installation
 
-    if not torch.cuda.is_available():
-        if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+    if not backend.is_present():
+        if installation.is_hidden():
             raise Unavailable("CUDA_VISIBLE_DEVICES hides every GPU, so trials run on the CPU")
-        if not shutil.which("nvidia-smi"):
-            raise Unavailable("no NVIDIA driver, so trials run on the CPU")
-        if not (driver := driver_cuda()):
-            raise RuntimeError("nvidia-smi is there, but cannot reach the driver")
-        built = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
-        raise RuntimeError(f"the driver offers CUDA {driver}, and torch, with {built}, sees no GPU")
-    ones = torch.ones(8, 8, device="cuda")
+        raise Unavailable("no NVIDIA GPU with a driver, so trials run on the CPU")
+    if fault := backend.fault():
+        raise RuntimeError(fault)
+    ones = torch.ones(8, 8, device=_place())
     assert (ones @ ones).sum() == 512, "a product gave a wrong result"
-    card = torch.cuda.get_device_properties(0)
-    return (
-        f"{card.name}, {card.total_memory / 2**30:.0f} GiB, capability {card.major}.{card.minor}; "
-        f"the driver offers CUDA {driver_cuda()}"
-    )
+    card, driver = _device(), installation.read_driver()
+    found = f"{card.name}, {card.total_bytes / 2**30:.0f} GiB, capability {card.capability:.1f}"
+    return f"{found}; the driver offers {driver.offers}" if driver else found
 
 
 def bf16() -> str:
     import torch
 
-    from sweeper.training.hardware import open_device
-
-    if not open_device("auto").native_bf16:
-        other = "fp16" if _device() == "cuda" else "fp32"
+    if not _device().native_bf16:
+        other = "fp16" if _device().native_fp16 else "fp32"
         raise Unavailable(f"not native here, so precision auto is {other}")
-    ones = torch.ones(8, 8, device=_device(), dtype=torch.bfloat16)
+    ones = torch.ones(8, 8, device=_place(), dtype=torch.bfloat16)
     assert (ones @ ones).sum() == 512, "a product gave a wrong result"
     return "native"
 
@@ -73,9 +82,9 @@ def flash_attention() -> str:
     import torch
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
-    if _device() == "cpu" or torch.cuda.get_device_capability() < (8, 0):
+    if not _device().flash_attention:
         raise Unavailable("needs an Ampere or newer GPU, so attention auto is sdpa")
-    q = torch.randn(1, 2, 32, 64, device="cuda", dtype=torch.float16, requires_grad=True)
+    q = torch.randn(1, 2, 32, 64, device=_place(), dtype=torch.float16, requires_grad=True)
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
         torch.nn.functional.scaled_dot_product_attention(q, q, q, is_causal=True).sum().backward()
     assert q.grad is not None and q.grad.isfinite().all(), "its gradient is not finite"
@@ -95,7 +104,7 @@ def c_compiler() -> str:
         if done.returncode:
             raise RuntimeError(done.stderr.strip().split("\n")[0] or f"{compiler} failed")
     except (RuntimeError, OSError) as error:
-        if _device() == "cpu" or sys.platform != "linux":
+        if not _device().compiles_triton or sys.platform != "linux":
             raise Unavailable(f"{error}; only Triton on a Linux GPU needs one") from None
         raise
     return f"{compiler} builds against Python.h"
@@ -104,16 +113,15 @@ def c_compiler() -> str:
 def triton() -> str:
     import torch
 
-    if not util.find_spec("triton") and (_device() == "cpu" or sys.platform != "linux"):
+    compiles = _device().compiles_triton
+    if not util.find_spec("triton") and (not compiles or sys.platform != "linux"):
         raise Unavailable("not installed, so kernels auto uses PyTorch")
-    if _device() == "cpu":
-        os.environ["TRITON_INTERPRET"] = "1"
     from sweeper_kernels import load_ops
 
-    x = torch.randn(4, 64, device=_device())
+    x = torch.randn(4, 64, device=_place())
     torch.testing.assert_close(*(load_ops(it).glu(x, x, False) for it in ("triton", "torch")))
     version = import_module("triton").__version__
-    if _device() == "cpu":
+    if not compiles:
         return f"{version} runs in its interpreter; without a GPU, kernels auto uses PyTorch"
     return f"{version} compiles and runs a kernel"
 
@@ -126,9 +134,9 @@ def bitsandbytes() -> str:
     nf4 = bnb.nn.LinearNF4(64, 64, bias=False, compute_dtype=torch.float32)
     for layer in (nf4, bnb.nn.Linear8bitLt(64, 64, bias=False, has_fp16_weights=False)):
         layer.load_state_dict(plain.state_dict())
-        out = layer.to(_device())(x.to(_device())).cpu()
+        out = layer.to(_place())(x.to(_place())).cpu()
         assert (out - plain(x)).norm() < 0.3 * plain(x).norm(), "a layer gave a wrong result"
-    weight = torch.nn.Parameter(torch.zeros(64, 64, device=_device()))
+    weight = torch.nn.Parameter(torch.zeros(64, 64, device=_place()))
     weight.grad = torch.ones_like(weight)
     bnb.optim.AdamW8bit([weight]).step()
     assert (weight < 0).all(), "its optimizer did not move a weight"
@@ -142,13 +150,12 @@ def trainer() -> str:
     from sweeper.data.example import Example
     from sweeper.spec.rules import Rules
     from sweeper.training.adapters import make_trainable
-    from sweeper.training.hardware import open_device
     from sweeper.training.loading import examine, make_ready, skeleton
     from sweeper.training.precision import weight_dtype
     from sweeper.training.trainer import Trainer
     from sweeper.trial import ModelSource
 
-    device = open_device("auto")
+    device = _device()
     with tempfile.TemporaryDirectory() as folder:
         shape = dict(hidden_size=64, intermediate_size=128, num_attention_heads=2, vocab_size=64)
         AutoConfig.for_model("llama", num_hidden_layers=1, **shape).save_pretrained(folder)
@@ -156,7 +163,7 @@ def trainer() -> str:
         config = Rules(device, {"tiny": facts}).resolve({"model": "tiny"})
         assert config is not None
         empty = skeleton(facts.source, weight_dtype(config.precision))
-    base = type(empty)(empty.config).to(device.type, empty.dtype)
+    base = type(empty)(empty.config).to(_place(), empty.dtype)
     steps = [([Example(np.arange(16, dtype=np.int32), np.arange(16) > 0)], 0.01)] * 4
     losses = list(
         Trainer(make_trainable(make_ready(base), config, 0), config, device, 16).train(steps)

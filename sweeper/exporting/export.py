@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from ruamel.yaml import YAML
 
+from sweeper.devices.kinds import stored_device
 from sweeper.exporting.recipes import Recipe
 from sweeper.reporting.chosen import Chosen
 from sweeper.reporting.words import stored_numbers
-from sweeper.trial import Device
 from sweeper.units import format_size
 from sweeper.workers.errand import Ask
 from sweeper.workers.messages import Predict, Prepare, WriteTokens
@@ -27,11 +27,16 @@ def export(chosen: Chosen, tool: str, ask: Ask) -> str:
     stock = replace(config, kernels="none", padding_free=False)
     if config.checkpointing == "selective":
         stock = replace(stock, checkpointing=True)
-    device = Device(**chosen.study.manifest.device, free_bytes=0)
-    prediction = ask(Predict(facts.source, stock, device, sample.longest, sample.eval))
+    device = stored_device(chosen.study.manifest.device)
+    rows = sample.longest, sample.eval
+    prediction = ask(Predict(facts.source, stock, device, *rows, stock_optimizer=True))
     peak = "at least " * prediction.lower_bound + format_size(prediction.total_bytes)
     if prediction.total_bytes > (limit := chosen.study.manifest.memory_limit_bytes):
         recipe.notes.insert(0, f"That is above the study's limit of {format_size(limit)}.")
+    if device.efficient_attention and not (device.flash_attention and config.precision != "fp32"):
+        recipe.notes.append(
+            "With grouped heads, stock attention here may also hold every pair of tokens' score."
+        )
     if sample.summary.digest != chosen.data["digest"]:
         recipe.notes.append("The data has changed since the study.")
 

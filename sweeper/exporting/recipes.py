@@ -104,6 +104,11 @@ class Recipe:
             )
         if config.checkpointing == "selective":
             self.notes.append("checkpointing selective becomes checkpointing of whole layers.")
+        if config.method == "full" and config.precision == "bf16":
+            self.notes.append(
+                "The pick rounded its bf16 updates stochastically. This rounds them to the nearest,"
+                " so at a low learning rate it learns far less. Prefer float32 weights here."
+            )
         return {
             "gradient_accumulation_steps": batches,
             "learning_rate": float(config.learning_rate),

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from sweeper.data.sample import draw_sample
+from sweeper.devices.device import Device
+from sweeper.devices.kinds import HOST
+from sweeper.devices.opening import backend_of
 from sweeper.errors import InputError, NoResultError
 from sweeper.finetune import samples, saving
 from sweeper.finetune.journal import Journal
@@ -23,12 +24,11 @@ from sweeper.spec.domains import Choice
 from sweeper.spec.rules import Rules
 from sweeper.tracking.training_run import TrainingRun
 from sweeper.training.adapters import make_trainable
-from sweeper.training.exhaustion import is_out_of_memory
+from sweeper.training.exhaustion import out_of_memory_message
 from sweeper.training.loading import load_base
 from sweeper.training.precision import weight_dtype
 from sweeper.training.preparation import prepare
 from sweeper.training.trainer import Trainer
-from sweeper.trial import Device
 from sweeper.units import format_size
 from sweeper.workers.stopping import Stop, StopSwitch
 
@@ -71,7 +71,7 @@ class FinalTraining:
         journal.hold_to(settings, order.folder)
 
     def _choose_sharding(self) -> str | None:
-        if sharding() == "FSDP" and self._device.type == "cpu":
+        if sharding() == "FSDP" and not self._device.runs_fsdp:
             self._terminal.warn("accelerate runs FSDP on GPUs only, so this is data-parallel.")
             return None
         return sharding()
@@ -112,13 +112,13 @@ class FinalTraining:
         except Stop:
             status = "KILLED"
             raise
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
+        except (RuntimeError, OSError, MemoryError) as error:
+            if not (message := out_of_memory_message(error)):
                 raise
             needed = format_size(order.chosen.trial.numbers["peak_memory_bytes"])
             raise NoResultError(
                 f"Out of memory, where the study measured {needed}. If another process holds "
-                f"some, free it, and the same command goes on.\n{str(error).splitlines()[0]}"
+                f"some, free it, and the same command goes on.\n{message}"
             ) from None
         finally:
             tracking.send(journal, status)
@@ -140,8 +140,11 @@ class FinalTraining:
             journal.write(order.folder)
         model = make_trainable(base, config, order.chosen.spec.seed)
         started = saving.starting_adapters(model, config)
-        trainer = Trainer(model, config, self._device, self._longest)
-        engine = (Sharded if self._sharding else Replicated)(trainer, team)
+        sharded = bool(self._sharding)
+        trainer = Trainer(model, config, self._device, self._longest, stock_optimizer=sharded)
+        engine = (
+            Sharded(trainer, team, self._terminal.warn) if sharded else Replicated(trainer, team)
+        )
         course = self._course
         self._terminal.say(
             f"Training trial {order.chosen.trial.number} on {course.examples:,} examples in "
@@ -174,11 +177,11 @@ class FinalTraining:
     def _finish(self) -> None:
         folder, journal = self._order.folder, self._journal
         gc.collect()
-        torch.cuda.empty_cache()
+        backend_of(self._device).release()
         if any("after" not in sample for sample in journal.samples):
             self._terminal.status("Sampling the saved model")
             # A sharding library may still hold its share of the GPU.
-            where = "cpu" if self._sharding else str(self._team.device)
+            where = HOST if self._sharding else str(self._team.device)
             model = saving.load_saved(self._source, self._config, folder, where)
             for sample, answer in zip(journal.samples, self._answers(model), strict=True):
                 sample["after"] = answer

@@ -12,7 +12,7 @@ import torch
 
 from sweeper.data.example import Example
 from sweeper.data.split import Part
-from sweeper.errors import NoResultError
+from sweeper.errors import InputError, NoResultError, not_finite
 from sweeper.finetune.journal import Journal
 from sweeper.finetune.peak import metered
 from sweeper.finetune.replicated import Replicated
@@ -111,12 +111,15 @@ class Loop:
             nats, right = self.team.sum(self.engine.evaluate(scored, hits), hits)
         tokens = sum(example.n_trained for example in scored)
         loss, accuracy = nats / tokens, right / tokens
+        if step == 0 and not math.isfinite(loss):
+            config = self.engine.trainer.config
+            raise InputError(not_finite(config.model, config.precision, loss))
         self.journal.evaluations.append(dict(step=step, eval_loss=loss, token_accuracy=accuracy))
         self.terminal.say(f"Step {step:,}: eval loss {loss:.4f}, token accuracy {accuracy:.1%}")
 
     def _metered(self, examples: list[Example], training: bool) -> AbstractContextManager[None]:
         trainer = self.engine.trainer
-        if isinstance(self.engine, Sharded) and trainer.device.type == "cpu":
+        if isinstance(self.engine, Sharded) and not trainer.device.counts_memory:
             return nullcontext()  # The CPU's meter cannot see into shards.
         return metered(trainer, self.journal, self.team.share(examples), training)
 

@@ -3,12 +3,9 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-import torch
-
 from sweeper.data.example import Example
 from sweeper.finetune.journal import Journal
-from sweeper.training.meter import StorageMeter, cuda_bytes, resident_tensors
-from sweeper.training.optimizers import paged_bytes
+from sweeper.training import memory
 from sweeper.training.trainer import Trainer
 
 
@@ -17,20 +14,12 @@ def metered(
     trainer: Trainer, journal: Journal, examples: Sequence[Example], training: bool
 ) -> Iterator[None]:
     """A GPU's allocator sees everything. A CPU's meter is slow, so it sees only record batches."""
-    if trainer.device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
+    if not (trainer.device.counts_memory or _sets_record(trainer, journal, examples, training)):
         yield
-        peak = cuda_bytes("peak") + paged_bytes(trainer.optimizer)
-    elif _sets_record(trainer, journal, examples, training):
-        states = (it for state in trainer.optimizer.state.values() for it in state.values())
-        resident = [*resident_tensors(trainer.model), *trainer.loss.working_tensors, *states]
-        with StorageMeter(resident) as meter:
-            yield
-        peak = meter.peak_bytes
-    else:
+        return
+    with memory.metered(trainer) as meter:
         yield
-        peak = 0
-    journal.peak_memory_bytes = max(journal.peak_memory_bytes, peak)
+    journal.peak_memory_bytes = max(journal.peak_memory_bytes, meter.peak_bytes)
 
 
 def _sets_record(

@@ -53,24 +53,32 @@ class Replicated:
                 torch.save(state | {"weights": self.weights()}, file)
 
     def load(self, folder: Path) -> None:
-        state = torch.load(folder / "state.pt", map_location="cpu", weights_only=True)
-        for name, weight in self.weights().items():
-            weight.copy_(state["weights"][name])
-        for name, part in self._stateful().items():
-            part.load_state_dict(state[name])
-        optimizer: Any = self.trainer.optimizer
+        """A tensor at a time, from the mapped file, so that the host never holds all of it."""
+        state = torch.load(folder / "state.pt", map_location="cpu", weights_only=True, mmap=True)
+        trainer, optimizer = self.trainer, self.trainer.optimizer
+        # Filling the optimizer's own tensors keeps their types and their paging, where its
+        # `load_state_dict` would round some, unpage others, and first copy them all.
+        trainer.create_optimizer_state()
+        optimizer.zero_grad()
         parameters = (p for group in optimizer.param_groups for p in group["params"])
         for index, parameter in enumerate(parameters):
-            loaded = optimizer.state.get(parameter, {})
-            if self.trainer.config.optimizer == "adafactor":
-                # Loading rounds state to its parameter's type, and Adafactor's is always fp32.
-                for name, value in state["optimizer"]["state"].get(index, {}).items():
-                    if isinstance(value, Tensor):
-                        loaded[name] = value.to(parameter.device)
-            elif getattr(optimizer, "is_paged", False):
-                for name in {"state1", "state2"} & set(loaded):  # Loading leaves them unpaged.
-                    paged = optimizer.get_state_buffer(parameter, loaded[name].dtype)
-                    loaded[name] = paged.copy_(loaded[name])
+            if saved := state["optimizer"]["state"].get(index):
+                _fill(optimizer.state[parameter], saved)
+            else:
+                del optimizer.state[parameter]  # It has had no gradient yet.
+        for name, weight in self.weights().items():
+            weight.copy_(state["weights"][name])
+        trainer.scaler.load_state_dict(state["scaler"])
 
     def _stateful(self) -> dict[str, Any]:
         return {"optimizer": self.trainer.optimizer, "scaler": self.trainer.scaler}
+
+
+def _fill(live: dict[str, Any], saved: dict[str, Any]) -> None:
+    for name, value in saved.items():
+        if isinstance(value, dict):  # bitsandbytes nests its tensors when it saves them.
+            _fill(live, value)
+        elif isinstance(live[name], Tensor):
+            live[name].copy_(value)
+        else:
+            live[name] = type(live[name])(value)

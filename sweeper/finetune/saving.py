@@ -17,6 +17,7 @@ from sweeper.training.precision import weight_dtype
 from sweeper.trial import ModelSource
 
 Weights = dict[str, Tensor]
+_SHARD_SIZE = "2GB"  # The host holds one shard at a time, and may have less memory than the GPU.
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_config.json")
 
 
@@ -54,8 +55,9 @@ def save_adapter(
 def save_whole(weights: Weights, source: ModelSource, config: TrialConfig, folder: Path) -> None:
     """Through a fresh model, since the one that trained has settings of ours, or is sharded."""
     model = load_base(source, "none", weight_dtype(config.precision), "cpu")
-    model.load_state_dict(weights, strict=False)
-    model.save_pretrained(folder)
+    for name, parameter in model.named_parameters():
+        parameter.data = weights[name].to(parameter.dtype)
+    model.save_pretrained(folder, max_shard_size=_SHARD_SIZE)
 
 
 def merge(source: ModelSource, config: TrialConfig, folder: Path) -> None:

@@ -6,19 +6,21 @@ process to run as many batches as the others, so one that is short runs a filler
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, GradScalerKwargs
 from torch import Tensor
 
 from sweeper.data.example import Example
+from sweeper.errors import InputError
 from sweeper.finetune.team import Team
 from sweeper.training.batch import Batch
+from sweeper.training.optimizers import has_bf16_weights
 from sweeper.training.stock import StockLoss
-from sweeper.training.trainer import Trainer, dropouts, evaluating
+from sweeper.training.trainer import INITIAL_LOSS_SCALE, Trainer, dropouts, evaluating
 
 
 def sharding() -> str | None:
@@ -28,13 +30,31 @@ def sharding() -> str | None:
     return next((name for name, on in zip(names, asked, strict=True) if on), None)
 
 
+def _accelerator(precision: str) -> Any:
+    """The sharding library scales an fp16 loss, as every process must skip the same steps."""
+    if not precision.startswith("fp16"):
+        return Accelerator()
+    scaling = GradScalerKwargs(init_scale=INITIAL_LOSS_SCALE)
+    try:
+        return Accelerator(mixed_precision="fp16", kwargs_handlers=[scaling])
+    except ValueError as error:
+        raise InputError(
+            f"This trial is in {precision}, so launch it with --mixed_precision fp16: {error}"
+        ) from None
+
+
 class Sharded:
-    def __init__(self, trainer: Trainer, team: Team) -> None:
+    def __init__(self, trainer: Trainer, team: Team, warn: Callable[[str], None]) -> None:
         self.trainer, self._team, config = trainer, team, trainer.config
         self._batches = self._count(config.effective_batch_size)
         self._names = [name for name, it in trainer.model.named_parameters() if it.requires_grad]
         self._dropouts = dropouts(trainer.model)
-        self._accelerator = accelerator = Accelerator()
+        self._accelerator = accelerator = _accelerator(config.precision)
+        if has_bf16_weights(trainer.parameters) and accelerator.mixed_precision != "bf16":
+            warn(
+                "Sharded bf16 weights round small updates away, so this will learn far less than "
+                "the trial did. Launch it with --mixed_precision bf16, which keeps fp32 copies."
+            )
         accelerator.gradient_accumulation_steps = self._batches
         self._deepspeed = accelerator.state.deepspeed_plugin
         if self._deepspeed:
@@ -58,6 +78,8 @@ class Sharded:
             zero_allow_untested_optimizer=True,
             zero_force_ds_cpu_optimizer=False,
         )
+        if settings.get("fp16", {}).get("enabled"):
+            settings["fp16"].setdefault("initial_scale_power", int(math.log2(INITIAL_LOSS_SCALE)))
 
     def _count(self, examples: int) -> int:
         return math.ceil(examples / self._team.size / self.trainer.config.batch_size)
@@ -67,7 +89,7 @@ class Sharded:
         real = self.trainer.micro_batches(self._team.share(examples))
         (filler,) = self.trainer.micro_batches([min(examples, key=len)])
         for place, batch in enumerate(real + [filler] * (count - len(real))):
-            yield batch.to(self._team.device), place < len(real)
+            yield batch.to(self._team.device, self.trainer.backend), place < len(real)
 
     def step(self, examples: Sequence[Example], rate: float) -> float | Tensor:
         accelerator, n_trained = self._accelerator, sum(it.n_trained for it in examples)

@@ -8,14 +8,16 @@ import torch.distributed as dist
 from accelerate import PartialState
 
 from sweeper.data.example import Example
+from sweeper.devices.backend import Backend
+from sweeper.devices.kinds import HOST
 
 
 class Team:
-    def __init__(self, device_type: str) -> None:
+    def __init__(self, backend: Backend) -> None:
         # Every process loads the whole base, which the study has shown to fit on one device.
         os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
         os.environ["ACCELERATE_DEEPSPEED_ZERO3_INIT"] = "false"
-        self._state = PartialState(cpu=device_type == "cpu" or not torch.cuda.is_available())
+        self._state = PartialState(cpu=backend.torch_device == HOST)
         self.rank, self.size = self._state.process_index, self._state.num_processes
         self.leads, self.device = self.rank == 0, self._state.device
 

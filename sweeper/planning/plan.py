@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 
 from sweeper.data.example import Example
+from sweeper.devices.device import Device
+from sweeper.devices.kinds import AUTO, HOST, planned_gpu
 from sweeper.errors import InputError
 from sweeper.knobs import TrialConfig, label
 from sweeper.search.sharing import EXECUTION, FAMILY, TUNING, cost_key
 from sweeper.spec.domains import Range, ends, landmarks
 from sweeper.spec.rules import Rules
 from sweeper.spec.schema import Spec
-from sweeper.trial import Device, Prediction
+from sweeper.trial import Prediction
 from sweeper.units import format_size
 from sweeper.workers.messages import Describe, Examine, Predict, Prepare, Request
 
@@ -112,18 +114,15 @@ class Plan:
 
 def is_elsewhere(spec: Spec) -> bool:
     """Does the space describe its GPU fully, so that none need be here?"""
-    return spec.device.type != "cpu" and spec.device.capability is not None
+    return spec.device.type != HOST and spec.device.capability is not None
 
 
 def _target(spec: Spec, here: Device) -> tuple[Device, int]:
     wanted = spec.device
-    if not is_elsewhere(spec) and wanted.type in ("auto", here.type):
+    if not is_elsewhere(spec) and wanted.type in (AUTO, here.type):
         return here, wanted.memory_limit or here.free_bytes
     if not wanted.memory_limit:
         raise InputError("To plan for a GPU that is not here, set device.memory_limit.")
-    capability = wanted.capability or 8.0
-    name = f"a GPU of capability {capability:.1f}"
-    device = replace(
-        here, type="cuda", name=name, capability=capability, native_bf16=capability >= 8
-    )
-    return device, wanted.memory_limit
+    # The trace runs here, so it can follow the Triton path only where Triton is installed.
+    device = planned_gpu(wanted.memory_limit, wanted.capability)
+    return replace(device, triton_fault=here.triton_fault), wanted.memory_limit

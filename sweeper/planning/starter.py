@@ -10,10 +10,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from sweeper.data.shapes import Shape
 from sweeper.data.survey import Survey
+from sweeper.devices.device import Device
 from sweeper.errors import NoResultError
 from sweeper.planning.plan import Entry, Plan
 from sweeper.spec.load import spec_from_dict
-from sweeper.trial import Device
 from sweeper.units import format_size
 from sweeper.workers.errand import Ask
 from sweeper.workers.messages import Describe, Examine, Glance, TakeSurvey
@@ -92,14 +92,14 @@ def _look(model: str, data: dict[str, Any], ask: Ask) -> _Findings:
     settled = spec.data.model_dump(include={"max_length", "chat"} & set(data))
     written["data"] |= data | settled
 
-    on_gpu, step = device.type == "cuda", 16 if device.type == "cuda" else 8
+    quick, step = device.accelerator, 16 if device.accelerator else 8
     examples = step * min(32, max(2, round(_CPU_TRIAL_TOKENS / survey.length_at(0.5) / step)))
     written["budget"] = dict(
-        trials=24 if on_gpu else 8,
-        train_examples=512 if on_gpu else examples,
-        eval_examples=64 if on_gpu else min(64, max(16, examples // 2)),
+        trials=24 if quick else 8,
+        train_examples=512 if quick else examples,
+        eval_examples=64 if quick else min(64, max(16, examples // 2)),
     )
-    written["search"] = {"finalists": 3 if on_gpu else 1}
+    written["search"] = {"finalists": 3 if quick else 1}
     written["space"] = dict(
         batch_size=[it for it in _BATCHES if it <= step],
         effective_batch_size=step,
@@ -107,10 +107,10 @@ def _look(model: str, data: dict[str, Any], ask: Ask) -> _Findings:
         quantization=["none", "nf4"],
         checkpointing=[False, True] if facts.can_checkpoint else [False],
     )
-    return _Findings(written, device, survey, _narrow(written, on_gpu, ask))
+    return _Findings(written, device, survey, _narrow(written, ask))
 
 
-def _narrow(written: dict[str, Any], on_gpu: bool, ask: Ask) -> Entry:
+def _narrow(written: dict[str, Any], ask: Ask) -> Entry:
     """Keep the batch sizes and the kinds of base that can fit. Returns the smallest trial."""
     space = written["space"]
     lightest = space | {"lora_rank": min(space["lora_rank"])}
@@ -123,7 +123,7 @@ def _narrow(written: dict[str, Any], on_gpu: bool, ask: Ask) -> Entry:
             f"these rows, and {plan.device.name} has {format_size(plan.limit_bytes)} free. "
             "Choose a smaller model."
         )
-    if not on_gpu:  # where NF4 is only slower
+    if not plan.device.accelerator:  # where NF4 is only slower
         fitting = [it for it in fitting if it.config.quantization == "none"] or fitting
     for knob in ("batch_size", "quantization"):
         space[knob] = [

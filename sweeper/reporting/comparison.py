@@ -4,12 +4,16 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import combinations
-from statistics import fmean, median, stdev
+from statistics import fmean, median
 from typing import Any
 
 from sweeper.knobs import KNOBS, TrialConfig
 from sweeper.reporting.stored import StoredStudy, StoredTrial
 from sweeper.search.sharing import Key, cost_key, loss_key
+
+# In the mean, a speed weighs by its error, so one that was disturbed counts for little. None is
+# taken as more exact than this.
+_LEAST_ERROR = 0.03
 
 
 @dataclass(frozen=True)
@@ -52,12 +56,24 @@ def as_written(study: StoredStudy, other: StoredStudy) -> StoredStudy:
     return replace(study, trials=trials)
 
 
-def changes(old: StoredStudy, new: StoredStudy, measure: Measure, threshold: float) -> Changes:
-    """A regression is a change that passes the threshold and stands clear of the noise."""
+def machine_change(old: StoredStudy, new: StoredStudy) -> float | None:
+    """The later machine's speed over the earlier one's, if both studies have a yardstick."""
     before, after = (
-        {measure.key(it.config): it for it in reversed(study.trials) if it.numbers}
+        [pace for it in study.trials if (pace := it.row["yardstick_seconds"])]
         for study in (old, new)
     )
+    return median(before) / median(after) if before and after else None
+
+
+def same_yardstick(old: StoredStudy, new: StoredStudy) -> bool:
+    """The yardstick runs on torch and the device. If those changed, it is no longer a fixed one."""
+    before, after = _facts(old), _facts(new)
+    return all(before.get(it) == after.get(it) for it in ("device", "torch", "cuda", "driver"))
+
+
+def changes(old: StoredStudy, new: StoredStudy, measure: Measure, threshold: float) -> Changes:
+    """A regression is a change that passes the threshold and stands clear of the noise."""
+    before, after = _by_key(old, measure), _by_key(new, measure)
     pairs = {key: (before[key], after[key]) for key in after if key in before}
     if not pairs:
         return Changes({}, None)
@@ -67,8 +83,14 @@ def changes(old: StoredStudy, new: StoredStudy, measure: Measure, threshold: flo
     errors, spread, floor = dict.fromkeys(pairs, 0.0), 0.0, 0.0
     if measure is SPEED:
         errors = {key: math.hypot(*map(_speed_error, pair)) for key, pair in pairs.items()}
+        if same_yardstick(old, new):
+            ratios = {key: ratios[key] + _log_slowing(*pair) for key, pair in pairs.items()}
+    weights = [1 / math.hypot(error, _LEAST_ERROR) ** 2 for error in errors.values()]
+    mean = fmean(ratios.values(), weights)
     if measure is not MEMORY and len(pairs) > 2:
-        spread, floor = stdev(ratios.values()), _spread_within_groups(list(ratios.values()))
+        squares = fmean([(ratio - mean) ** 2 for ratio in ratios.values()], weights)
+        spread = math.sqrt(squares * len(pairs) / (len(pairs) - 1))
+        floor = _spread_within_groups(list(ratios.values()))
     own = median(errors.values())
     limit = measure.worse * math.log1p(measure.worse * threshold)
 
@@ -77,9 +99,22 @@ def changes(old: StoredStudy, new: StoredStudy, measure: Measure, threshold: flo
         noise = max(errors[key], own, floor)
         return Change(ratios[key], noise, measure.worse * ratios[key] - 4 * noise > limit)
 
-    mean, noise = fmean(ratios.values()), max(spread, own) / math.sqrt(len(pairs))
+    noise = max(spread, own) / math.sqrt(len(pairs))
     overall = Change(mean, noise, measure.worse * mean > max(limit, 2.5 * noise))
     return Changes({key: single(key) for key in pairs}, overall)
+
+
+def _by_key(study: StoredStudy, measure: Measure) -> dict[Key, StoredTrial]:
+    """The first trial that measured each thing, or for a speed the one with the least error."""
+    trials = [trial for trial in study.trials if trial.numbers]
+    if measure is SPEED:
+        trials.sort(key=_speed_error)
+    return {measure.key(trial.config): trial for trial in reversed(trials)}
+
+
+def _log_slowing(old: StoredTrial, new: StoredTrial) -> float:
+    before, after = (trial.row["yardstick_seconds"] for trial in (old, new))
+    return math.log(after / before) if before and after else 0.0
 
 
 def _spread_within_groups(values: list[float]) -> float:

@@ -1,9 +1,11 @@
 """Each untrained model's loss, which is what a trial has to beat."""
 
+import math
 from dataclasses import asdict
 from itertools import product
 from typing import Any
 
+from sweeper.errors import InputError, not_finite
 from sweeper.folder import StudyFolder
 from sweeper.knobs import TrialConfig
 from sweeper.reporting.terminal import Terminal
@@ -21,13 +23,21 @@ def measure_baselines(setup: Setup, pool: Pool, folder: StudyFolder, terminal: T
         if name in baselines:
             continue
         terminal.status(f"Loading {name} and scoring it untrained")
+        overflows = []
         for config in _least_quantized_first(setup, name):
             result = pool.call(RunBaseline(setup.job(config)))
+            if isinstance(result, Baseline) and not math.isfinite(result.eval_loss):
+                overflows.append(not_finite(name, config.precision, result.eval_loss))
+                continue
             if isinstance(result, Baseline):
                 baselines[name] = asdict(result)
                 terminal.say(f"Untrained {name}: eval loss {result.eval_loss:.4f}")
             if not isinstance(result, OutOfMemory):
                 break
+        if overflows and name not in baselines:
+            raise InputError(overflows[0])
+        for overflow in dict.fromkeys(overflows):
+            terminal.warn(overflow)
         if name not in baselines:
             terminal.warn(f"{name} could not be scored untrained. See {folder.log}")
     folder.write_manifest(setup.manifest)

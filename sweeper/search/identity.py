@@ -36,12 +36,11 @@ def _written(sources: Iterable[object]) -> str | list[str]:
 
 
 def new_manifest(spec: Spec, rules: Rules, samples: Mapping[str, Sample]) -> Manifest:
-    device = asdict(rules.device)
     return Manifest(
         id=uuid4().hex,
         name=dated(spec.name),
         space=resolved_space(spec),
-        device={key: device[key] for key in ("type", "name", "total_bytes", "capability")},
+        device=rules.device.stored(),
         memory_limit_bytes=spec.device.memory_limit or rules.device.free_bytes,
         versions=rules.device.versions,
         models={

@@ -118,7 +118,7 @@ class Planner:
             Rival(
                 record.number,
                 outcome,
-                same_family=family(record.config) == family(config),
+                same_cost=cost_key(record.config) == cost_key(config),
                 may_stop_it=search.stop_early
                 and record.config.model == config.model
                 and record.config.effective_batch_size == config.effective_batch_size,
@@ -126,10 +126,12 @@ class Planner:
             for record, outcome in known.complete
             if record.number in on_frontier or family(record.config) == family(config)
         ]
-        job = replace(self._setup.job(config), rivals=rivals)
+        job = replace(
+            self._setup.job(config), rivals=rivals, yardstick_seconds=known.yardstick_seconds
+        )
         if search.share_training:
             if pair := known.losses.get(loss_key(config)):
                 job = replace(job, loss=pair[1].loss(pair[0].number))
-            if pair := known.costs.get(cost_key(config)):
+            if (pair := known.costs.get(cost_key(config))) and pair[1].is_reliable:
                 job = replace(job, cost=pair[1].cost(pair[0].number))
         return job

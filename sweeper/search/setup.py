@@ -53,7 +53,7 @@ def set_up(
     for source in spec.sources:
         terminal.status(f"Tokenizing the data for {source.name}")
         # A GPU's steps are short, so more of them are timed.
-        request = Prepare(spec, source, timed_steps=4 if device.type == "cuda" else 1)
+        request = Prepare(spec, source, timed_steps=2 if device.accelerator else 1)
         models[source.name], samples[source.name] = pool.ask(request, crew.reader)
     if spec.cluster.ray:
         crew.reader.close()
@@ -68,7 +68,8 @@ def set_up(
             for name, version in manifest.versions.items()
             if old.versions.get(name) != version
         ]
-        manifest = replace(old, space=manifest.space)  # Its files may have moved.
+        # Its files may have moved, and new trials are stored in the present format.
+        manifest = replace(old, space=manifest.space, format_version=manifest.format_version)
     terminal.say(
         f"Device: {crew.size} x {device.name}, limit {format_size(manifest.memory_limit_bytes)}"
     )

@@ -56,5 +56,11 @@ class Known:
         for record, outcome in self.complete:
             if outcome.loss_from_trial is None:
                 self.losses.setdefault(loss_key(record.config), (record, outcome))
-            if outcome.speed_from_trial is None:
-                self.costs.setdefault(cost_key(record.config), (record, outcome))
+            earlier = self.costs.get(cost_key(record.config))
+            if outcome.speed_from_trial is None and not (earlier and earlier[1].is_reliable):
+                self.costs[cost_key(record.config)] = record, outcome
+
+    @property
+    def yardstick_seconds(self) -> float | None:
+        """The first trial that is timed sets the pace that every later speed is stated at."""
+        return next((it.yardstick_seconds for _, it in self.complete if it.yardstick_seconds), None)

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
+from sweeper.devices.device import Device
 from sweeper.errors import InputError, suggest
 from sweeper.knobs import KNOBS, TrialConfig
 from sweeper.spec.domains import Domain, ends
-from sweeper.trial import Device, ModelFacts
+from sweeper.trial import ModelFacts
 
 Point = Mapping[str, Any]  # knob values as the space writes them
 
@@ -71,28 +72,25 @@ class Rules:
 
     def _settle(self, config: TrialConfig) -> TrialConfig:
         facts, device = self.models[config.model], self.device
-        on_gpu, changes = device.type == "cuda", dict[str, Any]()
+        changes: dict[str, Any] = {}
         if config.method == "full":
             changes |= {name: k.default for name, k in KNOBS.items() if name.startswith("lora_")}
         elif (times := {"r": 1, "2r": 2}.get(str(config.lora_alpha))) is not None:
             changes["lora_alpha"] = times * config.lora_rank
 
-        precision = config.precision
-        if precision == "auto":
-            half = "fp16-mixed" if config.method == "full" else "fp16"
-            precision = "bf16" if device.native_bf16 else half if on_gpu else "fp32"
+        precision = self._best_precision(config) if config.precision == "auto" else config.precision
 
         kernels = config.kernels
         if not facts.fused or _needs_stock_layers(config):
             kernels = "none"
         elif kernels == "auto":
-            kernels = "triton" if on_gpu and not device.triton_fault else "torch"
+            kernels = "triton" if device.compiles_triton and not device.triton_fault else "torch"
 
         attention = config.attention
         if facts.softcapped_attention or not facts.has_sdpa:
             attention = "eager"
         elif attention == "auto":
-            flash = facts.fused and device.capability >= 8 and precision != "fp32"
+            flash = facts.fused and device.flash_attention and precision != "fp32"
             attention = "flash" if flash else "sdpa"
 
         flat = config.padding_free and facts.fused
@@ -101,22 +99,29 @@ class Rules:
         )
         return replace(config, **changes)
 
+    def _best_precision(self, config: TrialConfig) -> str:
+        if self.device.native_bf16:
+            return "bf16"
+        if not self.device.native_fp16 or self.models[config.model].overflows_fp16:
+            return "fp32"
+        return "fp16-mixed" if config.method == "full" else "fp16"
+
     def _obstacle(self, config: TrialConfig) -> str | None:
         facts, device = self.models[config.model], self.device
-        on_gpu = device.type == "cuda"
-        if config.precision.startswith("bf16") and on_gpu and not device.native_bf16:
+        bf16 = config.precision.startswith("bf16")
+        if bf16 and not (device.native_bf16 or device.emulates_bf16):
             return f"precision {config.precision} needs an Ampere or newer GPU. Use fp16."
-        if config.attention == "flash" and device.capability < 8:
+        if config.attention == "flash" and not device.flash_attention:
             return "attention flash needs an Ampere or newer GPU. Use sdpa."
         if config.attention == "flash" and config.precision == "fp32":
             return "attention flash does not run in fp32."
         if config.kernels == "triton" and device.triton_fault:
             return f"kernels triton cannot run ({device.triton_fault})."
-        if config.kernels == "triton" and not on_gpu and config.precision.startswith("bf16"):
+        if config.kernels == "triton" and bf16 and not device.compiles_triton:
             return "kernels triton in bf16 needs a GPU, as Triton's interpreter has no bf16."
-        if config.checkpointing == "offload" and not on_gpu:
+        if config.checkpointing == "offload" and not device.own_memory:
             return "checkpointing offload needs a GPU to offload from."
-        if config.optimizer == "paged_adamw_8bit" and not on_gpu:
+        if config.optimizer == "paged_adamw_8bit" and not device.own_memory:
             return "optimizer paged_adamw_8bit needs a GPU. Use adamw_8bit."
         if config.lora_init != "default" and "lm_head" in config.lora_targets.split(","):
             return f"lora_init {config.lora_init} on lm_head could rewrite a tied embedding too."
@@ -143,18 +148,24 @@ class Rules:
             )
         elif config.kernels == "none" != point["kernels"]:
             notes.append(f"Trials with {_needs_stock_layers(config)} train on the stock path.")
-        elif point["kernels"] == "auto" and device.type == "cuda" and device.triton_fault:
+        elif point["kernels"] == "auto" and device.compiles_triton and device.triton_fault:
             notes.append(f"kernels auto uses PyTorch, as Triton fails: {device.triton_fault}")
         if config.attention == "eager" != point["attention"]:
             notes.append(
                 f"{config.model} uses attention eager, the only kind that is exact for it."
             )
-        if device.type == "cpu" and config.kernels == "triton":
+        if config.kernels == "triton" and not device.compiles_triton:
             notes.append(
                 "On a CPU, kernels triton runs in an interpreter: its speed means nothing."
             )
-        if device.type == "cpu" and config.precision.startswith("bf16") and not device.native_bf16:
+        if config.precision.startswith("bf16") and not device.native_bf16:
             notes.append("This CPU has no bf16 instructions, so bf16 trials will be very slow.")
+        if facts.overflows_fp16 and config.precision.startswith("fp16"):
+            notes.append(
+                f"{config.model} is known to overflow in fp16, so those trials may diverge."
+            )
+        elif facts.overflows_fp16 and point["precision"] == "auto" and config.precision == "fp32":
+            notes.append(f"precision auto is fp32, as {config.model} overflows in fp16.")
         return notes
 
     def _check_targets(self, config: TrialConfig) -> None:

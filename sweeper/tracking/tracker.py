@@ -18,6 +18,7 @@ _METRICS = (
     *NUMBERS,
     *("tokens_per_second_error", "bits_per_byte"),
     *("predicted_peak_memory_bytes", "reserved_memory_bytes"),
+    *("uncorrected_tokens_per_second", "yardstick_seconds"),
 )
 _TAGS = ("state", "pareto", "reason", "loss_from_trial", "speed_from_trial")
 _ALL_RUNS = 3  # mlflow.entities.ViewType.ALL: a run that the user deleted is not sent again

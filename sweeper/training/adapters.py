@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 from transformers.pytorch_utils import Conv1D
 
 from sweeper.knobs import TrialConfig
-from sweeper.training.meter import resident_tensors
+from sweeper.training.loading import resident_tensors
 from sweeper.training.precision import compute_dtype
 from sweeper.trial import is_attention
 

@@ -24,6 +24,8 @@ ARCHITECTURES = {
     "gemma3_text": _GEMMA,
     "phi3": Architecture(window_in_config=True),
 }
+# Their activations pass fp16's largest number, 65,504 (transformers#36822).
+OVERFLOW_FP16 = ("gemma3_text", "gemma3n_text")
 SILU, GELU = "silu", "gelu_pytorch_tanh"
 
 

@@ -7,12 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from sweeper.devices.device import Device
 from sweeper.training.batch import Batch
-from sweeper.trial import Device
 
 # On Hopper, long rows go to cuDNN's kernel; the threshold is a guess that no run has checked. cuDNN
 # plans anew for each shape, so it serves only batches whose shape recurs.
 _CUDNN_FROM_LENGTH = 1024
+_WIDTH_MULTIPLE, _WIDEST_FLASH_HEAD = 8, 256  # what the GPU's kernels ask of a head
 
 
 @dataclass(frozen=True)
@@ -26,22 +27,27 @@ class Attention:
     """Attention for one batch. Queries, keys and values are `(tokens, heads, width)`."""
 
     def __init__(self, batch: Batch, kind: str, device: Device) -> None:
-        self._kind, self._on_gpu, self._lengths = kind, device.type == "cuda", batch.lengths
+        self._kind, self._lengths = kind, batch.lengths
+        self._efficient = device.efficient_attention
         self._longest = max(batch.lengths)
         self._offsets = batch.offsets.to(torch.int32)
         self._cudnn = (
-            batch.full_length and self._longest >= _CUDNN_FROM_LENGTH and device.capability == 9
+            batch.full_length and self._longest >= _CUDNN_FROM_LENGTH and device.cudnn_attention
         )
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> list[Tensor]:
         """The result in consecutive pieces, so that nobody need keep a joined copy too."""
         window = rule.window if rule.window and rule.window < self._longest else None
-        aligned = q.shape[-1] % 8 == 0  # The variable-length kernels take no other head width.
-        if self._kind == "flash" and aligned:
+        width = q.shape[-1]
+        if self._efficient and self._kind != "eager" and (missing := -width % _WIDTH_MULTIPLE):
+            # Zeros change no score. Without them a GPU would fall back to quadratic attention.
+            q, k, v = (F.pad(x, (0, missing)) for x in (q, k, v))
+            return [piece[..., :width] for piece in self(q, k, v, rule)]
+        if self._kind == "flash" and width <= _WIDEST_FLASH_HEAD:
             return [self._flash(q, k, v, rule.scale, window)]
-        if self._on_gpu or self._kind == "eager":
+        if self._efficient or self._kind == "eager":
             k, v = (_repeat_heads(x, q.shape[1]) for x in (k, v))
-        if self._on_gpu and self._kind == "sdpa" and aligned and not window:
+        if self._efficient and self._kind != "eager" and not window:
             return [self._memory_efficient(q, k, v, rule.scale)]
         if len(set(self._lengths)) == 1:
             return [self._dense(q, k, v, self._longest, rule)]
@@ -49,7 +55,7 @@ class Attention:
         return [self._dense(q, k, v, len(q), rule) for q, k, v in pieces]
 
     def _flash(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
-        if self._cudnn and not window and q.is_cuda:
+        if self._cudnn and not window:
             backends = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]
             with sdpa_kernel(backends, set_priority=True):
                 return self._dense(q, k, v, self._longest, AttentionRule(scale))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sweeper.data.example import Example
+from sweeper.devices.backend import Backend
 
 
 @dataclass(frozen=True)
@@ -17,10 +18,10 @@ class Batch:
     numbers: Tensor  # every index below, so that the batch reaches the device in one copy
     lengths: tuple[int, ...]  # padding included
     n_trained: int
-    full_length: bool  # every row is as long as the data's longest, so this shape will recur
+    full_length: bool  # every row is just as long as the data's longest, so this shape will recur
 
     @classmethod
-    def of(cls, examples: Sequence[Example], padded: bool, longest: int, pin: bool) -> "Batch":
+    def of(cls, examples: Sequence[Example], padded: bool, longest: int) -> "Batch":
         lengths = [len(example) for example in examples]
         if padded:
             lengths = [max(lengths)] * len(lengths)
@@ -33,12 +34,12 @@ class Batch:
         (targets_at,) = trained.nonzero()
         parts = [tokens, positions, targets_at - 1, tokens[targets_at], offsets]
         numbers = torch.from_numpy(np.concatenate(parts))
-        numbers = numbers.pin_memory() if pin else numbers
-        return cls(numbers, tuple(lengths), len(targets_at), min(lengths) == longest)
+        return cls(numbers, tuple(lengths), len(targets_at), set(lengths) == {longest})
 
-    def to(self, device: torch.device) -> "Batch":
+    def to(self, device: torch.device, backend: Backend) -> "Batch":
         # Copied on a CPU too, so that the memory meter counts it as it does on a GPU.
-        return replace(self, numbers=self.numbers.to(device, non_blocking=True, copy=True))
+        numbers = backend.pin(self.numbers).to(device, non_blocking=True, copy=True)
+        return replace(self, numbers=numbers)
 
     def _part(self, index: int) -> Tensor:
         total = sum(self.lengths)

@@ -1,16 +1,17 @@
-"""Recognise running out of memory, and say why it happened."""
+"""Recognise running out of memory, however a library reports it."""
 
-import re
+import traceback
+from collections.abc import Iterator
 
 import torch
 
+from sweeper.devices.backend import Backend
 from sweeper.trial import OutOfMemory, Phase
-from sweeper.units import format_size, parse_size
 
-_SEGMENT_BYTES = 20 * 2**20  # The allocator grows by this much at a time.
 # Libraries that allocate for themselves report exhaustion as a plain RuntimeError.
 _SIGNS = (
     "out of memory",
+    "memoryerror",
     "cublas_status_alloc_failed",
     "cudnn_status_alloc_failed",
     "cusolver_status_alloc_failed",
@@ -21,29 +22,23 @@ _SIGNS = (
 )
 
 
-def is_out_of_memory(error: BaseException) -> bool:
+def out_of_memory_message(error: BaseException) -> str | None:
+    """The line that says so, if this error, or one that it wraps, is for want of memory."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return True
-    return any(sign in str(error).lower() for sign in _SIGNS)
+        return str(error).split("\n")[0] or type(error).__name__
+    for text in (str(error), *_conversion_errors(error)):
+        for line in reversed(text.splitlines()):
+            if any(sign in line.lower() for sign in _SIGNS):
+                return line
+    return out_of_memory_message(error.__cause__) if error.__cause__ else None
 
 
-def explain(error: BaseException, phase: Phase, limit_bytes: int) -> OutOfMemory:
+def _conversion_errors(error: BaseException) -> Iterator[str]:
+    """transformers swallows errors while it quantizes, and then raises one that names none."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        yield from getattr(frame.f_locals.get("loading_info"), "conversion_errors", {}).values()
+
+
+def explain(message: str, phase: Phase, limit_bytes: int, backend: Backend) -> OutOfMemory:
     """Call this while the error is being handled, when its traceback still holds the tensors."""
-    if asked := re.search(r"CUDA out of memory\. Tried to allocate ([\d.]+ [KMG]iB)", str(error)):
-        allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
-        return diagnose(phase, parse_size(asked[1]), allocated, reserved, limit_bytes)
-    return OutOfMemory(phase, str(error).split("\n")[0][:200] or type(error).__name__)
-
-
-def diagnose(phase: Phase, asked: int, allocated: int, reserved: int, limit: int) -> OutOfMemory:
-    sizes = (
-        f"asked for {format_size(asked)} with {format_size(allocated)} allocated and "
-        f"{format_size(reserved)} reserved of {format_size(limit)}"
-    )
-    if allocated + asked + _SEGMENT_BYTES > limit:
-        return OutOfMemory(phase, f"exhausted: {sizes}")
-    if reserved + asked + _SEGMENT_BYTES > limit:
-        return OutOfMemory(phase, f"fragmented: {sizes}")
-    return OutOfMemory(
-        phase, f"the GPU filled up below the limit; is it shared? {sizes}", external=True
-    )
+    return backend.diagnose(message, phase, limit_bytes) or OutOfMemory(phase, message[:200])

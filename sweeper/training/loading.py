@@ -13,13 +13,15 @@ from huggingface_hub.errors import (
     HFValidationError,
     RevisionNotFoundError,
 )
+from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file
 
 from sweeper.errors import InputError
 from sweeper.model_files import fingerprint
-from sweeper.training.architectures import is_tested
+from sweeper.training.architectures import OVERFLOW_FP16, is_tested
+from sweeper.training.exhaustion import out_of_memory_message
 from sweeper.trial import ModelFacts, ModelSource
 
 
@@ -51,6 +53,7 @@ def examine(source: ModelSource) -> ModelFacts:
             for name, m in model.named_modules()
             if isinstance(m, torch.nn.Linear | Conv1D) and m is not model.get_output_embeddings()
         ),
+        overflows_fp16=config.model_type in OVERFLOW_FP16,
         stacked_experts=any("experts" in k and v.ndim == 3 for k, v in model.named_parameters()),
     )
 
@@ -125,6 +128,17 @@ def make_ready(model: Any) -> Any:
     return model.requires_grad_(False).train()
 
 
+def resident_tensors(model: Any) -> Iterator[Tensor]:
+    """A model's weights and buffers, with the scales that bitsandbytes keeps beside them."""
+    yield from model.parameters()
+    yield from model.buffers()
+    for module in model.modules():
+        state = getattr(getattr(module, "weight", None), "quant_state", None)
+        for owner in (state, getattr(state, "state2", None), getattr(module, "state", None)):
+            attributes = getattr(owner, "__dict__", {}).values()
+            yield from (value for value in attributes if isinstance(value, Tensor))
+
+
 def _keep_int8_state(module: Any, _: object) -> None:
     """On a CPU, peft's DoRA leaves a weight that bitsandbytes would take as new, with no scales."""
     module.weight.CB = None
@@ -140,6 +154,8 @@ def _explained(source: ModelSource) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, ImportError) as error:
+        if out_of_memory_message(error):
+            raise
         cause, name = error.__cause__ or error, source.name
         if isinstance(cause, GatedRepoError):
             advice = (

@@ -1,21 +1,20 @@
 """One trial: probe and time it for its cost, then train and evaluate it for its loss."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import torch
 
 from sweeper.early_stop import is_hopeless
 from sweeper.training.adapters import make_trainable
 from sweeper.training.base_cache import BaseCache
-from sweeper.training.meter import StorageMeter, cuda_bytes, limit_cuda_memory, resident_tensors
-from sweeper.training.optimizers import learning_rate, paged_bytes
+from sweeper.training.loading import resident_tensors
+from sweeper.training.memory import metered
+from sweeper.training.optimizers import learning_rate
 from sweeper.training.probe import probe
 from sweeper.training.timing import time_steps
 from sweeper.training.trainer import Trainer, chunks
 from sweeper.trial import Baseline, Completed, Cost, Job, Loss, Phase, Progress, Stopped
-from sweeper.units import format_size
 
 
 class Measurement:
@@ -23,8 +22,7 @@ class Measurement:
 
     def __init__(self, job: Job, bases: BaseCache, report: Callable[[Progress], None]) -> None:
         self._job, self._bases, self._report = job, bases, report
-        self._on_gpu = bases.device.type == "cuda"
-        self._done, self._peak_bytes, self._paged_bytes = 0.0, 0, 0
+        self._done = 0.0
         self.phase: Phase = "load"
 
     def trial(self) -> Completed | Stopped:
@@ -35,14 +33,15 @@ class Measurement:
 
     def peak_bytes(self, trainer: Trainer | None = None) -> int:
         trainer = trainer or self._build()
-        with self._metered(trainer):
+        with metered(trainer, self._job.memory_limit_bytes) as meter:
             probe(trainer, self._job.sample.longest, self._job.sample.eval)
-        return self._peak()
+        return meter.peak_bytes
 
     def baseline(self) -> Baseline:
         trainer = self._build()
-        with self._metered(trainer):
+        with metered(trainer, self._job.memory_limit_bytes):
             trainer.evaluate([max(self._job.sample.eval, key=len)])
+        self._bases.yardstick.read()  # One more chance to see the machine at its best.
         return Baseline(*self._evaluate(trainer), self._job.config.quantization)
 
     def _enter(self, phase: Phase) -> None:
@@ -52,50 +51,22 @@ class Measurement:
     def _build(self) -> Trainer:
         job = self._job
         self._enter("load")
-        if self._on_gpu:
-            limit_cuda_memory(job.memory_limit_bytes)
+        self._bases.backend.limit_memory(job.memory_limit_bytes)
         base = self._bases.base(job.source, job.config)
-        if not self._on_gpu:
-            StorageMeter(resident_tensors(base), job.memory_limit_bytes)
+        with self._bases.backend.meter(resident_tensors(base), job.memory_limit_bytes):
+            pass  # The weights alone may be over the limit.
         self._enter("adapters")
         model = make_trainable(base, job.config, job.seed)
         longest = len(job.sample.longest[0])
         return Trainer(model, job.config, self._bases.device, longest, self._enter)
 
-    @contextmanager
-    def _metered(self, trainer: Trainer) -> Iterator[None]:
-        limit = self._job.memory_limit_bytes
-        if self._on_gpu:
-            torch.cuda.reset_peak_memory_stats()
-            yield
-            self._paged_bytes = paged_bytes(trainer.optimizer)
-            if self._peak() > limit:
-                raise torch.OutOfMemoryError(
-                    f"needs {format_size(self._peak())} with its paged optimizer state "
-                    f"and the limit is {format_size(limit)}"
-                )
-        else:
-            resident = [*resident_tensors(trainer.model), *trainer.loss.working_tensors]
-            with StorageMeter(resident, limit) as meter:
-                yield
-            self._peak_bytes = meter.peak_bytes
-
-    def _peak(self) -> int:
-        return cuda_bytes("peak") + self._paged_bytes if self._on_gpu else self._peak_bytes
-
     def _measure_cost(self, trainer: Trainer) -> Cost:
         job = self._job
         peak = self.peak_bytes(trainer)
-        no_larger = [it for it in job.rivals if it.result.peak_memory_bytes <= peak]
-        rival_speeds = [it.result.tokens_per_second for it in no_larger if it.same_family]
-        speed, error = time_steps(trainer, job.sample.timed, rival_speeds)
+        reserved = trainer.backend.reserved_bytes()
+        speed = time_steps(trainer, job.sample.timed, self._bases.yardstick, job.yardstick_seconds)
         trainer.reset()
-        return Cost(
-            tokens_per_second=speed,
-            tokens_per_second_error=error,
-            peak_memory_bytes=self._peak(),
-            reserved_memory_bytes=torch.cuda.max_memory_reserved() if self._on_gpu else None,
-        )
+        return Cost(**vars(speed), peak_memory_bytes=peak, reserved_memory_bytes=reserved)
 
     def _measure_loss(self, trainer: Trainer, cost: Cost) -> Loss | Stopped:
         job, config = self._job, self._job.config

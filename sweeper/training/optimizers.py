@@ -6,15 +6,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sweeper.devices.device import Device
 from sweeper.knobs import TrialConfig
+from sweeper.training.rounding import Rounding, RoundingAdamW
+from sweeper_kernels import load_ops
 
 
-def build_optimizer(parameters: list[Tensor], config: TrialConfig) -> torch.optim.Optimizer:
+def has_bf16_weights(parameters: list[Tensor]) -> bool:
+    return any(parameter.dtype == torch.bfloat16 for parameter in parameters)
+
+
+def build_optimizer(
+    parameters: list[Tensor], config: TrialConfig, device: Device, stock: bool = False
+) -> torch.optim.Optimizer:
+    """bf16 weights are rounded stochastically, unless the `stock` optimizer is asked for."""
     groups: list[dict[str, Any]] = [
         {"params": [p for p in parameters if p.ndim > 1], "weight_decay": config.weight_decay},
         {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
     ]
     groups = [group for group in groups if group["params"]]
+    if stock or not has_bf16_weights(parameters):
+        return _stock_optimizer(groups, config)
+    triton = device.compiles_triton and not device.triton_fault and config.kernels != "torch"
+    ops = load_ops("triton" if triton else "torch")
+    if config.optimizer in ("adamw", "adamw_foreach"):
+        return RoundingAdamW(groups, float(config.learning_rate), ops)
+    return Rounding(_stock_optimizer(groups, config), ops)
+
+
+def _stock_optimizer(groups: list[dict[str, Any]], config: TrialConfig) -> torch.optim.Optimizer:
     rate = float(config.learning_rate)
     if config.optimizer == "adamw":
         return torch.optim.AdamW(groups, rate, fused=True)

@@ -2,8 +2,6 @@
 
 from itertools import cycle, islice
 
-import torch
-
 from sweeper.data.example import Example
 from sweeper.training.trainer import Trainer
 
@@ -15,12 +13,7 @@ def probe(trainer: Trainer, longest: list[Example], held_out: list[Example]) -> 
     """
     config = trainer.config
     trainer.on_phase("optimizer")
-    # A step on zero gradients creates the optimizer's state without the cost of a batch.
-    for parameter in trainer.parameters:
-        parameter.grad = torch.zeros_like(parameter)
-    for group in trainer.optimizer.param_groups:
-        group["lr"] = 0.0
-    trainer.optimizer.step()
+    trainer.create_optimizer_state()
     if config.effective_batch_size <= config.batch_size:
         trainer.optimizer.zero_grad()  # Only under accumulation does a batch meet older gradients.
 

@@ -1,46 +1,51 @@
 """A batch's loss through the model's own forward pass: `kernels: none`, and any untested model."""
 
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
 
+from sweeper.devices.backend import Backend
+from sweeper.devices.device import Device
 from sweeper.knobs import TrialConfig
 from sweeper.training.architectures import is_tested
 from sweeper.training.attention import Attention, AttentionRule, join
 from sweeper.training.batch import Batch
+from sweeper.training.offload import Offloader
 from sweeper.training.precision import compute_dtype
-from sweeper.trial import Device
 
-_FLAT_ATTENTION = "sweeper_flat"
+_FLAT_ATTENTION, _UNGROUPED_ATTENTION = "sweeper_flat", "sweeper_ungrouped_sdpa"
 
 
 class StockLoss:
-    def __init__(self, model: Any, config: TrialConfig, device: Device) -> None:
+    def __init__(self, model: Any, config: TrialConfig, device: Device, backend: Backend) -> None:
         self.forward, self._config, self._device = model, config, device
         # Elsewhere a flat row could leak between examples, through recurrence or position biases.
         self._flat = is_tested(model)
-        model.config._attn_implementation = _FLAT_ATTENTION if self._flat else config.attention
+        model.config._attn_implementation = (
+            _FLAT_ATTENTION if self._flat else _padded_attention(model, config, device)
+        )
         self.working_tensors: list[Tensor] = []
-        self.offloading: Any = partial(torch.autograd.graph.save_on_cpu, pin_memory=True)
+        self._offloader = Offloader(backend)
         if config.checkpointing == "selective":
             for layer in model.model.layers:
                 plain = partial(type(layer.mlp).forward, layer.mlp)
                 layer.mlp.forward = partial(checkpoint, plain, use_reentrant=False)
         elif config.checkpointing:
-            offloaded = config.checkpointing == "offload"
-            wrap = (
-                partial(_offloaded, self) if offloaded else partial(checkpoint, use_reentrant=False)
-            )
+            wrap = partial(checkpoint, use_reentrant=False)
+            if config.checkpointing == "offload":
+                wrap = partial(_offloaded, self._offloader)
             # The public switch is named differently across the supported transformers versions.
             model._set_gradient_checkpointing(True, wrap)
 
     def __call__(self, batch: Batch, hits: Tensor | None = None) -> Tensor:
         """The sum of the loss over the batch's trained tokens. `hits` counts those guessed."""
+        self._offloader.begin_batch()
         rows = 1 if self._flat else len(batch.lengths)
         inputs: dict[str, Any] = {"input_ids": batch.tokens.view(rows, -1)}
         if self._flat:
@@ -55,8 +60,30 @@ class StockLoss:
         return F.cross_entropy(logits.flatten(0, 1).float(), labels, reduction="sum")
 
 
-def _offloaded(loss: StockLoss, function: Any, *arguments: Any, **keywords: Any) -> Any:
-    with loss.offloading():
+def _padded_attention(model: Any, config: TrialConfig, device: Device) -> str:
+    """Of a GPU's lean kernels only flash attention takes grouped heads.
+
+    transformers leaves them grouped all the same, and torch then holds every pair of tokens' score.
+    """
+    flash = device.flash_attention and config.precision != "fp32"
+    grouped = any(getattr(module, "num_key_value_groups", 1) > 1 for module in model.modules())
+    replaceable = config.attention == "sdpa" and model._can_set_attn_implementation()
+    if device.efficient_attention and grouped and replaceable and not flash:
+        return _UNGROUPED_ATTENTION
+    return config.attention
+
+
+def _attend_ungrouped(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, *arguments: Any, **keywords: Any
+) -> Any:
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    # Of the module, transformers reads only this and the number of groups.
+    ungrouped = SimpleNamespace(is_causal=getattr(module, "is_causal", True))
+    return AttentionInterface()["sdpa"](ungrouped, q, k, v, *arguments, **keywords)
+
+
+def _offloaded(offloader: Offloader, function: Any, *arguments: Any, **keywords: Any) -> Any:
+    with offloader.saving():
         return checkpoint(function, *arguments, use_reentrant=False, **keywords)
 
 
@@ -72,3 +99,5 @@ def _attend(
 
 
 AttentionInterface.register(_FLAT_ATTENTION, _attend)
+AttentionInterface.register(_UNGROUPED_ATTENTION, _attend_ungrouped)
+AttentionMaskInterface.register(_UNGROUPED_ATTENTION, AttentionMaskInterface()["sdpa"])

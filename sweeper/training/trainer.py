@@ -8,15 +8,18 @@ import torch
 from torch import Tensor
 
 from sweeper.data.example import Example
+from sweeper.devices.backend import Backend
+from sweeper.devices.device import Device
+from sweeper.devices.opening import backend_of
 from sweeper.knobs import TrialConfig
 from sweeper.training.batch import Batch
 from sweeper.training.fused.model import FusedLoss
 from sweeper.training.optimizers import build_optimizer
 from sweeper.training.stock import StockLoss
-from sweeper.trial import Device, Phase
+from sweeper.trial import Phase
 
 # torch starts at 65,536 and halves it on each overflow, which would skip a short trial's steps.
-_INITIAL_LOSS_SCALE = 1024.0
+INITIAL_LOSS_SCALE = 1024.0
 
 
 class Trainer:
@@ -27,29 +30,41 @@ class Trainer:
         device: Device,
         longest: int,
         on_phase: Callable[[Phase], None] = lambda phase: None,
+        backend: Backend | None = None,
+        stock_optimizer: bool = False,
     ) -> None:
+        """`longest` is the length of the data's longest row. See `build_optimizer` for the last."""
         self.model, self.config, self.device = model, config, device
+        self.backend, self._stock_optimizer = backend or backend_of(device), stock_optimizer
         self._longest, self.on_phase = longest, on_phase
         self.parameters = [p for p in model.parameters() if p.requires_grad]
         self._where = self.parameters[0].device
-        self.loss = (StockLoss if config.kernels == "none" else FusedLoss)(model, config, device)
+        loss_type = StockLoss if config.kernels == "none" else FusedLoss
+        self.loss = loss_type(model, config, device, self.backend)
         self._dropouts = dropouts(model)
         self.reset()
 
     def reset(self) -> None:
         """Forget gradients, optimizer state and the loss scale."""
-        self.optimizer = build_optimizer(self.parameters, self.config)
+        self.optimizer = build_optimizer(
+            self.parameters, self.config, self.device, self._stock_optimizer
+        )
         self.optimizer.zero_grad()
         self.scaler = torch.amp.GradScaler(
-            self._where.type, _INITIAL_LOSS_SCALE, enabled=self.config.precision.startswith("fp16")
+            self._where.type, INITIAL_LOSS_SCALE, enabled=self.config.precision.startswith("fp16")
         )
+
+    def create_optimizer_state(self) -> None:
+        """By a step that moves no weight. The gradients are left at zero."""
+        for parameter in self.parameters:
+            parameter.grad = torch.zeros_like(parameter)
+        for group in self.optimizer.param_groups:
+            group["lr"] = 0.0
+        self.optimizer.step()
 
     def micro_batches(self, examples: Sequence[Example]) -> list[Batch]:
         size, padded = self.config.batch_size, not self.config.padding_free
-        return [
-            Batch.of(part, padded, self._longest, pin=self._where.type == "cuda")
-            for part in chunks(examples, size)
-        ]
+        return [Batch.of(part, padded, self._longest) for part in chunks(examples, size)]
 
     def train(self, steps: Iterable[tuple[Sequence[Example], float]]) -> Iterator[float]:
         """Run each step, given as its examples and rate, and yield its loss once it is done."""
@@ -72,7 +87,7 @@ class Trainer:
 
     def accumulate(self, batch: Batch, n_trained: int) -> Tensor:
         self.on_phase("forward")
-        loss = self.loss(batch.to(self._where)) / n_trained
+        loss = self.loss(batch.to(self._where, self.backend)) / n_trained
         self.on_phase("backward")
         self.scaler.scale(loss).backward()
         return loss.detach()
@@ -94,7 +109,7 @@ class Trainer:
         with evaluating(self._dropouts):
             for batch in self.micro_batches(examples):
                 self.on_phase("evaluation")
-                total += self.loss(batch.to(self._where), hits)
+                total += self.loss(batch.to(self._where, self.backend), hits)
         return total
 
 

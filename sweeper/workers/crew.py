@@ -1,15 +1,14 @@
 """Start a study's workers, on this machine's devices or on a cluster, and keep the like ones."""
 
-import os
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import psutil
-
+from sweeper.devices.cpu.description import cores
+from sweeper.devices.device import Device
+from sweeper.devices.kinds import HOST
 from sweeper.errors import InputError, SweeperError
 from sweeper.spec.schema import Spec
-from sweeper.trial import Device
 from sweeper.units import format_size
 from sweeper.workers.local import LocalWorker
 from sweeper.workers.messages import Describe
@@ -56,16 +55,14 @@ def start_crew(
                 f"Going on without a worker that did not start: {getattr(answer, 'reason', answer)}"
             )
     device = min((device for _, device in kept), key=lambda device: device.free_bytes)
-    if (
-        device.type == "cuda"
-        and (taken := device.total_bytes - device.free_bytes) > _OWN_CONTEXT_BYTES
-    ):
+    taken = device.total_bytes - device.free_bytes
+    if device.own_memory and taken > _OWN_CONTEXT_BYTES:
         warn(
             f"Another process holds about {format_size(taken)} of the GPU, and may skew the speeds."
         )
     if spec.cluster.ray:
-        return Crew(device, len(kept), pool.add(LocalWorker("cpu", pool.log)))
-    if device.type == "cpu":  # They share the machine's memory.
+        return Crew(device, len(kept), pool.add(LocalWorker(HOST, pool.log)))
+    if not device.own_memory:  # They share the machine's memory.
         device = replace(device, free_bytes=device.free_bytes // len(kept))
     return Crew(device, len(kept), kept[0][0])
 
@@ -73,7 +70,7 @@ def start_crew(
 def _local_workers(spec: Spec, pool: Pool) -> list[Worker]:
     wanted, shared = spec.device.workers, {}
     if wanted and wanted > 1:
-        shared["OMP_NUM_THREADS"] = str(max(1, _cores() // wanted))
+        shared["OMP_NUM_THREADS"] = str(max(1, cores() // wanted))
 
     def start(**environment: str) -> Worker:
         hang_seconds = spec.budget.hang_timeout
@@ -81,24 +78,10 @@ def _local_workers(spec: Spec, pool: Pool) -> list[Worker]:
 
     first = start()
     device: Device = pool.ask(Describe(), first)
-    most = device.visible if device.type == "cuda" else _cores()
-    if wanted and wanted > most:
+    if wanted and wanted > device.slots:
         raise InputError(
-            f"device.workers is {wanted}, but this machine has {most} "
-            f"{'GPUs' if device.type == 'cuda' else 'cores'}, and a shared one gives wrong speeds."
+            f"device.workers is {wanted}, but this machine has {device.slots} "
+            f"{device.slot_name}, and a shared one gives wrong speeds."
         )
-    if device.type == "cpu":
-        return [first, *(start() for _ in range(1, wanted or 1))]
-    gpus = gpu_names(device.visible)[1:wanted]
-    return [first, *(start(CUDA_VISIBLE_DEVICES=gpu) for gpu in gpus)]
-
-
-def gpu_names(visible: int) -> list[str]:
-    """What CUDA_VISIBLE_DEVICES must be for a process to see each visible GPU alone."""
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return (listed.split(",") if listed else [str(index) for index in range(visible)])[:visible]
-
-
-def _cores() -> int:
-    process = psutil.Process()
-    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
+    count = wanted or (device.slots if device.own_memory else 1)
+    return [first, *(start(**device.worker_environment(slot)) for slot in range(1, count))]

@@ -8,13 +8,14 @@ from sweeper.data.pretokenized import write_pretokenized
 from sweeper.data.sample import draw_sample
 from sweeper.data.survey import survey
 from sweeper.data.texts import open_source
+from sweeper.devices.device import Device
 from sweeper.training.base_cache import BaseCache
-from sweeper.training.exhaustion import explain, is_out_of_memory
+from sweeper.training.exhaustion import explain, out_of_memory_message
 from sweeper.training.loading import examine, load_tokenizer
 from sweeper.training.measure import Measurement
 from sweeper.training.prediction.predictor import Predictor
 from sweeper.training.preparation import prepare
-from sweeper.trial import Device, Progress
+from sweeper.trial import Progress
 from sweeper.workers.messages import (
     Examine,
     Glance,
@@ -46,10 +47,11 @@ class Handler:
         try:
             value = measurement.trial() if isinstance(request, RunTrial) else measurement.baseline()
         except Exception as error:
-            if not is_out_of_memory(error):
+            if not (message := out_of_memory_message(error)):
                 raise
             traceback.print_exc(limit=-1)
-            value = explain(error, measurement.phase, request.job.memory_limit_bytes)
+            limit_bytes = request.job.memory_limit_bytes
+            value = explain(message, measurement.phase, limit_bytes, self._bases.backend)
         # The traceback references every activation, so memory is freed only after that block.
         return Reply(value, healthy=self._bases.tidy())
 

@@ -12,8 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from sweeper.devices.device import Device
 from sweeper.errors import InputError
-from sweeper.trial import Device, Failed, Interrupted, Outcome, OutOfMemory, Phase, Progress
+from sweeper.trial import Failed, Interrupted, Outcome, OutOfMemory, Phase, Progress
 from sweeper.units import format_duration
 from sweeper.workers.messages import Prepare, Reply, Request
 

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sweeper.data.example import Example
+from sweeper.devices.device import Device
 from sweeper.knobs import TrialConfig
 from sweeper.spec.schema import Spec
-from sweeper.trial import Device, Job, ModelSource
+from sweeper.trial import Job, ModelSource
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class Predict:
     device: Device
     longest: list[Example]
     held_out: list[Example]
+    stock_optimizer: bool = False  # as another trainer would step bf16 weights
 
 
 @dataclass(frozen=True)

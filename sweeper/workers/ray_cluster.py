@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from sweeper.devices.kinds import AUTO, GPU, HOST
 from sweeper.errors import InputError
 from sweeper.model_files import model_files
 from sweeper.spec.schema import Spec
@@ -41,10 +42,10 @@ def ray_workers(spec: Spec) -> list["RayWorker"]:
         raise InputError(f"cluster.ray: cannot reach {spec.cluster.ray}: {error}") from None
     nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
     gpus = [node for node, has in nodes.items() for _ in range(int(has.get("GPU", 0)))]
-    if spec.device.type == "cuda" or (spec.device.type == "auto" and gpus):
-        device_type, places = "cuda", [(node, {"num_gpus": 1, "num_cpus": 0}) for node in gpus]
+    if spec.device.type == GPU or (spec.device.type == AUTO and gpus):
+        device_type, places = GPU, [(node, {"num_gpus": 1, "num_cpus": 0}) for node in gpus]
     else:
-        device_type = "cpu"
+        device_type = HOST
         places = [(node, {"num_cpus": has["CPU"]}) for node, has in nodes.items() if "CPU" in has]
     if not places:
         raise InputError(f"cluster.ray: the cluster has no {device_type} device to offer.")

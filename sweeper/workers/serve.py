@@ -31,7 +31,7 @@ def main(device_type: str) -> None:
     while True:
         request = requests.get()
         try:
-            from sweeper.training.hardware import open_device
+            from sweeper.devices.opening import open_device
 
             device = device or open_device(device_type)
             if isinstance(request, Describe):

@@ -5,7 +5,6 @@ import json
 import jsonschema
 from ruamel.yaml import YAML
 
-from sweeper.doctor.remedies import remedy
 from tests import tiny
 from tests.studies import sweeper, trials
 
@@ -46,16 +45,3 @@ def test_doctor_runs_each_part_and_names_the_broken_one(tmp_path):
     verdicts = {line[6:23].strip(): line[:6].strip() for line in lines.splitlines()}
     assert [verdicts[it] for it in ("PyTorch", "bitsandbytes", "tracking")] == ["ok", "FAULT", "ok"]
     assert "--no-deps bitsandbytes" in lines
-
-
-def test_the_remedy_is_a_torch_that_the_driver_and_the_card_can_run(tmp_path, monkeypatch):
-    def advice(cuda, fault="sees no GPU"):
-        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho 'CUDA Version: {cuda}'")
-        (tmp_path / "nvidia-smi").chmod(0o755)
-        return remedy("gpu", fault)
-
-    monkeypatch.setenv("PATH", str(tmp_path))
-    assert advice("13.0").endswith("cu130")
-    assert advice("12.2").endswith("cu126")
-    assert advice("13.0", "no kernel image is available").endswith("cu126")
-    assert "driver" in advice("11.8")

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from sweeper_kernels import load_ops
 from sweeper_kernels.linear_cross_entropy import linear_cross_entropy
+from tests.jobs import needs
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -21,7 +22,8 @@ def ops(request):
     params=[torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)],
     ids=str,
 )
-def dtype(request):
+def dtype(request, device):
+    needs(device, precision="bf16" if request.param == torch.bfloat16 else "")
     return request.param
 
 
@@ -64,14 +66,16 @@ def test_rms_norm_with_residual(ops, dtype, rows, width, offset):
 
     check = expectation(reference, [x, weight], [grad, total_grad])
     out, total = ops.rms_norm(x, weight, 1e-5, offset, dtype, residual)
-    check(out, total, *ops.rms_norm_backward(grad, total, weight, 1e-5, offset, total_grad))
+    grads = ops.rms_norm_backward_(grad, total, weight, 1e-5, offset, total_grad)
+    check(out, total, *grads)
+    check(grad, total, *grads)
 
 
 def test_rms_norm_alone_with_a_frozen_weight(ops, dtype):
-    x, grad = strided(9, 50, dtype=dtype), strided(50, 9, dtype=dtype).T
+    x, grad = strided(50, 9, dtype=dtype).T, strided(9, 50, dtype=dtype)
     weight = torch.randn(50, device=DEVICE).to(dtype)
     check = expectation(lambda x: [F.rms_norm(x, (50,), weight.to(x.dtype), 1e-6)], [x], [grad])
-    x_grad, weight_grad = ops.rms_norm_backward(grad, x, weight, 1e-6, 0.0)
+    x_grad, weight_grad = ops.rms_norm_backward_(grad, x, weight, 1e-6, 0.0)
     check(ops.rms_norm(x, weight, 1e-6, 0.0, dtype)[0], x_grad)
     assert weight_grad is None
 
@@ -124,11 +128,30 @@ def test_linear_cross_entropy(ops, dtype, rows, vocabulary, chunk, softcap):
         return [F.cross_entropy(logits, targets, reduction="sum")]
 
     def fused(hidden, weight):
-        return [linear_cross_entropy(ops, hidden, weight, targets, softcap, chunk)]
+        return [
+            linear_cross_entropy(
+                ops, hidden, weight, targets, softcap, chunk, None, DEVICE == "cuda"
+            )
+        ]
 
     results = differentiate(fused, [hidden, weight], [scale], dtype)
     expectation(reference, [hidden, weight], [scale])(*results)
     torch.testing.assert_close(fused(hidden, weight)[0], results[0])
+
+
+def test_fp16_keeps_the_gradients_of_unlikely_tokens_and_of_large_activations(ops):
+    hidden = torch.randn(300, 16, device=DEVICE).half()
+    hidden[:, 0] = 400  # Summed over the rows, this is beyond fp16.
+    weight = torch.zeros(50, 16, device=DEVICE)
+    weight[1, 0] = 19 / 400  # Every other token's chance is now under fp16's smallest number.
+    targets = torch.zeros(300, dtype=torch.long, device=DEVICE)
+    with torch.enable_grad():
+        ours, exact = weight.clone().requires_grad_(), weight.double().requires_grad_()
+        linear_cross_entropy(
+            ops, hidden, ours, targets, 0.0, 512, None, DEVICE == "cuda"
+        ).backward()
+        F.cross_entropy(hidden.double() @ exact.T, targets, reduction="sum").backward()
+    torch.testing.assert_close(ours.grad[:, 0].double(), exact.grad[:, 0], rtol=0.02, atol=0)
 
 
 @pytest.mark.parametrize("shape", [(64, 64), (130, 192), (5, 24)])
@@ -150,10 +173,10 @@ def test_rows_past_two_to_the_31_elements_are_addressed():
     ops = load_ops("triton")
     for operation in [
         lambda x: ops.rms_norm(x, weight, 1e-5, 0.0, x.dtype)[0],
-        lambda x: ops.rms_norm_backward(near, x, weight, 1e-5, 0.0)[0],
+        lambda x: ops.rms_norm_backward_(near.clone(), x, weight, 1e-5, 0.0)[0],
         lambda x: ops.glu(x, near, False),
         lambda x: ops.glu_backward_(near.clone(), x, near.clone(), False) or x,
         lambda x: ops.rope_(x[:, None], near.clone()[:, None], cos, cos) or x,
-        lambda x: ops.cross_entropy_(x, targets, 0.0, True),
+        lambda x: ops.cross_entropy_(x, targets, 0.0, 1.0),
     ]:
         torch.testing.assert_close(operation(far.copy_(near)), operation(near.clone()))

@@ -124,8 +124,9 @@ def test_dated_nights_share_an_experiment_and_warm_start_from_the_last(home, tin
     assert "Pareto frontier" in sweeper(home, *arguments, "--time", "1s").stdout
 
 
-def test_a_stored_study_of_format_1_opens_and_refuses_another_model(home):
-    stored = Path(__file__).parents[1] / "stored/format-1"
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_study_opens_and_refuses_another_model(home, version):
+    stored = Path(__file__).parents[1] / f"stored/format-{version}"
     shutil.copytree(stored, home, dirs_exist_ok=True)
     before = trials(home)
     tiny.save_model(home / "model", "qwen3")

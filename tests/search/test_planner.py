@@ -27,7 +27,7 @@ def memory(config):
     return MB * (100 + config.lora_rank + config.batch_size * (10 if config.checkpointing else 100))
 
 
-def study(space, trials=100, limit=10**4, bias=1.0, seed=0, model="m", **search):
+def study(space, trials=100, limit=10**4, bias=1.0, seed=0, model="m", errors=(), **search):
     written = dict(model=model, space=space, search=search, seed=seed, budget={"trials": trials})
     spec = spec_from_dict(written | {"device": {"memory_limit": limit * MB}}, needs_data=False)
     rules = Rules(CPU, {source.name: LLAMA for source in spec.model})
@@ -38,7 +38,10 @@ def study(space, trials=100, limit=10**4, bias=1.0, seed=0, model="m", **search)
         job, config = next_.job, next_.job.config
         speed = (50 + config.batch_size) * (0.7 if config.checkpointing else 1)
         cost = Cost(
-            tokens_per_second=speed, tokens_per_second_error=0, peak_memory_bytes=memory(config)
+            tokens_per_second=speed,
+            tokens_per_second_error=speed * dict(errors).get(len(ledger.records), 0),
+            peak_memory_bytes=memory(config),
+            yardstick_seconds=job.yardstick_seconds or 1 + len(ledger.records),
         )
         value = 1 + abs(math.log10(config.learning_rate) + 3) + 1 / config.lora_rank
         loss = Loss(eval_loss=value, bits_per_byte=value, train_losses=[])
@@ -73,6 +76,12 @@ def test_a_grid_costs_one_training_per_rate_and_one_probe_per_setting(sampler):
 def test_dropout_int8_and_the_switch_share_no_loss(knobs, search):
     records = study(GRID | knobs, **search)
     assert [it.outcome.loss_from_trial for it in records] == [None] * 16
+
+
+def test_a_speed_with_a_large_error_is_measured_again_and_never_shared():
+    records = study({"learning_rate": [1e-4, 2e-4, 3e-4, 4e-4]}, errors={0: 0.97})
+    assert [it.outcome.speed_from_trial for it in records] == [None, None, 1, 1]
+    assert {it.outcome.yardstick_seconds for it in records} == {1}
 
 
 def test_the_sampler_learns_to_avoid_what_runs_out_of_memory():

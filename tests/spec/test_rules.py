@@ -2,15 +2,17 @@ from dataclasses import replace
 
 import pytest
 
+from sweeper.devices.cpu.description import Cpu
+from sweeper.devices.cuda.description import CudaGpu
 from sweeper.errors import InputError
 from sweeper.spec.load import spec_from_dict
 from sweeper.spec.rules import Rules
 from sweeper.training.loading import examine
-from sweeper.trial import Device, ModelFacts, ModelSource
+from sweeper.trial import ModelFacts, ModelSource
 
-CPU = Device("cpu", "cpu", 1, 1)
-V100 = Device("cuda", "V100", 1, 1, capability=7.0)
-A100 = Device("cuda", "A100", 1, 1, capability=8.0, native_bf16=True)
+CPU = Cpu("cpu", 1, 1)
+V100 = CudaGpu.of("V100", 1, 7.0)
+A100 = CudaGpu.of("A100", 1, 8.0)
 LLAMA = ModelFacts(
     ModelSource("m", "m"), "llama", True, False, True, True, None, 9, True, ("a.q_proj",)
 )
@@ -38,6 +40,13 @@ def review(device, facts=LLAMA, **space):
 def test_auto_is_the_fastest_that_the_device_does(device, method, expected):
     config = resolve(device, method=method)
     assert (config.precision, config.kernels, config.attention) == expected
+
+
+def test_auto_is_never_fp16_for_a_model_that_overflows_it(tiny_model):
+    gemma = examine(ModelSource("m", str(tiny_model("gemma3_text"))))
+    assert [resolve(it, gemma).precision for it in (V100, A100)] == ["fp32", "bf16"]
+    assert "precision auto is fp32" in review(V100, gemma)[0]
+    assert "known to overflow" in review(V100, gemma, precision="fp16")[0]
 
 
 def test_points_that_would_run_alike_are_one_configuration():

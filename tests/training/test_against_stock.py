@@ -5,6 +5,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
+from sweeper.devices.opening import backend_of
 from sweeper.knobs import TrialConfig
 from sweeper.training.adapters import make_trainable
 from sweeper.training.loading import load_base, quantization_config
@@ -12,21 +13,25 @@ from sweeper.training.precision import compute_dtype, weight_dtype
 from sweeper.training.trainer import Trainer
 from sweeper.trial import ModelSource
 from tests import tiny
+from tests.jobs import needs
 
 
 def our_trainer(folder, device, **knobs):
+    needs(device, **knobs)
     fused = not folder.name.startswith(tuple(tiny.STOCK))
     defaults = dict(
         precision="fp32",
         attention="eager" if folder.name.startswith(("gemma2", "bloom")) else "sdpa",
-        kernels=("triton" if device.type == "cuda" else "torch") if fused else "none",
+        kernels=("triton" if device.compiles_triton else "torch") if fused else "none",
         padding_free=fused,
         lora_rank=4,
         lora_alpha=8,
     )
     config = TrialConfig("tiny", **defaults | knobs)
     source = ModelSource("tiny", str(folder))
-    base = load_base(source, config.quantization, weight_dtype(config.precision), device.type)
+    base = load_base(
+        source, config.quantization, weight_dtype(config.precision), backend_of(device).torch_device
+    )
     return Trainer(make_trainable(base, config, seed=0), config, device, longest=24)
 
 
@@ -37,7 +42,7 @@ def stock_twin(folder, trainer):
         folder,
         dtype=torch.float32,
         attn_implementation="eager",
-        device_map={"": trainer.device.type},
+        device_map={"": trainer.backend.torch_device},
         quantization_config=quantization_config(config.quantization, torch.float32),
     )
     if config.method == "full":

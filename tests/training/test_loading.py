@@ -12,7 +12,7 @@ from transformers import AutoModel
 
 from sweeper.errors import InputError
 from sweeper.training.loading import examine, load_base, load_tokenizer
-from sweeper.trial import ModelSource
+from sweeper.trial import ModelSource, OutOfMemory
 from tests.jobs import Bench
 
 
@@ -51,6 +51,15 @@ def test_missing_weights_are_never_left_random(tiny_model, tmp_path):
         load_base(source, "none", torch.float32, "cpu")
     with pytest.raises(InputError, match=r"tokenizer|cannot be loaded"):
         load_tokenizer(source)
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("CUDA out of memory."), MemoryError()])
+def test_running_out_while_quantizing_is_an_oom(tiny_model, tmp_path, device, monkeypatch, error):
+    def exhausted(*_, **__):
+        raise error
+
+    monkeypatch.setattr("bitsandbytes.functional.quantize_4bit", exhausted)
+    assert isinstance(Bench(device, tiny_model(), tmp_path).run(quantization="nf4"), OutOfMemory)
 
 
 def test_rows_longer_than_the_model_takes_are_refused(tiny_model, tmp_path, device):

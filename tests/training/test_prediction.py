@@ -2,8 +2,13 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import prediction
+from benchmarks import launches, prediction
+from sweeper.devices.kinds import planned_gpu
+from sweeper.spec.rules import Rules
+from sweeper.training.loading import examine
 from sweeper.training.prediction.predictor import Predictor
+from sweeper.trial import ModelSource
+from tests import tiny
 from tests.jobs import Bench
 
 SHARED = Path(__file__).parents[3] / "shared"
@@ -11,12 +16,12 @@ SHARED = Path(__file__).parents[3] / "shared"
 
 def test_predictions_match_measured_peaks(device):
     errors = prediction.against_measured(device, each=4)
-    assert max(map(abs, errors)) < (0.03 if device.type == "cpu" else 0.1)
+    assert max(map(abs, errors)) < (0.1 if device.accelerator else 0.03)
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="the published table is not here")
-def test_predictions_match_the_published_a100_table(device):
-    results = prediction.against_table(device, SHARED / "data/a100_memory.csv", SHARED / "shapes")
+def test_predictions_match_the_published_a100_table():
+    results = prediction.against_table(SHARED / "data/a100_memory.csv", SHARED / "shapes")
     assert [right for _, right in results] == [True] * 8
     assert max(abs(error) for error, _ in results if error is not None) < 0.08
 
@@ -33,6 +38,18 @@ def test_adapter_variants_are_predicted(device, tiny_model, tmp_path, knobs):
     assert not found.lower_bound
     measured = bench.run(**knobs).peak_memory_bytes
     assert found.total_bytes == pytest.approx(measured, rel=0.03 if device.type == "cpu" else 0.1)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "granite"])
+@pytest.mark.parametrize("precision", ["fp32", "auto"])
+def test_a_card_before_ampere_is_traced_to_the_end(tiny_model, architecture, precision):
+    t4, source = planned_gpu(2**34, 7.5), ModelSource("m", str(tiny_model(architecture)))
+    config = Rules(t4, {"m": examine(source)}).resolve({"model": "m", "precision": precision})
+    assert not Predictor().predict(source, config, t4, tiny.examples(4), []).lower_bound
+
+
+def test_a_layer_takes_at_most_55_launches():
+    assert 40 < launches.per_layer() <= 55
 
 
 def test_a_model_that_cannot_be_traced_gets_a_stated_lower_bound(device, tiny_model, tmp_path):

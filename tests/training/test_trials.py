@@ -1,7 +1,6 @@
 """What a trial's three numbers mean, and the faults that users of other tools have met."""
 
 import json
-from dataclasses import replace
 
 import pytest
 import torch
@@ -9,16 +8,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
+from sweeper.devices.cpu.description import Cpu
+from sweeper.devices.storage_meter import StorageMeter
 from sweeper.knobs import TrialConfig
 from sweeper.training.adapters import make_trainable
-from sweeper.training.exhaustion import diagnose, is_out_of_memory
-from sweeper.training.meter import StorageMeter, resident_tensors
+from sweeper.training.exhaustion import out_of_memory_message
+from sweeper.training.loading import resident_tensors
 from sweeper.training.optimizers import learning_rate
 from sweeper.training.probe import probe
 from sweeper.training.trainer import Trainer, chunks
 from sweeper.trial import Completed, OutOfMemory, Stopped
 from tests import tiny
-from tests.jobs import Bench
+from tests.jobs import Bench, needs
 from tests.training.test_against_stock import our_trainer
 
 
@@ -85,10 +86,8 @@ def test_the_peak_covers_a_long_row_that_the_trial_never_trains_on(device, tiny_
     ],
     ids=str,
 )
-def test_no_step_on_the_whole_file_exceeds_the_peak(device, tiny_model, tmp_path, knobs):
-    bench = Bench(
-        replace(device, type="cpu", capability=0), tiny_model(), tmp_path, train_examples=48
-    )
+def test_no_step_on_the_whole_file_exceeds_the_peak(tiny_model, tmp_path, knobs):
+    bench = Bench(Cpu("cpu", 2**33, 2**33), tiny_model(), tmp_path, train_examples=48)
     peak, config = bench.run(**knobs).peak_memory_bytes, bench.job(**knobs).config
     base = AutoModelForCausalLM.from_pretrained(tiny_model()).train()
     trainer = Trainer(make_trainable(base, config, 0), config, bench.rules.device, 0)
@@ -112,6 +111,7 @@ def test_nf4_takes_less_memory_than_bf16(device, tiny_model, tmp_path, kernels):
     model = tiny_model(hidden_size=256, intermediate_size=512, num_hidden_layers=4)
     bench = Bench(device, model, tmp_path, train_examples=1, eval_examples=1)
     knobs = dict(precision="bf16", kernels=kernels, batch_size=1)
+    needs(device, **knobs)
     plain = bench.run(**knobs).peak_memory_bytes
     assert bench.run(quantization="nf4", **knobs).peak_memory_bytes < plain - 2**21
 
@@ -144,7 +144,8 @@ def test_the_probe_leaves_the_weights_alone(tiny_model, device, method):
     ],
     ids=str,
 )
-def test_every_variant_learns(bench, knobs):
+def test_every_variant_learns(bench, device, knobs):
+    needs(device, **knobs)
     assert bench.run(**knobs).eval_loss < bench.run(**knobs | {"learning_rate": 0}).eval_loss - 0.05
 
 
@@ -175,17 +176,7 @@ def test_a_diverged_trial_is_stopped(bench):
     ],
 )
 def test_other_libraries_allocation_errors_are_ooms(error, expected):
-    assert is_out_of_memory(error) == expected
-
-
-@pytest.mark.parametrize(
-    ("allocated", "reserved", "cause"),
-    [(9, 9, "exhausted"), (6, 9, "fragmented"), (5, 6, "shared")],
-)
-def test_exhaustion_is_told_from_fragmentation(allocated, reserved, cause):
-    outcome = diagnose("forward", *(n * 2**30 for n in (2, allocated, reserved, 10)))
-    assert cause in outcome.detail
-    assert f"{allocated}.00 GiB allocated and {reserved}.00 GiB reserved" in outcome.detail
+    assert bool(out_of_memory_message(error)) == expected
 
 
 @settings(derandomize=True)

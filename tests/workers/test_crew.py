@@ -1,7 +1,8 @@
 from contextlib import closing
 
+from sweeper.devices.cuda.description import CudaGpu
 from sweeper.spec.load import spec_from_dict
-from sweeper.trial import Device, Failed
+from sweeper.trial import Failed
 from sweeper.workers import crew
 from sweeper.workers.pool import Pool
 from sweeper.workers.stopping import StopSwitch
@@ -12,9 +13,9 @@ GIB = 2**30
 def test_each_visible_gpu_gets_a_worker_and_unlike_ones_stay_idle(monkeypatch, tmp_path):
     """No test machine has several GPUs, so here the processes are stand-ins."""
     gpus = {
-        None: Device("cuda", "A100", 80 * GIB, 79 * GIB, visible=4),
-        "5": Device("cuda", "T4", 16 * GIB, 15 * GIB),
-        "6": Device("cuda", "A100", 80 * GIB, 70 * GIB),
+        None: CudaGpu("A100", 80 * GIB, 79 * GIB, slots=4),
+        "5": CudaGpu("T4", 16 * GIB, 15 * GIB),
+        "6": CudaGpu("A100", 80 * GIB, 70 * GIB),
         "GPU-7": Failed("no driver"),
     }
 

@@ -7,15 +7,18 @@ of new lengths compile nothing. Row offsets are 64-bit.
 from .cross_entropy import cross_entropy_
 from .gated_unit import glu, glu_backward_
 from .nf4 import dequantize_nf4
-from .norm import rms_norm, rms_norm_backward
+from .norm import rms_norm, rms_norm_backward_
+from .optimizer import adamw_, add_update_
 from .rope import rope_
 
 __all__ = [
+    "adamw_",
+    "add_update_",
     "cross_entropy_",
     "dequantize_nf4",
     "glu",
     "glu_backward_",
     "rms_norm",
-    "rms_norm_backward",
+    "rms_norm_backward_",
     "rope_",
 ]

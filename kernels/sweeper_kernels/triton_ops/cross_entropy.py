@@ -24,7 +24,7 @@ def _cross_entropy(
     losses_ptr: tl.tensor,
     stride: int,
     SOFTCAP: tl.constexpr,
-    WITH_GRAD: tl.constexpr,
+    GRAD_SCALE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -43,7 +43,7 @@ def _cross_entropy(
         top = new_top
     tl.store(losses_ptr + row, top - picked + tl.log(total))
 
-    if WITH_GRAD:
+    if GRAD_SCALE != 0:
         tl.debug_barrier()  # Every thread has read the target's logit before one overwrites it.
         share = 1 / total
         for start in range(0, WIDTH, BLOCK):
@@ -52,10 +52,10 @@ def _cross_entropy(
             grad = tl.exp(logits - top) * share - tl.where(columns == target, 1.0, 0.0)
             if SOFTCAP != 0:
                 grad *= 1 - (logits / SOFTCAP) * (logits / SOFTCAP)
-            tl.store(logits_ptr + columns, grad, columns < WIDTH)
+            tl.store(logits_ptr + columns, grad * GRAD_SCALE, columns < WIDTH)
 
 
-def cross_entropy_(logits: Tensor, targets: Tensor, softcap: float, with_grad: bool) -> Tensor:
+def cross_entropy_(logits: Tensor, targets: Tensor, softcap: float, grad_scale: float) -> Tensor:
     require_unit_stride(logits)
     n_rows, width = logits.shape
     losses = logits.new_empty(n_rows, dtype=torch.float32)
@@ -64,7 +64,7 @@ def cross_entropy_(logits: Tensor, targets: Tensor, softcap: float, with_grad: b
         (n_rows,),
         *(logits, targets.contiguous(), losses, logits.stride(0)),
         SOFTCAP=float(softcap),
-        WITH_GRAD=with_grad,
+        GRAD_SCALE=float(grad_scale),
         WIDTH=width,
         BLOCK=min(next_power_of_two(width), 8192),
         num_warps=16,

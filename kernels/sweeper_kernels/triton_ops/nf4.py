@@ -29,6 +29,7 @@ def _dequantize(
     BLOCK: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCKS: tl.constexpr,
+    WHOLE_BLOCKS: tl.constexpr,
 ) -> None:
     blocks = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
     inside = blocks * BLOCK < size
@@ -37,7 +38,9 @@ def _dequantize(
     scales += tl.load(offset_ptr)
 
     pairs = blocks * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, :]
-    packed = tl.load(packed_ptr + pairs, pairs < (size + 1) // 2, other=0).to(tl.int32)
+    # A mask that may end at any byte makes every load a single byte wide.
+    stored = inside if WHOLE_BLOCKS else pairs < (size + 1) // 2
+    packed = tl.load(packed_ptr + pairs, stored, other=0).to(tl.int32)
     first = (tl.load(values_ptr + (packed >> 4)) * scales).to(out_ptr.dtype.element_ty)
     second = (tl.load(values_ptr + (packed & 15)) * scales).to(out_ptr.dtype.element_ty)
     places = blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -45,7 +48,7 @@ def _dequantize(
 
 
 def dequantize_nf4(packed: Tensor, state: Any, dtype: torch.dtype) -> Tensor:
-    out = packed.new_empty(state.shape, dtype=dtype)
+    out = state.code.new_empty(state.shape, dtype=dtype)
     nested, size = state.state2, out.numel()
     launch(
         _dequantize,
@@ -54,6 +57,7 @@ def dequantize_nf4(packed: Tensor, state: Any, dtype: torch.dtype) -> Tensor:
         BLOCK=state.blocksize,
         GROUP=nested.blocksize,
         BLOCKS=_BLOCKS_PER_PROGRAM,
+        WHOLE_BLOCKS=size % state.blocksize == 0,
         num_warps=4,
     )
     return out

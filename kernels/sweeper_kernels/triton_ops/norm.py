@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import ceil_div, launch, next_power_of_two, unit_stride
+from .launch import ceil_div, launch, next_power_of_two, require_unit_stride, unit_stride
 
 # The weight's gradient is summed in this many partial rows: enough programs to fill a large GPU.
 _PARTIAL_SUMS = 256
@@ -81,6 +81,7 @@ def _backward(
         if ADD:
             x_grad += tl.load(residual_grad_ptr + dense, mask, other=0).to(tl.float32)
         tl.store(x_grad_ptr + dense, x_grad, mask)
+        tl.store(grad_ptr + rows * grad_stride + columns, x * gain, mask)
         first += tl.num_programs(0) * ROWS
     if TRAINED:
         partial = weight_grad_ptr + tl.program_id(0) * WIDTH + columns
@@ -119,7 +120,7 @@ def rms_norm(
     return out, total
 
 
-def rms_norm_backward(
+def rms_norm_backward_(
     grad: Tensor,
     x: Tensor,
     weight: Tensor,
@@ -127,7 +128,8 @@ def rms_norm_backward(
     offset: float,
     residual_grad: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    grad, x = unit_stride(grad), unit_stride(x)
+    require_unit_stride(grad)
+    x = unit_stride(x)
     n_rows, width = x.shape
     tile = _tile(width)
     programs = ceil_div(n_rows, tile["ROWS"])

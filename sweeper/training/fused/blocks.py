@@ -5,7 +5,6 @@ so memory is freed at the earliest moment. Norms and the gated unit are recomput
 """
 
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -13,8 +12,9 @@ from torch import Tensor
 
 from sweeper.training.architectures import ARCHITECTURES, GELU, activation
 from sweeper.training.attention import Attention, AttentionRule, join
+from sweeper.training.fused.compute import Compute
 from sweeper.training.fused.norm import Norm
-from sweeper.training.fused.projections import Grads, Projections
+from sweeper.training.fused.projections import Low, Projections
 
 Kept = dict[str, Any]
 
@@ -30,16 +30,16 @@ class Context:
 
 
 class AttentionBlock:
-    def __init__(self, layer: Any, config: Any, ops: ModuleType, dtype: torch.dtype) -> None:
+    def __init__(self, layer: Any, config: Any, compute: Compute) -> None:
         module, architecture = layer.self_attn, ARCHITECTURES[config.model_type]
 
         def norm(module: Any) -> Norm:
-            return Norm(module, ops, architecture.norm_offset, dtype)
+            return Norm(module, compute, architecture.norm_offset)
 
         names = ["qkv_proj"] if hasattr(module, "qkv_proj") else ["q_proj", "k_proj", "v_proj"]
-        self.inputs = Projections([getattr(module, name) for name in names], ops, dtype)
-        self.output = Projections([module.o_proj], ops, dtype)
-        self._ops, self._dtype, self._head_width = ops, dtype, module.head_dim
+        self.inputs = Projections([getattr(module, name) for name in names], compute)
+        self.output = Projections([module.o_proj], compute)
+        self._ops, self._dtype, self._head_width = compute.ops, compute.dtype, module.head_dim
         self._heads = [config.num_attention_heads, *[config.num_key_value_heads] * 2]
         self._one_matrix = len(names) == 1
         self._norm = norm(layer.input_layernorm)
@@ -81,47 +81,46 @@ class AttentionBlock:
         return self._out_norm(out) if self._out_norm else out
 
     def backward(
-        self, grad: Tensor, x: Tensor, context: Context, kept: Kept, grads: Grads, x_needed: bool
+        self, grad: Tensor, x: Tensor, context: Context, kept: Kept, x_needed: bool
     ) -> Tensor | None:
         """From the gradient of `x` plus this block's output, that of `x`."""
-        out_grad = self._out_norm.backward(grad, kept.pop("out"), grads) if self._out_norm else grad
-        out_grads = [out_grad.to(self._dtype)]
+        out_grads = [_output_grad(grad, self._out_norm, kept).to(self._dtype)]
         pieces, low = kept.pop("pieces"), kept.pop("out_low")
         low_grad = self.output.low_grad(out_grads, low)
-        grads |= self.output.weight_grads(join(pieces).flatten(1), out_grads, low, low_grad)
+        self.output.add_weight_grads(join(pieces).flatten(1), out_grads, low, low_grad)
         mixed_grad = self.output.input_grad(out_grads, low_grad).view(len(x), -1, self._head_width)
         piece_grads = mixed_grad.split([len(piece) for piece in pieces])
         leaf_grads = torch.autograd.grad(pieces, kept.pop("leaves"), piece_grads)
         q_grad, k_grad, v_grad = (g.contiguous() for g in leaf_grads)
-        del out_grad, out_grads, pieces, mixed_grad, piece_grads, leaf_grads
+        del out_grads, pieces, mixed_grad, piece_grads, leaf_grads
 
         self._ops.rope_(q_grad, k_grad, context.cos, context.sin, backward=True)
         if self._q_norm and self._k_norm:
             q, k = kept.pop("before_norms")
-            q_grad = self._q_norm.backward(q_grad, q, grads)
-            k_grad = self._k_norm.backward(k_grad, k, grads)
+            q_grad = self._q_norm.backward_(q_grad, q)
+            k_grad = self._k_norm.backward_(k_grad, k)
         part_grads = [g.flatten(1) for g in (q_grad, k_grad, v_grad)]
         if self._one_matrix:
             part_grads = [torch.cat(part_grads, 1)]
         low = kept.pop("low")
+        if x_needed or self._norm.weight.requires_grad:
+            return _through_inputs(self.inputs, part_grads, low, self._norm, x, grad)
         low_grad = self.inputs.low_grad(part_grads, low)
-        grads |= self.inputs.weight_grads(self._norm(x), part_grads, low, low_grad)
-        if not (x_needed or self._norm.weight.requires_grad):
-            return None
-        return self._norm.backward(self.inputs.input_grad(part_grads, low_grad), x, grads, grad)
+        self.inputs.add_weight_grads(self._norm(x), part_grads, low, low_grad)
+        return None
 
 
 class MlpBlock:
-    def __init__(self, layer: Any, config: Any, ops: ModuleType, dtype: torch.dtype) -> None:
+    def __init__(self, layer: Any, config: Any, compute: Compute) -> None:
         module, architecture = layer.mlp, ARCHITECTURES[config.model_type]
 
         def norm(module: Any) -> Norm:
-            return Norm(module, ops, architecture.norm_offset, dtype)
+            return Norm(module, compute, architecture.norm_offset)
 
         names = ["gate_up_proj"] if hasattr(module, "gate_up_proj") else ["gate_proj", "up_proj"]
-        self.inputs = Projections([getattr(module, name) for name in names], ops, dtype)
-        self.output = Projections([module.down_proj], ops, dtype)
-        self._ops, self._dtype, self._gelu = ops, dtype, activation(config) == GELU
+        self.inputs = Projections([getattr(module, name) for name in names], compute)
+        self.output = Projections([module.down_proj], compute)
+        self._ops, self._dtype, self._gelu = compute.ops, compute.dtype, activation(config) == GELU
         sandwich = architecture.sandwich_norms
         self._norm = norm(
             layer.pre_feedforward_layernorm if sandwich else layer.post_attention_layernorm
@@ -158,24 +157,39 @@ class MlpBlock:
             out = self._out_norm(out)
         return out.add_(stream) if out.dtype == stream.dtype else stream + out
 
-    def backward(self, grad: Tensor, kept: Kept, grads: Grads) -> Tensor:
+    def backward(self, grad: Tensor, kept: Kept) -> Tensor:
         """From the gradient of the layer's output, that of the stream between its two blocks."""
         stream, low, out_low = kept.pop("stream"), kept.pop("low"), kept.pop("out_low")
         wide = kept.pop("wide") or self.inputs.outputs(self._norm(stream), low)
-        out_grad = self._out_norm.backward(grad, kept.pop("out"), grads) if self._out_norm else grad
-        out_grads = [out_grad.to(self._dtype)]
+        out_grads = [_output_grad(grad, self._out_norm, kept).to(self._dtype)]
         low_grad = self.output.low_grad(out_grads, out_low)
         active = self.output.input_grad(out_grads, low_grad)
         # After this `active` holds the activations, and `wide` the gradients of gate and up.
         self._ops.glu_backward_(active, *_gate_and_up(wide), self._gelu)
-        grads |= self.output.weight_grads(active, out_grads, out_low, low_grad)
-        del active, out_grad, out_grads
+        self.output.add_weight_grads(active, out_grads, out_low, low_grad)
+        del active, out_grads
+        return _through_inputs(self.inputs, wide, low, self._norm, stream, grad)
 
-        low_grad = self.inputs.low_grad(wide, low)
-        grads |= self.inputs.weight_grads(self._norm(stream), wide, low, low_grad)
-        normed_grad = self.inputs.input_grad(wide, low_grad)
-        del wide
-        return self._norm.backward(normed_grad, stream, grads, grad)
+
+def _output_grad(grad: Tensor, out_norm: Norm | None, kept: Kept) -> Tensor:
+    """The gradient of a block's last product. The stream's own, `grad`, is needed again."""
+    return out_norm.backward_(grad.clone(), kept.pop("out")) if out_norm else grad
+
+
+def _through_inputs(
+    inputs: Projections,
+    output_grads: list[Tensor],
+    low: Low | None,
+    norm: Norm,
+    x: Tensor,
+    residual_grad: Tensor,
+) -> Tensor:
+    """Backward through a block's first products and its norm. Returns the gradient of `x`."""
+    low_grad = inputs.low_grad(output_grads, low)
+    normed = inputs.input_grad(output_grads, low_grad)
+    x_grad = norm.backward_(normed, x, residual_grad)  # Only now does `normed` hold the norm of x.
+    inputs.add_weight_grads(normed, output_grads, low, low_grad)
+    return x_grad
 
 
 def _gate_and_up(wide: list[Tensor]) -> list[Tensor]:

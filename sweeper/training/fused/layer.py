@@ -10,32 +10,39 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sweeper.devices.backend import Backend
 from sweeper.knobs import TrialConfig
 from sweeper.training.fused.blocks import AttentionBlock, Context, Kept, MlpBlock
-from sweeper.training.fused.offload import Offloader
-from sweeper.training.fused.projections import Grads
-from sweeper.training.precision import compute_dtype
+from sweeper.training.fused.compute import Compute
+from sweeper.training.offload import Offloader
 
 
 class Layer:
-    def __init__(self, module: Any, model_config: Any, config: TrialConfig, ops: ModuleType):
-        dtype = compute_dtype(config.precision)
-        self.attention = AttentionBlock(module, model_config, ops, dtype)
-        self.mlp = MlpBlock(module, model_config, ops, dtype)
+    def __init__(
+        self,
+        module: Any,
+        model_config: Any,
+        config: TrialConfig,
+        compute: Compute,
+        backend: Backend,
+    ) -> None:
+        self.backend = backend
+        self.attention = AttentionBlock(module, model_config, compute)
+        self.mlp = MlpBlock(module, model_config, compute)
         self.checkpointing, self.random = config.checkpointing, config.lora_dropout > 0
-        self.parameters = [p for p in module.parameters() if p.requires_grad]
+        # Backward writes the gradients itself. Any one parameter tells autograd that it must run.
+        self._trained = next((p for p in module.parameters() if p.requires_grad), None)
         groups = [self.attention.inputs, self.attention.output, self.mlp.inputs, self.mlp.output]
         self.copies = [pair for group in groups for pair in group.copies]
 
     def __call__(self, x: Tensor, context: Context, offloader: Offloader | None) -> Tensor:
         if torch.is_grad_enabled():
-            return _LayerFunction.apply(x, self, context, offloader, *self.parameters)
+            return _LayerFunction.apply(x, self, context, offloader, self._trained)
         return self.run(x, context, None)
 
     def run(
@@ -51,12 +58,12 @@ class Layer:
 class _LayerFunction(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, layer: Layer, context: Context, offloader: Offloader | None, *_: Tensor
+        ctx: Any, x: Tensor, layer: Layer, context: Context, offloader: Offloader | None, _: object
     ) -> Tensor:
         replayed = layer.checkpointing in (True, "offload")
         ctx.layer, ctx.context, ctx.offloader = layer, context, offloader
         ctx.kept = None if replayed else ({}, {})
-        ctx.random_state = _random_state(x.device) if replayed and layer.random else None
+        ctx.random_state = layer.backend.random_state() if replayed and layer.random else None
         if offloader:
             offloader.push(x)
         else:
@@ -69,28 +76,23 @@ class _LayerFunction(torch.autograd.Function):
         x = ctx.offloader.pop() if ctx.offloader else ctx.saved_tensors[0]
         if kept is None:
             kept = {}, {}
-            with _replaying(ctx.random_state, x.device):
+            with _replaying(ctx.random_state, layer.backend):
                 layer.run(x, context, kept, replay=True)
-        grads: Grads = {}
-        grad = layer.mlp.backward(grad, kept[1], grads)
-        x_grad = layer.attention.backward(grad, x, context, kept[0], grads, ctx.needs_input_grad[0])
+        grad = layer.mlp.backward(grad, kept[1])
+        x_grad = layer.attention.backward(grad, x, context, kept[0], ctx.needs_input_grad[0])
         del ctx.context
-        return x_grad, None, None, None, *(grads.pop(p) for p in layer.parameters)
-
-
-def _random_state(device: torch.device) -> Tensor:
-    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+        return x_grad, None, None, None, None
 
 
 @contextmanager
-def _replaying(state: Tensor | None, device: torch.device) -> Iterator[None]:
+def _replaying(state: Tensor | None, backend: Backend) -> Iterator[None]:
     """Draw the same dropout masks as the forward pass did."""
     if state is None:
         yield
         return
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        if device.type == "cuda":
-            torch.cuda.set_rng_state(state, device)
-        else:
-            torch.set_rng_state(state)
+    present = backend.random_state()
+    backend.set_random_state(state)
+    try:
         yield
+    finally:
+        backend.set_random_state(present)

@@ -5,33 +5,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sweeper.devices.backend import Backend
+from sweeper.devices.device import Device
 from sweeper.knobs import TrialConfig
 from sweeper.training.architectures import ARCHITECTURES
 from sweeper.training.attention import Attention
 from sweeper.training.batch import Batch
 from sweeper.training.fused.blocks import Context
+from sweeper.training.fused.compute import Compute
 from sweeper.training.fused.layer import Layer
 from sweeper.training.fused.norm import Norm
-from sweeper.training.fused.offload import Offloader
+from sweeper.training.offload import Offloader
 from sweeper.training.precision import compute_dtype
-from sweeper.trial import Device
 from sweeper_kernels import load_ops
 from sweeper_kernels.linear_cross_entropy import linear_cross_entropy
 
-# Each chunk of logits reads the whole output matrix twice, so a smaller chunk is slower.
-_LOGITS_BYTES = {"cuda": 256 * 2**20, "cpu": 48 * 2**20}
-
 
 class FusedLoss:
-    def __init__(self, model: Any, config: TrialConfig, device: Device) -> None:
+    def __init__(self, model: Any, config: TrialConfig, device: Device, backend: Backend) -> None:
         self._body, self._config, self._device = model.model, config, device
         self._ops, dtype = load_ops(config.kernels), compute_dtype(config.precision)
-        self._layers = [Layer(m, model.config, config, self._ops) for m in self._body.layers]
+        compute = Compute(self._ops, dtype, device.widening_products)
+        self._layers = [Layer(m, model.config, config, compute, backend) for m in self._body.layers]
         offset = ARCHITECTURES[model.config.model_type].norm_offset
-        self._norm = Norm(self._body.norm, self._ops, offset, dtype)
+        self._norm = Norm(self._body.norm, compute, offset)
         self._head = model.lm_head.weight
         self._softcap = getattr(model.config, "final_logit_softcapping", None) or 0.0
-        rows = _LOGITS_BYTES[device.type] // (len(self._head) * dtype.itemsize)
+        rows = device.logits_chunk_bytes // (len(self._head) * dtype.itemsize)
         self._chunk = max(128, rows // 128 * 128)
         # Gemma 3 alone has a rotary table for each type of layer.
         per_type = model.config.model_type == "gemma3_text"
@@ -40,7 +40,7 @@ class FusedLoss:
         ]
         copies = [pair for layer in self._layers for pair in layer.copies]
         self.working_tensors = [working for working, _ in copies]
-        self.offloading: Any = Offloader
+        self._offloader = Offloader(backend) if config.checkpointing == "offload" else None
         self._originals = [parameter for _, parameter in copies]
 
     def __call__(self, batch: Batch, hits: Tensor | None = None) -> Tensor:
@@ -54,15 +54,21 @@ class FusedLoss:
             arguments: Context(attention, *self._angles(batch, arguments), training)
             for arguments in set(self._rope_arguments)
         }
-        offloader = (
-            self.offloading() if training and self._config.checkpointing == "offload" else None
-        )
+        if self._offloader:
+            self._offloader.begin_batch()
         x = self._body.embed_tokens(batch.tokens)
         for layer, arguments in zip(self._layers, self._rope_arguments, strict=True):
-            x = layer(x, contexts[arguments], offloader)
+            x = layer(x, contexts[arguments], self._offloader)
         x = self._norm.differentiable(x.index_select(0, batch.predictors))
         return linear_cross_entropy(
-            self._ops, x, self._head, batch.targets, self._softcap, self._chunk, hits
+            self._ops,
+            x,
+            self._head,
+            batch.targets,
+            self._softcap,
+            self._chunk,
+            hits,
+            self._device.widening_products,
         )
 
     def _angles(self, batch: Batch, arguments: tuple[str, ...]) -> tuple[Tensor, Tensor]:

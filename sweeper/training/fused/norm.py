@@ -1,39 +1,37 @@
 """A model's RMSNorm module, run through the fused operation."""
 
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sweeper.training.fused.projections import Grads
+from sweeper.training.fused.compute import Compute
+from sweeper.training.fused.gradients import add_gradient
 
 
 class Norm:
-    def __init__(self, module: Any, ops: ModuleType, offset: float, dtype: torch.dtype) -> None:
+    def __init__(self, module: Any, compute: Compute, offset: float) -> None:
         eps = module.eps if hasattr(module, "eps") else module.variance_epsilon
-        self._ops, self._dtype, self.weight = ops, dtype, module.weight
+        self._ops, self._dtype, self.weight = compute.ops, compute.dtype, module.weight
         self._settings = (module.weight, eps, offset)
 
     def __call__(self, x: Tensor) -> Tensor:
-        rows = x.reshape(-1, len(self.weight))
-        return self._ops.rms_norm(rows, *self._settings, self._dtype)[0].view(x.shape)
+        if x.ndim > 2:
+            return self(x.flatten(0, -2)).view(x.shape)
+        return self._ops.rms_norm(x, *self._settings, self._dtype)[0]
 
     def after_adding(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         """The norm of `x + residual`, and that sum."""
         return self._ops.rms_norm(x, *self._settings, self._dtype, residual)
 
-    def backward(
-        self, grad: Tensor, x: Tensor, grads: Grads, residual_grad: Tensor | None = None
-    ) -> Tensor:
-        """The gradient of `x`, plus `residual_grad`. The weight's goes into `grads`."""
-        width = len(self.weight)
-        x_grad, weight_grad = self._ops.rms_norm_backward(
-            grad.reshape(-1, width), x.reshape(-1, width), *self._settings, residual_grad
-        )
+    def backward_(self, grad: Tensor, x: Tensor, residual_grad: Tensor | None = None) -> Tensor:
+        """The gradient of `x`, plus `residual_grad`. `grad` is overwritten with the norm of `x`."""
+        if x.ndim > 2:
+            return self.backward_(grad.flatten(0, -2), x.flatten(0, -2)).view(x.shape)
+        x_grad, weight_grad = self._ops.rms_norm_backward_(grad, x, *self._settings, residual_grad)
         if weight_grad is not None:
-            grads[self.weight] = weight_grad
-        return x_grad.view(x.shape)
+            add_gradient(self.weight, weight_grad)
+        return x_grad
 
     def differentiable(self, x: Tensor) -> Tensor:
         """The norm as a step of autograd, for use outside a fused layer."""
@@ -49,6 +47,4 @@ class _NormFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grads: Grads = {}
-        x_grad = ctx.norm.backward(grad, ctx.saved_tensors[0], grads)
-        return x_grad, grads.get(ctx.norm.weight), None
+        return ctx.norm.backward_(grad, ctx.saved_tensors[0]), None, None

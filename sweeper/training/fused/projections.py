@@ -4,33 +4,42 @@ With `low = scale * x @ A.T`, a layer computes `y = x @ W.T + low @ B.T`. Backwa
 which is tiny, and `x`, which the caller recomputes. A quantized `W` is expanded for one product and
 then dropped.
 
+On short rows a GPU waits for the host to launch each product, so adapters share theirs. The A
+matrices are one matrix, and neighbours with B matrices of one shape take one batched product.
+
 DoRA multiplies each output by a gain: its magnitude over the length of its row of the adapted
 weight. As in the paper and in peft, backward takes that length as a constant.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import ModuleType
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
-Grads = dict[Tensor, Tensor]
+from sweeper.training.fused.compute import Compute
+from sweeper.training.fused.gradients import (
+    add_gradient,
+    gradient_of,
+    stack_of,
+    stacked_gradient_of,
+)
 
 
 class _Base:
     """A plain, NF4 or int8 linear layer."""
 
-    def __init__(self, module: Any, ops: ModuleType, dtype: torch.dtype) -> None:
-        self._module, self._ops, self._dtype = module, ops, dtype
+    def __init__(self, module: Any, compute: Compute) -> None:
+        self._module, self._ops, self._dtype = module, compute.ops, compute.dtype
         self.weight, self.bias = module.weight, module.bias
         self._nf4 = getattr(module.weight, "quant_state", None)
         self._int8 = module.state if module.weight.dtype == torch.int8 else None
 
     def matrix(self) -> Tensor:
         if self._nf4 is not None:
-            return self._ops.dequantize_nf4(self.weight.data, self._nf4, self._dtype)
+            return self._ops.dequantize_nf4(self.weight, self._nf4, self._dtype)
         if self._int8 is not None:
             return self._int8.CB.to(self._dtype).mul_(self._int8.SCB[:, None] / 127)
         return self.weight if self.weight.dtype == self._dtype else self.weight.to(self._dtype)
@@ -49,8 +58,41 @@ class _Adapter:
     a: Tensor
     b: Tensor
     working_b: Tensor  # in the compute type
-    columns: slice  # its part of the stacked low-rank activations
+    columns: slice  # its part of the low-rank activations
     magnitude: Tensor | None  # DoRA's
+
+
+class _Alike:
+    """Neighbouring adapters of one shape, such as those of gate and up."""
+
+    def __init__(self, modules: Sequence[tuple[int, Any]], start: int, dtype: torch.dtype) -> None:
+        self.parameters_b = [module.lora_B["default"].weight for _, module in modules]
+        stack = [b.detach() for b in self.parameters_b]
+        self.working_b = (torch.stack(stack) if len(stack) > 1 else stack[0][None]).to(dtype)
+        self._start, self._rank = start, self.working_b.shape[2]
+        self.adapters = []
+        for place, (index, module) in enumerate(modules):
+            dora = module.use_dora["default"]
+            adapter = _Adapter(
+                index=index,
+                a=module.lora_A["default"].weight,
+                b=self.parameters_b[place],
+                working_b=self.working_b[place],
+                columns=slice(start + place * self._rank, start + (place + 1) * self._rank),
+                magnitude=module.lora_magnitude_vector["default"].weight if dora else None,
+            )
+            self.adapters.append(adapter)
+
+    def part(self, low: Tensor) -> Tensor:
+        """Their columns of the low-rank activations, as `(adapters, tokens, rank)`."""
+        shape = len(self.adapters), low.shape[0], self._rank
+        return low.as_strided(shape, (self._rank, low.shape[1], 1), self._start)
+
+    def stack(self, output_grads: Sequence[Tensor]) -> Tensor | None:
+        """Their outputs' gradients as one tensor, if that takes no copy."""
+        if len(self.adapters) == 1 or self.adapters[0].magnitude is not None:
+            return None
+        return stack_of([output_grads[it.index] for it in self.adapters])
 
 
 @dataclass(frozen=True)
@@ -63,34 +105,35 @@ class Low:
 
 
 class Projections:
-    def __init__(self, modules: Sequence[Any], ops: ModuleType, dtype: torch.dtype) -> None:
-        self._bases = [_Base(getattr(m, "base_layer", m), ops, dtype) for m in modules]
+    def __init__(self, modules: Sequence[Any], compute: Compute) -> None:
+        self._compute = compute
+        self._bases = [_Base(getattr(m, "base_layer", m), compute) for m in modules]
+        self._alike: list[_Alike] = []
         self._adapters: list[_Adapter] = []
-        self._scale, self._dropout, rank = 1.0, 0.0, 0
-        for index, module in enumerate(modules):
-            if not hasattr(module, "lora_A"):
-                continue
-            a, b = module.lora_A["default"].weight, module.lora_B["default"].weight
-            working_b = b.detach().to(dtype)
-            dora = module.use_dora["default"]
-            magnitude = module.lora_magnitude_vector["default"].weight if dora else None
-            columns = slice(rank, rank + len(a))
-            self._adapters.append(_Adapter(index, a, b, working_b, columns, magnitude))
-            self._scale = module.scaling["default"]
-            self._dropout = getattr(module.lora_dropout["default"], "p", 0.0)
-            rank += len(a)
+        adapted = [(index, m) for index, m in enumerate(modules) if hasattr(m, "lora_A")]
+        for _, alike in groupby(adapted, lambda pair: pair[1].out_features):
+            start = self._adapters[-1].columns.stop if self._adapters else 0
+            self._alike.append(_Alike(list(alike), start, compute.dtype))
+            self._adapters += self._alike[-1].adapters
         self._magnitudes = {it.index: it for it in self._adapters if it.magnitude is not None}
         # The working tensors, and the parameters that they must be refreshed from.
-        self.copies = [(it.working_b, it.b) for it in self._adapters if it.b.dtype != dtype]
-        if self._adapters:
-            # The A matrices are stacked, so that the input is read once for all of them.
-            self._a = torch.cat([it.a.detach() for it in self._adapters]).to(dtype)
+        self.copies = [
+            (it.working_b, it.b)
+            for it in self._adapters
+            if it.working_b.untyped_storage() is not it.b.untyped_storage()
+        ]
+        if adapted:
+            first = adapted[0][1]
+            self._scale = first.scaling["default"]
+            self._dropout = getattr(first.lora_dropout["default"], "p", 0.0)
+            self._parameters_a = [it.a for it in self._adapters]
+            self._a = torch.cat([a.detach() for a in self._parameters_a]).to(compute.dtype)
             self.copies += [(self._a[it.columns], it.a) for it in self._adapters]
 
     def reduce(self, x: Tensor, training: bool) -> Low | None:
         if not self._adapters:
             return None
-        low, masks = x.new_empty(len(x), len(self._a)), []
+        low, masks = x.new_empty(x.shape[0], self._a.shape[0]), []
         if not (training and self._dropout):
             lengths = {it.index: self._lengths(it) for it in self._magnitudes.values()}
             return Low(low.addmm_(x, self._a.T, beta=0, alpha=self._scale), [], lengths)
@@ -101,12 +144,14 @@ class Projections:
         return Low(low, masks, {})
 
     def outputs(self, x: Tensor, low: Low | None) -> list[Tensor]:
-        adapters = {it.index: it for it in self._adapters}
+        updates: dict[int, Tensor] = {}
+        if low:
+            for alike in self._alike:
+                stack = torch.bmm(alike.part(low.values), alike.working_b.mT)
+                updates.update(zip((it.index for it in alike.adapters), stack, strict=True))
         outputs = []
         for index, base in enumerate(self._bases):
-            it = adapters.get(index)
-            update = low.values[:, it.columns] @ it.working_b.T if it and low else None
-            outputs.append(base.add_product(update, x))
+            outputs.append(base.add_product(updates.get(index), x))
             if (gain := self._gain(index, low)) is not None:
                 outputs[-1].mul_(gain)
                 if base.bias is not None:
@@ -118,9 +163,13 @@ class Projections:
         if low is None:
             return None
         grad = torch.empty_like(low.values)
-        for it in self._adapters:
-            b = self._gained(it.working_b, it.index, low)
-            grad[:, it.columns].addmm_(output_grads[it.index], b, beta=0, alpha=self._scale)
+        for alike in self._alike:
+            if (stack := alike.stack(output_grads)) is not None:
+                alike.part(grad).baddbmm_(stack, alike.working_b, beta=0, alpha=self._scale)
+                continue
+            for it in alike.adapters:
+                b = self._gained(it.working_b, it.index, low)
+                grad[:, it.columns].addmm_(output_grads[it.index], b, beta=0, alpha=self._scale)
         return Low(grad, low.masks, low.lengths)
 
     def input_grad(self, output_grads: Sequence[Tensor], low_grad: Low | None) -> Tensor:
@@ -137,41 +186,58 @@ class Projections:
         assert grad is not None
         return grad
 
-    def weight_grads(
+    def add_weight_grads(
         self, x: Tensor, output_grads: Sequence[Tensor], low: Low | None, low_grad: Low | None
-    ) -> Grads:
-        grads: Grads = {}
+    ) -> None:
         for base, out in zip(self._bases, output_grads, strict=True):
             if base.weight.requires_grad:
-                grads[base.weight] = _product(out.T, x, base.weight.dtype)
+                self._add_product(base.weight, out.T, x)
             if base.bias is not None and base.bias.requires_grad:
-                grads[base.bias] = out.sum(0, dtype=base.bias.dtype)
+                add_gradient(base.bias, out.sum(0, dtype=base.bias.dtype))
         if low is None or low_grad is None:
-            return grads
-        stacked = None if low.masks else _product(low_grad.values.T, x, torch.float32)
-        for place, it in enumerate(self._adapters):
-            out, values = output_grads[it.index], low.values[:, it.columns]
-            grads[it.b] = self._gained(_product(out.T, values, it.b.dtype), it.index, low)
-            if it.magnitude is not None:
-                base = self._bases[it.index]
-                plain = base.add_product(values @ it.working_b.T, x)
-                plain = plain if base.bias is None else plain.sub_(base.bias)
-                total = plain.mul_(out).sum(0, dtype=it.magnitude.dtype)
-                grads[it.magnitude] = total.div_(low.lengths[it.index])
-                del plain
-            if stacked is not None:
-                grads[it.a] = stacked[it.columns]
-            else:
-                dropped = self._drop(x, low.masks[place])
-                grads[it.a] = _product(low_grad.values[:, it.columns].T, dropped, it.a.dtype)
-        return grads
+            return
+        if low.masks:
+            for it, mask in zip(self._adapters, low.masks, strict=True):
+                self._add_product(it.a, low_grad.values[:, it.columns].T, self._drop(x, mask))
+        else:
+            grad, beta = stacked_gradient_of(self._parameters_a)
+            self._compute.add_product_(grad.flatten(0, 1), low_grad.values.T, x, beta)
+        for alike in self._alike:
+            if (stack := alike.stack(output_grads)) is not None:
+                grad, beta = stacked_gradient_of(alike.parameters_b)
+                self._compute.add_product_(grad, stack.mT, alike.part(low.values), beta)
+                continue
+            for it in alike.adapters:
+                if it.magnitude is None:
+                    self._add_product(it.b, output_grads[it.index].T, low.values[:, it.columns])
+                else:
+                    self._add_dora_grads(it, it.magnitude, x, output_grads[it.index], low)
+
+    def _add_product(self, parameter: Tensor, left: Tensor, right: Tensor) -> None:
+        grad, beta = gradient_of(parameter)
+        self._compute.add_product_(grad, left, right, beta)
+
+    def _add_dora_grads(
+        self, it: _Adapter, magnitude: Tensor, x: Tensor, out: Tensor, low: Low
+    ) -> None:
+        base, values = self._bases[it.index], low.values[:, it.columns]
+        add_gradient(it.b, self._gained(self._wide_product(out.T, values), it.index, low))
+        plain = base.add_product(values @ it.working_b.T, x)
+        plain = plain if base.bias is None else plain.sub_(base.bias)
+        total = plain.mul_(out).sum(0, dtype=magnitude.dtype)
+        add_gradient(magnitude, total.div_(low.lengths[it.index]))
 
     def _lengths(self, it: _Adapter) -> Tensor:
         """Of the rows of `W + scale * B @ A`, with the square expanded so that it is not formed."""
         matrix, a, b = self._bases[it.index].matrix(), self._a[it.columns], it.b * self._scale
-        across = _product(matrix, a.T, torch.float32).mul_(2).addmm_(b, it.a @ it.a.T)
+        across = self._wide_product(matrix, a.T).mul_(2).addmm_(b, it.a @ it.a.T)
         squares = torch.linalg.vector_norm(matrix, dim=1, dtype=torch.float32).square_()
         return squares.add_(across.mul_(b).sum(1)).sqrt_()
+
+    def _wide_product(self, left: Tensor, right: Tensor) -> Tensor:
+        out = left.new_empty(left.shape[0], right.shape[1], dtype=torch.float32)
+        self._compute.add_product_(out, left, right, beta=0)
+        return out
 
     def _gain(self, index: int, low: Low | None) -> Tensor | None:
         it = self._magnitudes.get(index)
@@ -185,10 +251,3 @@ class Projections:
 
     def _drop(self, x: Tensor, mask: Tensor) -> Tensor:
         return torch.ops.aten.native_dropout_backward(x, mask, 1 / (1 - self._dropout))
-
-
-def _product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
-    """`left @ right` in `dtype`. A GPU widens as it accumulates, so fp16 cannot overflow."""
-    if left.is_cuda and left.dtype != dtype:
-        return torch.mm(left, right, out_dtype=dtype)
-    return (left @ right).to(dtype)

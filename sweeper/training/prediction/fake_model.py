@@ -12,6 +12,7 @@ from torch.nn import Parameter
 from transformers import AutoModelForCausalLM
 from transformers.integrations import replace_with_bnb_linear
 
+from sweeper.devices.device import Device
 from sweeper.knobs import TrialConfig
 from sweeper.training.adapters import make_trainable
 from sweeper.training.loading import make_ready, quantization_config
@@ -22,7 +23,7 @@ _BLOCK, _GROUP = 64, 256
 
 
 def fake_model(
-    skeleton: Any, depth: int | None, config: TrialConfig, mode: FakeTensorMode, on_gpu: bool
+    skeleton: Any, depth: int | None, config: TrialConfig, mode: FakeTensorMode, kind: type[Device]
 ) -> Any:
     """`skeleton` cut to `depth` layers. It is built on meta, as building on fakes fails."""
     shape, dtype = deepcopy(skeleton.config), weight_dtype(config.precision)
@@ -41,7 +42,7 @@ def fake_model(
         with dora_on_fakes():  # How the adapters start does not change what a step needs.
             model = make_trainable(model, replace(config, lora_init="default"), seed=0)
     with mode:
-        _swap_tensors(model, dtype, on_gpu)
+        _swap_tensors(model, dtype, kind)
     return model
 
 
@@ -57,7 +58,7 @@ def dora_on_fakes() -> Any:
     return patch("peft.tuners.lora.dora.dequantize_module_weight", expanded)
 
 
-def _swap_tensors(model: Any, dtype: torch.dtype, on_gpu: bool) -> None:
+def _swap_tensors(model: Any, dtype: torch.dtype, kind: type[Device]) -> None:
     from bitsandbytes.nn import Linear4bit, Linear8bitLt
 
     fakes: dict[Tensor, Parameter] = {}  # Tied weights stay one tensor.
@@ -74,9 +75,9 @@ def _swap_tensors(model: Any, dtype: torch.dtype, on_gpu: bool) -> None:
         if isinstance(module, Linear4bit):
             _pack_nf4(module, dtype)
         elif isinstance(module, Linear8bitLt):
-            _pack_int8(module, on_gpu)
-        elif on_gpu and isinstance(module, torch.nn.Dropout) and module.p:
-            module.__class__ = _GpuDropout
+            _pack_int8(module, kind)
+        elif kind.fused_dropout and isinstance(module, torch.nn.Dropout) and module.p:
+            module.__class__ = _FusedDropout
 
 
 def _pack_nf4(module: Any, dtype: torch.dtype) -> None:
@@ -98,17 +99,17 @@ def _pack_nf4(module: Any, dtype: torch.dtype) -> None:
     )
 
 
-def _pack_int8(module: Any, on_gpu: bool) -> None:
+def _pack_int8(module: Any, kind: type[Device]) -> None:
     codes = torch.empty(module.out_features, module.in_features, dtype=torch.int8)
     module.weight = Parameter(codes, False)
     module.weight.CB = None
     module.state.CB, module.state.SCB = codes, torch.empty(module.out_features)
-    if on_gpu:
+    if kind.int8_products:
         # This selects the GPU's path, less the few outlier columns, which depend on the data.
         module.training, module.state.threshold = False, 0.0
 
 
-class _GpuDropout(torch.nn.Dropout):
+class _FusedDropout(torch.nn.Dropout):
     """A GPU keeps a mask of bytes, where a CPU keeps one of floats."""
 
     def forward(self, input: Tensor) -> Tensor:

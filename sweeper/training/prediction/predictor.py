@@ -1,6 +1,7 @@
 """One configuration's peak memory, from traces of its first two and three layers."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -11,14 +12,15 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from sweeper.data.example import Example
+from sweeper.devices.device import Device
 from sweeper.knobs import TrialConfig
 from sweeper.training.architectures import is_tested
 from sweeper.training.loading import skeleton
 from sweeper.training.prediction.fake_model import dora_on_fakes, fake_model
-from sweeper.training.prediction.tracer import Peaks, Tracer
+from sweeper.training.prediction.tracer import Peaks, Tracer, TracingBackend
 from sweeper.training.probe import probe
 from sweeper.training.trainer import Trainer
-from sweeper.trial import Device, ModelSource, Prediction
+from sweeper.trial import ModelSource, Prediction
 
 _log = logging.getLogger(__name__)
 
@@ -27,7 +29,7 @@ class Predictor:
     def __init__(self) -> None:
         self._mode = FakeTensorMode(allow_non_fake_inputs=True)
         self._skeleton = lru_cache(lambda source: skeleton(source, torch.float32))
-        self._model = lru_cache(maxsize=32)(self._build)
+        self._model: Callable[..., Any] = lru_cache(maxsize=32)(self._build)
 
     def predict(
         self,
@@ -36,11 +38,12 @@ class Predictor:
         device: Device,
         longest: list[Example],
         held_out: list[Example],
+        stock_optimizer: bool = False,
     ) -> Prediction:
         whole = self._skeleton(source)
         depth = _uniform_depth(whole, len(longest[0]))
         traces = [
-            self._trace(source, layers, config, device, longest, held_out)
+            self._trace(source, layers, config, device, longest, held_out, stock_optimizer)
             for layers in ([2, 3] if depth else [None])
         ]
         (two, _), (three, followed) = traces[0], traces[-1]
@@ -51,14 +54,14 @@ class Predictor:
             if place in two
         ]
         total, weights, gradients, optimizer = map(int, max(peaks, key=lambda peak: peak[0]))
-        total += _cublas_workspace_bytes(device)
+        total += device.library_bytes
         rest = total - weights - gradients - optimizer
         return Prediction(weights, gradients, optimizer, rest, lower_bound=not followed)
 
     def _build(
-        self, source: ModelSource, depth: int | None, config: TrialConfig, on_gpu: bool
+        self, source: ModelSource, depth: int | None, config: TrialConfig, kind: type[Device]
     ) -> Any:
-        return fake_model(self._skeleton(source), depth, config, self._mode, on_gpu)
+        return fake_model(self._skeleton(source), depth, config, self._mode, kind)
 
     def _trace(
         self,
@@ -68,6 +71,7 @@ class Predictor:
         device: Device,
         longest: list[Example],
         held_out: list[Example],
+        stock_optimizer: bool,
     ) -> tuple[Peaks, bool]:
         """The peaks, and whether the trace reached the end of the probe."""
         # The stock path sets its checkpointing on the model. Otherwise one model serves many.
@@ -79,8 +83,15 @@ class Predictor:
             learning_rate=0,
             checkpointing=stock and config.checkpointing,
         )
-        model = self._model(source, depth, same_model, device.type == "cuda")
-        trainer = Trainer(model, config, device, len(longest[0]))
+        model = self._model(source, depth, same_model, type(device))
+        trainer = Trainer(
+            model,
+            config,
+            device,
+            len(longest[0]),
+            backend=TracingBackend(),
+            stock_optimizer=stock_optimizer,
+        )
         tracer = Tracer(trainer)
         try:
             # When transformers sees fake tensors it builds attention masks that a real run skips.
@@ -111,10 +122,3 @@ def _uniform_depth(model: Any, longest: int) -> int | None:
     windows_idle = is_tested(model) and longest <= (getattr(config, "sliding_window", 0) or 0)
     one_type = len(set(getattr(config, "layer_types", None) or [])) <= 1 or windows_idle
     return depth if len(shapes) == 1 and one_type else None
-
-
-def _cublas_workspace_bytes(device: Device) -> int:
-    """torch gives cuBLAS one workspace for the forward thread and one for the backward thread."""
-    if device.type == "cpu":
-        return 0
-    return 2 * (32 * 2**20 if device.capability >= 9 else 8 * 2**20 + 128 * 2**10)

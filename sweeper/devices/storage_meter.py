@@ -1,7 +1,7 @@
-"""Measure the peak of live tensor memory, and enforce the limit, on a GPU and on a CPU."""
+"""Measure the peak of live tensor memory, and enforce a limit, where no allocator does."""
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -53,27 +53,3 @@ class StorageMeter(TorchDispatchMode):
 
         self._live[key] = weakref.ref(storage, release)
         self.live_bytes += size
-
-
-def resident_tensors(model: Any) -> Iterator[Tensor]:
-    """A model's weights and buffers, with the scales that bitsandbytes keeps beside them."""
-    yield from model.parameters()
-    yield from model.buffers()
-    for module in model.modules():
-        state = getattr(getattr(module, "weight", None), "quant_state", None)
-        for owner in (state, getattr(state, "state2", None), getattr(module, "state", None)):
-            attributes = getattr(owner, "__dict__", {}).values()
-            yield from (value for value in attributes if isinstance(value, Tensor))
-
-
-def limit_cuda_memory(limit_bytes: int) -> None:
-    total = torch.cuda.mem_get_info()[1]
-    torch.cuda.set_per_process_memory_fraction(min(1.0, limit_bytes / total))
-
-
-def cuda_bytes(moment: str) -> int:
-    """Tensor memory, `current` or at its `peak`.
-
-    As requested, not as allocated: the allocator's rounding depends on what it has cached.
-    """
-    return torch.cuda.memory_stats().get(f"requested_bytes.all.{moment}", 0)

@@ -1,0 +1,1 @@
+"""One command that proves a card: `python -m benchmarks.card`."""

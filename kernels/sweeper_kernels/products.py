@@ -1,0 +1,22 @@
+"""A matrix product that is added straight into a tensor, which may be of a wider type."""
+
+import torch
+from torch import Tensor
+
+
+def add_product_(out: Tensor, left: Tensor, right: Tensor, beta: int, widening: bool) -> None:
+    """`out = beta * out + left @ right`, of matrices or of batches of them. `beta` is 0 or 1.
+
+    A `widening` device has an operator that gives the fp32 product of 16-bit matrices.
+    """
+    add = torch.addmm if out.ndim == 2 else torch.baddbmm
+    if left.dtype == out.dtype:
+        add(out, left, right, beta=beta, out=out)
+    elif widening:
+        add(out, left, right, out_dtype=out.dtype, beta=beta, out=out)
+    elif left.dtype == torch.float16:  # whose own product could overflow
+        add(out, left.to(out.dtype), right.to(out.dtype), beta=beta, out=out)
+    elif beta:
+        out.add_(left @ right)
+    else:
+        out.copy_(left @ right)

@@ -1,0 +1,1 @@
+"""The CPU: for trying a space out, and for tests."""

@@ -1,0 +1,100 @@
+"""Act on the CPU."""
+
+import ctypes
+import os
+import platform
+import time
+from collections.abc import Iterable
+from importlib import util
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor
+
+from sweeper.devices.cpu.description import Cpu, cores
+from sweeper.devices.storage_meter import StorageMeter
+from sweeper.trial import OutOfMemory, Phase
+
+
+class CpuBackend:
+    torch_device = "cpu"
+
+    def open(self) -> Cpu:
+        os.environ["TRITON_INTERPRET"] = "1"
+        _keep_freed_memory()
+        memory = psutil.virtual_memory()
+        return Cpu(
+            name=f"{_processor()} ({torch.get_num_threads()} threads)",
+            total_bytes=memory.total,
+            free_bytes=memory.available,
+            slots=cores(),
+            native_bf16=torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported(),
+            triton_fault=None if util.find_spec("triton") else "Triton is not installed",
+        )
+
+    def synchronize(self) -> None:
+        pass
+
+    def random_state(self) -> Tensor:
+        return torch.get_rng_state()
+
+    def set_random_state(self, state: Tensor) -> None:
+        torch.set_rng_state(state)
+
+    def yardstick(self) -> list[float]:
+        """A small gated layer, so that products and elementwise passes mix as in a step."""
+        x, up, down = torch.ones(256, 256), torch.ones(256, 768), torch.ones(768, 256)
+        seconds = []
+        for _ in range(13):
+            start = time.perf_counter()
+            wide = x @ up
+            torch.nn.functional.silu(wide).mul_(wide).mm(down).add_(x)
+            seconds.append(time.perf_counter() - start)
+        return seconds[1:]
+
+    def limit_memory(self, limit_bytes: int) -> None:
+        pass
+
+    def meter(self, resident: Iterable[Tensor], limit_bytes: float) -> StorageMeter:
+        return StorageMeter(resident, limit_bytes)
+
+    def held_bytes(self) -> int:
+        return 0
+
+    def reserved_bytes(self) -> int | None:
+        return None
+
+    def release(self) -> None:
+        pass
+
+    def diagnose(self, message: str, phase: Phase, limit_bytes: int) -> OutOfMemory | None:
+        return None
+
+    def pin(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def host_buffer(self, size: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(size, dtype=dtype)
+
+    def start_copy(self, target: Tensor, source: Tensor) -> None:
+        target.copy_(source)
+
+    def finish_copies(self) -> None:
+        pass
+
+
+def _keep_freed_memory() -> None:
+    """Stop glibc from returning each large tensor to the system, only to fault it in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 2**31 - 1)
+        libc.mallopt(mmap_threshold, 2**28)
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return names[0] if names else platform.processor() or platform.machine()

@@ -1,0 +1,57 @@
+"""What each generation of NVIDIA GPU can do."""
+
+import os
+from typing import Any
+
+from sweeper.devices.device import Device
+
+_AMPERE, _HOPPER = 8.0, 9.0
+
+
+class CudaGpu(Device):
+    type = "cuda"
+    slot_name = "GPUs"
+    logits_chunk_bytes = 256 * 2**20
+    accelerator = True
+    own_memory = True
+    counts_memory = True
+    compiles_triton = True
+    native_fp16 = True
+    widening_products = True
+    int8_products = True
+    fused_dropout = True
+    efficient_attention = True
+    runs_fsdp = True
+
+    @classmethod
+    def of(cls, name: str, total_bytes: int, capability: float) -> "CudaGpu":
+        """An empty card of that generation, on which everything works."""
+        return cls(name, total_bytes, total_bytes, capability, native_bf16=capability >= _AMPERE)
+
+    @property
+    def flash_attention(self) -> bool:
+        return self.capability >= _AMPERE
+
+    @property
+    def cudnn_attention(self) -> bool:
+        return self.capability == _HOPPER
+
+    @property
+    def library_bytes(self) -> int:
+        """torch gives cuBLAS one workspace for the forward thread and one for the backward one."""
+        return 2 * (32 * 2**20 if self.capability >= _HOPPER else 8 * 2**20 + 128 * 2**10)
+
+    def operator_bytes(self, operator: str, arguments: Any) -> int:
+        if "attention" in operator and "backward" in operator:
+            q, k = arguments[1], arguments[2]
+            # The queries' gradient in fp32, and a gradient of keys and values for every query head.
+            return q.numel() * 4 + (2 * q.nbytes if k.numel() < q.numel() else 0)
+        if operator.startswith("int8_scaled_mm"):
+            return arguments[0].shape[0] * arguments[1].shape[0] * 4  # the product in int32
+        if operator.startswith("gemm_4bit"):
+            return arguments[1].numel() * 2 * arguments[0].itemsize  # the dequantized weight
+        return 0
+
+    def worker_environment(self, slot: int) -> dict[str, str]:
+        listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+        return {"CUDA_VISIBLE_DEVICES": listed.split(",")[slot] if listed else str(slot)}

@@ -1,0 +1,63 @@
+"""What a device is, and what it can do."""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+
+@dataclass(frozen=True)
+class Device:
+    """Each ability is absent here, and a kind of device overrides those that it has."""
+
+    name: str
+    total_bytes: int
+    free_bytes: int
+    capability: float = 0  # NVIDIA's number for a generation of cards
+    slots: int = 1  # how many workers this machine can give a device, or a core, of their own
+    native_bf16: bool = False
+    triton_fault: str | None = None  # why Triton cannot run here, if it cannot
+    versions: dict[str, str] = field(default_factory=dict)
+
+    type: ClassVar[str]  # as `device.type` and study.json spell it
+    slot_name: ClassVar[str]
+    # Each chunk of logits reads the whole output matrix twice, so a smaller chunk is slower.
+    logits_chunk_bytes: ClassVar[int]
+
+    accelerator: ClassVar[bool] = False  # Steps take moments, so a study can afford many.
+    own_memory: ClassVar[bool] = False  # It has memory apart from the host's, to offload from.
+    counts_memory: ClassVar[bool] = False  # Its allocator knows the peak, so metering is free.
+    compiles_triton: ClassVar[bool] = False  # Otherwise kernels run in Triton's interpreter.
+    emulates_bf16: ClassVar[bool] = False  # Without the instructions, bf16 still runs, slowly.
+    native_fp16: ClassVar[bool] = False
+    widening_products: ClassVar[bool] = False  # A product of 16-bit matrices can be had in fp32.
+    int8_products: ClassVar[bool] = False  # bitsandbytes quantizes an int8 layer's input too.
+    fused_dropout: ClassVar[bool] = False  # Dropout keeps a mask of bytes, not one of floats.
+    # It has the memory-efficient attention kernel, which takes examples of different lengths but
+    # not grouped heads.
+    efficient_attention: ClassVar[bool] = False
+    runs_fsdp: ClassVar[bool] = False
+
+    @property
+    def flash_attention(self) -> bool:
+        return False
+
+    @property
+    def cudnn_attention(self) -> bool:
+        """Whether cuDNN's attention beats flash attention on long rows."""
+        return False
+
+    @property
+    def library_bytes(self) -> int:
+        """What libraries keep on the device throughout a training."""
+        return 0
+
+    def operator_bytes(self, operator: str, arguments: Any) -> int:
+        """What an operator allocates for itself while it runs, which no trace can see."""
+        return 0
+
+    def worker_environment(self, slot: int) -> dict[str, str]:
+        """The variables that confine a worker process to that slot."""
+        return {}
+
+    def stored(self) -> dict[str, Any]:
+        """The part that a study keeps."""
+        return {key: getattr(self, key) for key in ("type", "name", "total_bytes", "capability")}

@@ -1,0 +1,164 @@
+"""A card made of the CPU: what `sweeper.devices.cuda.backend` sees in place of `torch.cuda`.
+
+Its tensors are the CPU's, and Triton's kernels run in the interpreter. So it shows that the GPU's
+branches fit together and compute the right thing, and says nothing of speed or of races.
+"""
+
+import itertools
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import torch
+from torch._subclasses import FakeTensor
+from torch.utils._pytree import tree_leaves
+
+from sweeper.devices.storage_meter import StorageMeter
+from tests.simulated import operators
+from tests.simulated.machines import BUILDS, CARDS
+
+aten = torch.ops.aten
+
+
+def install(backend, machine, on_tidy):
+    """For good, so this is for a process of its own."""
+    backend.cuda, backend.version = Cuda(machine, on_tidy), SimpleNamespace(cuda=machine.build)
+    backend.CudaBackend.torch_device = "cpu"
+    torch.Tensor.pin_memory = lambda tensor: tensor
+    operators.register(machine.capability)
+
+
+def _give_timing_a_steady_clock():
+    """The interpreter's speed means nothing, so no time is spent on retiming it."""
+    from sweeper.training import timing
+
+    ticks = itertools.count(step=1 / 4)
+    timing.time = SimpleNamespace(perf_counter=ticks.__next__, monotonic=lambda: 0)
+
+
+def _interpret_in_place():
+    """Copying a kernel's tensors to the host keeps them alive until the next garbage collection."""
+    from triton.runtime.interpreter import GridExecutor
+
+    GridExecutor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
+    GridExecutor._restore_args_dev = lambda self, *copies: None
+
+
+class Allocator(StorageMeter):
+    def __init__(self, total_bytes, capability):
+        super().__init__([])
+        self.total_bytes = self.allowed_bytes = total_bytes
+        self._capability = capability
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is aten.mm.out and args[0] is args[1]:
+            return kwargs["out"]  # The yardstick would take a CPU minutes.
+        result = func(*args, **(kwargs or {}))
+        tensors = [it for it in tree_leaves(result) if type(it) is torch.Tensor and it.is_cpu]
+        if not tensors or isinstance(args[0] if args else None, FakeTensor):
+            return result
+        operators.check(func, args, tensors, self._capability)
+        # A weight is read from its file with no operator, and is first seen as it is detached.
+        if func is aten.detach.default or not any(it.alias_info for it in func._schema.returns):
+            before, peak = self.live_bytes, self.peak_bytes
+            self.count(tensors)
+            if self.live_bytes > max(before, self.allowed_bytes):
+                asked, self.peak_bytes = self.live_bytes - before, peak
+                del result, tensors
+                size = f"{asked} bytes" if asked <= 1024 else f"{asked / 1024:.2f} KiB"
+                raise torch.OutOfMemoryError(
+                    f"CUDA out of memory. Tried to allocate {size}. GPU 0 has a total capacity "
+                    f"of {self.total_bytes / 2**30:.2f} GiB."
+                )
+        return result
+
+
+class _Stream:
+    def wait_stream(self, other):
+        assert isinstance(other, _Stream) and other is not self
+
+
+class _Event:
+    def __init__(self, enable_timing):
+        self._timed, self._recorded = enable_timing, False
+
+    def record(self):
+        self._recorded = True
+
+    def elapsed_time(self, end):
+        assert self._timed and self._recorded and end._recorded
+        return 1.0
+
+
+class Cuda:
+    Stream, Event = _Stream, _Event
+
+    def __init__(self, machine, on_tidy=lambda: None):
+        self._machine, self.empty_cache, self._pinned = machine, on_tidy, set()
+        self._allocator = Allocator(CARDS[machine.card][1] * 2**30, machine.capability)
+        self._started = False
+        self.get_rng_state, self.set_rng_state = torch.get_rng_state, torch.set_rng_state
+
+    def is_available(self):
+        return self._machine.torch_sees_it
+
+    def device_count(self):
+        return 1
+
+    def get_arch_list(self):
+        return BUILDS[self._machine.build].split()
+
+    def get_device_name(self):
+        return self._machine.card
+
+    def get_device_capability(self):
+        return divmod(round(self._machine.capability * 10), 10)
+
+    def mem_get_info(self):
+        if not self._started:  # A worker that only reads data never starts the card.
+            self._started = True
+            self._allocator.__enter__()
+            _give_timing_a_steady_clock()
+            _interpret_in_place()
+            torch._C._cuda_clearCublasWorkspaces = lambda: None
+        return self._allocator.total_bytes - 300 * 2**20, self._allocator.total_bytes
+
+    def set_per_process_memory_fraction(self, share):
+        assert isinstance(share, float) and 0 <= share <= 1
+        self._allocator.allowed_bytes = round(share * self._allocator.total_bytes)
+
+    def memory_stats(self):
+        return {
+            "requested_bytes.all.current": self._allocator.live_bytes,
+            "requested_bytes.all.peak": self._allocator.peak_bytes,
+        }
+
+    def memory_allocated(self):
+        return self._allocator.live_bytes
+
+    memory_reserved = memory_allocated
+
+    def max_memory_reserved(self):
+        return self._allocator.peak_bytes
+
+    def reset_peak_memory_stats(self):
+        self._allocator.peak_bytes = self._allocator.live_bytes
+
+    def synchronize(self):
+        pass
+
+    def current_stream(self):
+        return _Stream()
+
+    def stream(self, stream):
+        return nullcontext()
+
+    def cudart(self):
+        return self
+
+    def cudaHostRegister(self, address, size, flags):
+        assert size > 0 and address % 4096 == 0 and address not in self._pinned
+        self._pinned.add(address)
+        return 0
+
+    def cudaHostUnregister(self, address):
+        self._pinned.remove(address)

@@ -1,0 +1,187 @@
+"""The real commands, on a simulated T4 (fp16) and A100 (bf16 and flash attention)."""
+
+import functools
+import json
+import math
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from sweeper.devices.kinds import planned_gpu
+from sweeper.devices.opening import open_device
+from sweeper.spec.rules import Rules
+from sweeper.training.prediction.predictor import Predictor
+from tests.jobs import Bench
+from tests.simulated.branches import unreached
+from tests.simulated.machines import Machine
+from tests.studies import sweeper, trials, write_space
+
+ROOT = Path(__file__).parents[2]
+GSM8K = ROOT.parent / "shared/data/gsm8k.jsonl"
+# Rows are cut short, since the interpreter takes each token in turn.
+DATA = {"train": str(GSM8K), "text": "question"}
+if not GSM8K.exists():
+    DATA = {"train": str(ROOT / "search_spaces/tickets.jsonl"), "text": "message"}
+DATA |= {"max_length": 6}
+SPACE = dict(batch_size=[1, 2], lora_rank=[4, 64], quantization=["none", "nf4"])
+SPACE |= dict(checkpointing=[False, True], effective_batch_size=2, precision="auto")
+BUDGET = dict(trials=6, train_examples=2, eval_examples=1)
+AUTO = {"T4": ("fp16", "sdpa", torch.float16), "A100": ("bf16", "flash", torch.bfloat16)}
+# The GPU's lines that no simulated run reaches, and why that is acceptable.
+EXCUSED = {
+    "recipe.notes.append(": "A comment in an export, which needs no card.",
+    "warn(": "tests/workers/test_crew.py has a card that another process holds.",
+    'listed = os.environ.get("CUDA_VISIBLE_DEVICES")': "test_crew.py has several cards.",
+    'return {"CUDA_VISIBLE_DEVICES": listed.split(",")[slot] if listed else str(slot)}': "(same)",
+}
+
+pytestmark = pytest.mark.xdist_group("simulated cards")
+each_card = pytest.mark.parametrize("card", AUTO)
+
+
+def changed_copy(model, folder, change):
+    model = shutil.copytree(model, folder / "model")
+    weights = load_file(model / "model.safetensors")
+    weights = {name: change(name, weight) for name, weight in weights.items()}
+    save_file(weights, model / "model.safetensors", {"format": "pt"})
+    return model
+
+
+@pytest.fixture(scope="module")
+def coverage_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("coverage")
+
+
+@pytest.fixture(scope="module")
+def on(tmp_path_factory, coverage_folder):
+    """The variables that put a command on that card. Recording its lines slows it by half."""
+
+    def environment(*machine, recorded=False):
+        recording = {"SIMULATED_COVERAGE": str(coverage_folder / "lines")} if recorded else {}
+        return Machine(*machine).environment(tmp_path_factory.mktemp("card")) | recording
+
+    return environment
+
+
+@pytest.fixture(scope="module")
+def swept(tmp_path_factory, empty_mlflow_database, tiny_model, on):
+    @functools.cache
+    def folder(card):
+        home = tmp_path_factory.mktemp(card)
+        shutil.copy(empty_mlflow_database, home)
+        # The limit lets rank 4 through. With no prediction, rank 64 really runs out.
+        sections = dict(data=DATA, device={"memory_limit": "600KiB"})
+        search = {"predict_memory": False}
+        write_space(home, tiny_model(), SPACE, BUDGET, search=search, **sections)
+        sweeper(home, "run", "space.yaml", env=on(card, recorded=card == "T4"))
+        return home
+
+    return folder
+
+
+@pytest.fixture(scope="module")
+def gpu_tests(on):
+    """The tests that a real card runs, less the slowest in the interpreter."""
+
+    @functools.cache
+    def run(card):
+        files = ["tests/training", "tests/simulated/test_start_up.py"]
+        chosen = "test_gpu_paths or test_start_up or (gpu_attention and mistral and none)"
+        chosen += " or (every_optimizer and paged)" if card == "A100" else ""
+        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *files, "-k", chosen]
+        environment = os.environ | on(card, recorded=True)
+        return subprocess.run(command, cwd=ROOT, env=environment, text=True, capture_output=True)
+
+    return run
+
+
+@each_card
+def test_a_sweep_has_completed_and_oom_trials(swept, card):
+    table = trials(swept(card))
+    assert set(table.state) == {"complete", "oom"}
+    assert set(zip(table.precision, table.attention, table.kernels, strict=True)) == {
+        (*AUTO[card][:2], "triton")
+    }
+    assert table[table.state == "oom"].reason.str.contains("exhausted: asked for").all()
+    assert (table.peak_memory_bytes.dropna() <= 600 * 1024).all()
+    assert set(table[table.state == "complete"].quantization) == {"none", "nf4"}
+
+
+@each_card
+def test_its_losses_are_the_stock_paths_within_rounding(swept, card, tiny_model, tmp_path):
+    # NF4 picks other codes for weights that were rounded first, so both start from those.
+    model = changed_copy(tiny_model(), tmp_path, lambda _, it: it.to(AUTO[card][2]).float())
+    bench = Bench(open_device("cpu"), model, tmp_path, DATA | {"eval": 0.05}, **BUDGET)
+    for row in trials(swept(card)).query("state == 'complete'").to_dict("records"):
+        knobs = {name: row[name] for name in SPACE} | {"precision": "fp32", "kernels": "none"}
+        stock = bench.run(**knobs).eval_loss
+        assert row["eval_loss"] == pytest.approx(stock, rel=torch.finfo(AUTO[card][2]).eps)
+
+
+@each_card
+def test_its_peaks_are_predicted(swept, tiny_model, tmp_path, card):
+    bench = Bench(open_device("cpu"), tiny_model(), tmp_path, DATA | {"eval": 0.05}, **BUDGET)
+    device = planned_gpu(2**30, Machine(card).capability)
+    bench.rules, rows = Rules(device, bench.rules.models), (bench.sample.longest, bench.sample.eval)
+    for row in trials(swept(card)).query("state == 'complete'").to_dict("records"):
+        job = bench.job(**{name: row[name] for name in SPACE})
+        predicted = Predictor().predict(job.source, job.config, device, *rows).total_bytes
+        # The simulated card has no cuBLAS, and so none of its workspaces.
+        assert predicted - device.library_bytes == pytest.approx(row["peak_memory_bytes"], rel=0.03)
+
+
+@each_card
+def test_the_pick_trains_on_the_card(swept, on, card):
+    home = swept(card)
+    epochs = 4 / len(Path(DATA["train"]).read_text().splitlines())
+    sweeper(
+        home,
+        "train",
+        "reports/space",
+        "--trial=0",
+        "--out=model",
+        f"--epochs={epochs}",
+        env=on(card),
+    )
+    journal = json.loads((home / "model/training.json").read_text())
+    assert journal["settings"]["precision"] == AUTO[card][0]
+    first, last = journal["evaluations"]
+    assert math.isfinite(last["eval_loss"]) and last["eval_loss"] != first["eval_loss"]
+    (trial,) = trials(home).query("trial == 0").to_dict("records")
+    assert journal["peak_memory_bytes"] == pytest.approx(trial["peak_memory_bytes"], rel=0.01)
+
+
+@each_card
+def test_the_gpu_tests_pass(gpu_tests, card):
+    done = gpu_tests(card)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "skipped" not in done.stdout or card == "T4"
+
+
+def test_commands_stop_on_a_card_that_torch_cannot_use(swept, on, home, tiny_model):
+    write_space(home, tiny_model())
+    assert "whl/cu126" in sweeper(home, "run", "space.yaml", expect=2, env=on("V100")).stderr
+    arguments = "train", swept("T4") / "reports/space", "--out=model"
+    assert "whl/cu126" in sweeper(home, *arguments, expect=2, env=on("T4", "12.2")).stderr
+
+
+def test_a_model_that_overflows_fp16_stops_the_study_with_advice(on, home, tiny_model):
+    model = changed_copy(tiny_model(), home, lambda name, it: it * (300 if "mlp" in name else 1))
+    write_space(home, model, {"precision": "auto", "kernels": "torch"})
+    assert "precision: fp32" in sweeper(home, "run", "space.yaml", expect=2, env=on("T4")).stderr
+    assert trials(home).empty
+
+
+def test_every_branch_for_a_gpu_has_run(swept, gpu_tests, coverage_folder):
+    for card in AUTO:
+        swept(card), gpu_tests(card)
+    missed = unreached(coverage_folder)
+    unexcused = [f"{place} {line}" for line, place in missed.items() if line not in EXCUSED]
+    assert not unexcused, "\n".join(unexcused)
+    assert set(EXCUSED) <= set(missed), "an excuse is out of date"

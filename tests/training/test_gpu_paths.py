@@ -1,0 +1,147 @@
+"""What only a GPU does. These run on a real card, and through the simulated ones."""
+
+import gc
+import weakref
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from sweeper.data.example import Example
+from sweeper.devices.opening import backend_of, open_device
+from sweeper.training.attention import Attention, AttentionRule, join
+from sweeper.training.batch import Batch
+from sweeper.training.prediction.predictor import Predictor
+from sweeper.trial import OutOfMemory
+from tests import tiny
+from tests.jobs import Bench, needs
+from tests.training.test_against_stock import gradient_error, our_trainer
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize(
+    ("lengths", "longest", "width", "window"),
+    [
+        ((1024, 1024), 1024, 16, None),  # for cuDNN, which every card with flash attention can run
+        ((1100, 1024), 1024, 16, None),  # Held-out rows may be longer than any that is trained on.
+        ((7, 30, 1), 64, 20, None),
+        ((7, 30, 1), 64, 20, 6),
+        ((30, 30), 64, 16, 6),
+        ((9, 5), 64, 264, None),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("kind", ["flash", "sdpa"])
+def test_attention_equals_the_plain_formula(device, kind, lengths, longest, width, window):
+    needs(device, attention=kind)
+    backend = backend_of(device)
+    device = replace(device, capability=9.0) if kind == "flash" else device
+    rows = [Example(np.zeros(n, np.int32), np.arange(n) > 0) for n in lengths]
+    batch = Batch.of(rows, False, longest).to(torch.device(backend.torch_device), backend)
+    torch.manual_seed(0)
+    inputs = [
+        torch.randn(sum(lengths), heads, width, device=backend.torch_device).half()
+        for heads in (2, 1, 1, 2)
+    ]
+
+    rule = AttentionRule(width**-0.5, window)
+
+    def attend(kind, dtype):
+        *leaves, grad = (it.to(dtype, copy=True).requires_grad_() for it in inputs)
+        out = join(Attention(batch, kind, device)(*leaves, rule))
+        return out, *torch.autograd.grad(out, leaves, grad)
+
+    for ours, plain in zip(
+        attend(kind, torch.float16), attend("eager", torch.float32), strict=True
+    ):
+        assert (ours - plain).norm() < 0.003 * plain.norm()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_grouped_heads_on_the_stock_path_take_memory_in_proportion_to_length(
+    tiny_model, device, precision
+):
+    folder = tiny_model("granite")
+    assert max(gradient_error(folder, device, precision=precision)) < 0.01
+    trainer, peaks = our_trainer(folder, device, precision=precision), []
+    for length in (300, 300, 1200):
+        (batch,) = trainer.micro_batches(
+            [Example(np.ones(length, np.int32), np.arange(length) > 0)]
+        )
+        held = trainer.backend.held_bytes()
+        with trainer.backend.meter([], float("inf")) as meter:
+            trainer.accumulate(batch, 1)
+        peaks.append(meter.peak_bytes - held)
+    assert peaks[2] < 4.2 * peaks[1]
+
+
+@pytest.mark.parametrize("kernels", ["torch", "none"])
+def test_offloading_pins_one_buffer_a_layer_and_frees_it(tiny_model, device, kernels, monkeypatch):
+    backend, buffers = backend_of(device), []
+
+    def watched(size, dtype, allocate=backend.host_buffer):
+        buffers.append(weakref.ref(buffer := allocate(size, dtype)))
+        return buffer
+
+    monkeypatch.setattr(backend, "host_buffer", watched)
+    trainer = our_trainer(tiny_model(), device, kernels=kernels, checkpointing="offload")
+    for longest in (200, 60, 20, 9):
+        trainer.step(trainer.micro_batches(tiny.examples(4, longest=longest)), 1e-3)
+    assert len(buffers) == 2
+    del trainer
+    gc.collect()
+    assert [buffer() for buffer in buffers] == [None, None]
+
+
+@pytest.mark.parametrize("kernels", ["torch", "none"])
+def test_dropout_is_replayed_under_checkpointing(tiny_model, device, kernels):
+    grads = []
+    for checkpointing in (False, True):
+        knobs = dict(kernels=kernels, lora_dropout=0.3, checkpointing=checkpointing)
+        trainer = our_trainer(tiny_model(), device, **knobs)
+        trainer.accumulate(trainer.micro_batches(tiny.examples(2))[0], 1)
+        grads.append([it.grad for it in trainer.parameters])
+    torch.testing.assert_close(*grads, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("quantization", ["none", "nf4", "int8"])
+def test_running_out_while_loading_is_an_oom(device, tiny_model, tmp_path, quantization):
+    bench = Bench(device, tiny_model(hidden_size=512, intermediate_size=8192), tmp_path)
+    outcome = bench.run(quantization=quantization, limit=12 * 2**20)
+    assert isinstance(outcome, OutOfMemory)
+    assert (outcome.phase, outcome.external) == ("load", False)
+    assert "allocated" in outcome.detail
+
+
+def test_soft_capped_attention_follows_the_stock_model(tiny_model, device):
+    errors = gradient_error(tiny_model("gemma2"), device, precision="fp16", kernels="torch")
+    assert max(errors) < 0.01
+
+
+@pytest.mark.parametrize(
+    "knobs", [dict(quantization="int8"), dict(quantization="nf4", lora_dropout=0.1)], ids=str
+)
+def test_the_stock_path_is_traced_to_the_end(device, tiny_model, tmp_path, knobs):
+    job = Bench(device, tiny_model(), tmp_path).job(precision="auto", kernels="none", **knobs)
+    found = Predictor().predict(job.source, job.config, device, job.sample.longest, [])
+    assert not found.lower_bound
+
+
+def test_where_triton_fails_auto_takes_pytorch_and_says_why(tiny_model, tmp_path, monkeypatch):
+    def broken(*_, **__):
+        raise RuntimeError("Failed to find C compiler.")
+
+    monkeypatch.setattr("sweeper_kernels.triton_ops.glu", broken)
+    bench = Bench(open_device("auto"), tiny_model(), tmp_path)
+    assert bench.job().config.kernels == "torch"
+    assert "Failed to find C compiler" in bench.rules.review(bench.spec.domains)[0]
+
+
+def test_a_host_that_cannot_pin_more_is_out_of_memory(device, monkeypatch):
+    refusing = SimpleNamespace(cudaHostRegister=lambda *_: 2)
+    monkeypatch.setattr("sweeper.devices.cuda.backend.cuda.cudart", lambda: refusing)
+    with pytest.raises(MemoryError, match="cannot pin"):
+        backend_of(device).host_buffer(2**20, torch.float16)
