@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sweeper.errors import InputError
+from sweeper.output import surviving_lost_output
 from sweeper.record import COLUMNS
 from sweeper.reporting.pick import Pick
 from sweeper.reporting.stored import StoredTrial, open_study
@@ -59,7 +60,8 @@ class Result:
 def run(space: str | Path | Mapping[str, Any], out: str | Path | None = None) -> Result:
     """Run the study, or go on with the one in `out`. A dict's paths start from the working one."""
     spec = spec_from_dict(space) if isinstance(space, Mapping) else load_spec(Path(space))
-    folder, ending = launch(spec, Path(out) if out else None)
+    with surviving_lost_output():
+        folder, ending = launch(spec, Path(out) if out else None)
     if ending.signal:
         signal.raise_signal(ending.signal)  # The results are safe, so the caller's handler is next.
     ending.raise_failure(spec)

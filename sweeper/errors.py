@@ -3,9 +3,14 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from sweeper.masking import redact
+
 
 class SweeperError(Exception):
     exit_code = 1
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
 
 
 class InputError(SweeperError, ValueError):
@@ -26,6 +31,11 @@ def suggest(word: object, options: Iterable[str]) -> str:
     if close := get_close_matches(str(word).lower(), options, n=1):
         return f"Did you mean {close[0]}?"
     return f"Use one of: {', '.join(options)}."
+
+
+def first_line(error: BaseException) -> str:
+    """The start of a library's message. It is masked first, since a cut URL cannot be."""
+    return redact(str(error)).split("\n")[0][:300]
 
 
 def not_finite(model: str, precision: str, loss: float) -> str:

@@ -1,10 +1,10 @@
 """Write a file so that a reader, or a kill, sees the old one or the new one and never a part."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from sweeper.errors import InputError
 
@@ -36,7 +36,14 @@ def locked(folder: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        lock.release()
+        release(lock)
+
+
+def release(lock: BaseFileLock) -> None:
+    """The file is deleted while the lock is held. filelock then makes any waiter start over."""
+    with suppress(OSError):  # Windows cannot delete an open file, and filelock does it there.
+        Path(lock.lock_file).unlink()
+    lock.release()
 
 
 def write_text(path: Path, text: str) -> None:

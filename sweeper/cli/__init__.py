@@ -7,7 +7,8 @@ import typer
 
 from sweeper.cli import best, compare, data, doctor, export, init, plan, report, run, train, ui
 from sweeper.errors import SweeperError
-from sweeper.tracking.location import redact
+from sweeper.masking import redact
+from sweeper.output import surviving_lost_output
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (
@@ -22,11 +23,12 @@ def _sweeper() -> None:
     """Measure which fine-tuning settings are fastest, smallest and best on your device."""
 
 
+@surviving_lost_output()
 def main() -> None:
     try:
         app(prog_name="sweeper")
     except SweeperError as error:
-        print(redact(str(error)), file=sys.stderr)
+        print(error, file=sys.stderr)
         sys.exit(error.exit_code)
     except Exception:  # noqa: BLE001 - a library's message may quote a URL with its password
         sys.exit(redact(traceback.format_exc()))

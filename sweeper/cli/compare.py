@@ -36,6 +36,8 @@ def compare(
     print("Changed:" if changed else "The device, libraries, model and data are the same.")
     print("".join(f"  {line}\n" for line in changed), end="")
     _print_machine(old, new)
+    if rescored := comparison.scored_differently(old, new):
+        print(f"The loss of {', '.join(rescored)} is not judged: it was scored on other tokens.")
 
     thresholds = {SPEED: speed_threshold, MEMORY: memory_threshold, LOSS: loss_threshold}
     found = {it: comparison.changes(old, new, it, limit / 100) for it, limit in thresholds.items()}
@@ -60,7 +62,10 @@ def compare(
         print(f"Regression: {regression}")
     if regressions:
         raise typer.Exit(_REGRESSION)
-    if unjudged := [measure.name for measure, changes in found.items() if not changes.overall]:
+    unjudged = [measure.name for measure, changes in found.items() if not changes.overall]
+    if rescored and unjudged == [LOSS.name]:
+        print("No regression in speed or memory.")
+    elif unjudged:
         print(f"Not judged, for want of a shared trial: {', '.join(unjudged)}. Use --warm-start.")
     else:
         print("No regression.")
@@ -105,8 +110,9 @@ def _print_frontiers(old: StoredStudy, new: StoredStudy) -> None:
     rows: list[tuple[str, str, Any, Any]] = [
         ("most tokens/s", SPEED.column, max, "{:,.0f}".format),
         ("least memory", MEMORY.column, min, format_size),
-        (f"lowest {loss.replace('_', ' ')}", loss, min, "{:.4f}".format),
     ]
+    if not comparison.scored_differently(old, new):
+        rows.append((f"lowest {loss.replace('_', ' ')}", loss, min, "{:.4f}".format))
     for title, column, best, show in rows:
         a, b = (best(it.numbers[column] for it in study.frontier) for study in (old, new))
         table.add_row(title, show(a), show(b), f"{b / a - 1:+.1%}" if a else "")

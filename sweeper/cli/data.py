@@ -1,26 +1,43 @@
 """`sweeper data`."""
 
 import json
+import os
 from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
 
 from sweeper.cli import options
 from sweeper.data.texts import check_first_rows
 from sweeper.devices.kinds import HOST
+from sweeper.errors import InputError
 from sweeper.reporting.data_view import print_survey
 from sweeper.reporting.terminal import Terminal
 from sweeper.spec.load import load_spec
 from sweeper.workers.errand import errand
 from sweeper.workers.messages import TakeSurvey
 
+_DUMP_START = b'{"pieces": '
 
-def data(space: options.Space, as_json: options.Json = False) -> None:
+
+def data(
+    space: options.Space,
+    as_json: options.Json = False,
+    dump: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write every train example as JSONL.")
+    ] = None,
+) -> None:
     """Show how the data is read, and which tokens are trained on."""
     spec = load_spec(space)
     check_first_rows(spec.data)
-    sources = spec.sources[: 1 if as_json else None]
+    if dump:
+        _check_dump(dump := dump.expanduser().resolve())
+    first, *others = spec.sources[: 1 if as_json else None]
     with Terminal() as terminal, errand(HOST) as ask:
         terminal.status("Tokenizing the data")
-        surveys = {source.name: ask(TakeSurvey(spec, source)) for source in sources}
+        surveys = {first.name: ask(TakeSurvey(spec, first, dump))}
+        surveys |= {source.name: ask(TakeSurvey(spec, source)) for source in others}
     for model, survey in surveys.items():
         if as_json:
             print(json.dumps(asdict(survey.summary), indent=2))
@@ -28,3 +45,15 @@ def data(space: options.Space, as_json: options.Json = False) -> None:
             print_survey(model, survey, spec.data.max_length)
         for note in survey.notes:
             terminal.warn(note)
+
+
+def _check_dump(path: Path) -> None:
+    """Only an earlier dump is replaced, since one slip would otherwise cost the data itself."""
+    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise InputError(f"--dump: cannot write to the folder {path.parent}.")
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(len(_DUMP_START)) in (_DUMP_START, b""):
+                return
+    if path.exists():
+        raise InputError(f"--dump: {path} exists, and is not an earlier dump. Name another file.")

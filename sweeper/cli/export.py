@@ -19,10 +19,14 @@ def export(
     prefer: options.Prefer = None,
     max_memory: options.MaxMemory = None,
     max_loss: options.MaxLoss = None,
+    trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
     """Print a pick as another tool's configuration."""
-    chosen = Chosen.open(folder, options.pick(trial, prefer, max_memory, max_loss))
+    pick = options.pick(trial, prefer, max_memory, max_loss)
+    chosen = Chosen.open(folder, pick, trust_remote_code)
     with Terminal() as terminal, errand(HOST) as ask:
+        for move in chosen.moves:
+            terminal.say(move)
         terminal.status("Tokenizing the data, and predicting the stock path's peak")
         text = configuration(chosen, to, ask)
     print(text, end="")

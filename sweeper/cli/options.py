@@ -13,6 +13,12 @@ _PANEL = "Pick"
 Space = Annotated[Path, typer.Argument(help="The search space, a YAML file.")]
 Study = Annotated[Path, typer.Argument(metavar="DIR", help="The study's folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
+TrustRemoteCode = Annotated[
+    bool,
+    typer.Option(
+        "--trust-remote-code", help="Run the model's own code, for a study made elsewhere."
+    ),
+]
 Trial = Annotated[
     int | None, typer.Option(metavar="N", help="This trial, by number.", rich_help_panel=_PANEL)
 ]

@@ -12,6 +12,7 @@ import typer
 from sweeper.cli import options
 from sweeper.errors import InputError
 from sweeper.files import locked
+from sweeper.finetune import model_folder
 from sweeper.finetune.journal import Journal
 from sweeper.reporting.chosen import Chosen
 from sweeper.reporting.terminal import Terminal
@@ -33,6 +34,7 @@ def train(
     prefer: options.Prefer = None,
     max_memory: options.MaxMemory = None,
     max_loss: options.MaxLoss = None,
+    trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
     """Train a pick on all the data and save it, or go on with that training."""
     if not 0 < epochs < math.inf:
@@ -41,7 +43,8 @@ def train(
         seconds = parse_duration(checkpoint_every)
     except ValueError as error:
         raise InputError(f"--checkpoint-every {error}") from None
-    chosen = Chosen.open(folder, options.pick(trial, prefer, max_memory, max_loss))
+    pick = options.pick(trial, prefer, max_memory, max_loss)
+    chosen = Chosen.open(folder, pick, trust_remote_code)
     out, switch = out.expanduser(), StopSwitch(None)
     leads = all(os.environ.get(name, "0") == "0" for name in _RANKS)
     Journal.read(out)  # before the lock makes a file there
@@ -50,6 +53,11 @@ def train(
         journal = Journal.read(out)
         what = {"study": chosen.study.manifest.id, "trial": chosen.trial.number, "epochs": epochs}
         journal.hold_to(what, out)
+        journal.check_checkpoint(out)
+        if journal.saved and leads and model_folder.restore(out):
+            merge = True
+        for move in chosen.moves:
+            terminal.say(move)
         terminal.status("Starting the trainer")
         os.environ.update({"TRANSFORMERS_VERBOSITY": "error"} | trainer_environment())
         logging.getLogger("bitsandbytes").setLevel(logging.ERROR)

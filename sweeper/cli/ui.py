@@ -6,13 +6,14 @@ from typing import Annotated
 
 import typer
 
-from sweeper.errors import InputError, SweeperError
-from sweeper.folder import Manifest
-from sweeper.reporting.stored import open_study
+from sweeper.errors import InputError, SweeperError, first_line
+from sweeper.folder import Manifest, StudyFolder
+from sweeper.masking import redact
 from sweeper.tracking.client import connect
-from sweeper.tracking.location import redact, sqlite_path, stored_uri
+from sweeper.tracking.location import is_managed, sqlite_path, stored_uri
 from sweeper.tracking.server import serving
-from sweeper.tracking.view import links
+from sweeper.tracking.view import links, search_filter
+from sweeper.whereabouts import Whereabouts
 from sweeper.workers.stopping import StopSwitch
 
 
@@ -30,11 +31,11 @@ def ui(
         Path("reports").glob("*/study.json"), key=lambda it: it.stat().st_mtime, default=None
     )
     folder = folder or (latest.parent if latest else None)
-    manifest = open_study(folder).manifest if folder else None
-    uri = stored_uri(manifest)
+    study = Whereabouts.of(StudyFolder(folder.expanduser())) if folder else None
+    manifest, uri = study.manifest if study else None, stored_uri(study)
     if (path := sqlite_path(uri)) and not path.exists():
         raise InputError(f"There is no {path}. Name a study's folder, or set MLFLOW_TRACKING_URI.")
-    if uri.startswith(("http", "databricks")):
+    if uri.startswith("http") or is_managed(uri):
         _print_links(uri, uri, manifest)
         return
     switch = StopSwitch(None)
@@ -49,13 +50,16 @@ def ui(
 
 def _print_links(uri: str, address: str, manifest: Manifest | None) -> None:
     found = {"MLflow": address}
-    if manifest:
+    if manifest and is_managed(uri):
+        found |= {"Name": manifest.experiment, "Filter": search_filter(manifest)}
+    elif manifest:
         try:
-            name = manifest.tracking.get("experiment", manifest.name)
-            experiment = connect(uri).get_experiment_by_name(name)
+            found = links(connect(uri), address, manifest)
         except Exception as error:  # noqa: BLE001 - whatever MLflow's stores raise
-            raise SweeperError(f"Cannot reach MLflow at {uri}: {error}".split("\n")[0]) from None
-        if experiment is None:
-            raise InputError(f"{uri} lacks this study. `sweeper run` on its folder delivers it.")
-        found = links(address, experiment, manifest)
+            raise SweeperError(f"Cannot reach MLflow at {uri}: {first_line(error)}") from None
+        if not found:
+            raise InputError(
+                f"{uri} has no runs of this study: they were deleted, or never arrived. "
+                "`sweeper run` on its folder delivers those that are missing."
+            )
     print("\n".join(f"{name + ':':<10}{redact(link)}" for name, link in found.items()), flush=True)

@@ -1,6 +1,7 @@
 """Where tokenized data is kept between runs, under a name made of all that it depends on."""
 
 import os
+import re
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
@@ -11,13 +12,14 @@ from typing import Any
 
 from filelock import FileLock
 
-from sweeper.data.encoder import start_tokens
 from sweeper.data.formats.arrow import open_data_set
+from sweeper.data.tokenizing import start_tokens
 from sweeper.errors import InputError
 from sweeper.files import replacing
 from sweeper.spec.schema import DataSpec
 
 _KEPT_SECONDS = 14 * 86400  # since an entry was last used
+_ENTRY = re.compile(r"\.?[0-9a-f]{32}\.(db|json)(\.lock|\.partial)?")  # Other files are the user's.
 
 
 def cached(name: str, make: Callable[[Path], None]) -> Path:
@@ -46,7 +48,7 @@ def cached(name: str, make: Callable[[Path], None]) -> Path:
 def _forget_old(folder: Path) -> None:
     for path in folder.iterdir():
         with suppress(OSError):
-            if path.stat().st_mtime < time.time() - _KEPT_SECONDS:
+            if _ENTRY.fullmatch(path.name) and path.stat().st_mtime < time.time() - _KEPT_SECONDS:
                 path.unlink()
 
 
@@ -62,7 +64,7 @@ def corpus_name(spec: DataSpec, tokenizer: Any, seed: int) -> str:
     rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
     tokens = rules, type(tokenizer).__name__, start, tokenizer.special_tokens_map
     code = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
-    settings = spec.model_dump(exclude={"train", "eval", "eval_split"})
+    settings = spec.model_dump(exclude={"train", "eval", "eval_split"}), spec.splits_by_text
     return name_for(code, settings, seed, *tokens, tokenizer.chat_template, *_contents(spec))
 
 

@@ -10,30 +10,44 @@ from typing import Any
 
 import numpy as np
 
-from sweeper.data.cache import cached, corpus_name
-from sweeper.data.conversation import Conversation
-from sweeper.data.encoder import Encoder
+from sweeper.data.cache import cached, corpus_name, name_for
+from sweeper.data.encoder import Encoded, Encoder
 from sweeper.data.example import Example
-from sweeper.data.texts import Text, open_source
+from sweeper.data.texts import Item, open_source
 from sweeper.errors import InputError
 from sweeper.spec.schema import DataSpec
 
-# `key` is a seeded hash of the row's text. Apart from the tokens, `rows` is quick to scan.
+# `file_rows` are the file's own. `rows` are the examples made of them, less the tokens, so that it
+# is quick to scan. `key` is a seeded hash of a row's cells, and `text_key` of the text made of
+# them.
 _TABLES = """
 PRAGMA journal_mode = OFF;
-CREATE TABLE rows (id INTEGER PRIMARY KEY, key, length, n_trained, uncut);
+CREATE TABLE file_rows (id INTEGER PRIMARY KEY, key, text_key);
+CREATE TABLE rows (id INTEGER PRIMARY KEY, file_row, key, length, n_trained, uncut);
 CREATE TABLE examples (id INTEGER PRIMARY KEY, tokens_then_marks BLOB);
 CREATE TABLE facts (json);
 """
+# Rows of the same text share their lowest key, so they fall on one side of the split.
+_JOIN_REPEATS = """
+CREATE INDEX by_text ON file_rows (text_key, key);
+UPDATE file_rows SET key = (
+  SELECT min(key) FROM file_rows AS others WHERE others.text_key = file_rows.text_key
+);
+UPDATE rows SET key = (SELECT key FROM file_rows WHERE file_rows.id = rows.file_row);
+CREATE INDEX by_key ON rows (key);
+"""
+_BAD = "a label or kto_tag of false, which marks a bad answer (dropped)"
+_SPLIT = "several examples, as a turn is written differently once another follows"
+_CONSTANT = "the very same answer, so the model can learn nothing else"
 _EMPTY = "nothing to train on (dropped)"
 _FILLED = "a prompt that fills data.max_length (dropped)"
 _CUT = "an end that is cut off at data.max_length"
 
 
 class Corpus:
-    def __init__(self, spec: DataSpec, tokenizer: Any, seed: int) -> None:
-        name = f"{corpus_name(spec, tokenizer, seed)}.db"
-        self.path = cached(name, lambda path: _Builder(spec, tokenizer, seed).write(path))
+    def __init__(self, spec: DataSpec, tokenizer: Any, seed: int, stop: str | None) -> None:
+        name = f"{name_for(corpus_name(spec, tokenizer, seed), stop)}.db"
+        self.path = cached(name, lambda path: _Builder(spec, tokenizer, seed, stop).write(path))
         self.uri = f"{self.path.as_uri()}?immutable=1"
         self.database = sqlite3.connect(self.uri, uri=True)
         try:
@@ -44,7 +58,7 @@ class Corpus:
         self.largest_token: int = facts["largest_token"]
         counts = {what: count for what, (count, _) in facts["notes"].items()}
         self.truncated = counts.get(_CUT, 0)
-        self.dropped = counts.get(_EMPTY, 0) + counts.get(_FILLED, 0)
+        self.dropped = sum(counts.get(cause, 0) for cause in (_EMPTY, _FILLED, _BAD))
         self.notes = [
             f"{count:,} {'row has' if count == 1 else 'rows have'} {what}, first at {where}."
             for what, (count, where) in facts["notes"].items()
@@ -62,12 +76,14 @@ class Corpus:
 
 
 class _Builder:
-    def __init__(self, spec: DataSpec, tokenizer: Any, seed: int) -> None:
+    def __init__(self, spec: DataSpec, tokenizer: Any, seed: int, stop: str | None) -> None:
         self._spec, self._salt = spec, f"{seed}\0".encode()
-        self._encoder = Encoder(tokenizer, spec.max_length, self._note)
+        self._encoder = Encoder(tokenizer, spec.max_length, self._note, stop)
         self._notes: dict[str, tuple[int, str]] = {}  # how many rows, and the first
         self._latest: dict[str, str] = {}
         self._shapes: dict[str, None] = {}
+        self._largest_token, self._kept_rows = -1, 0
+        self._answers: dict[bytes, str] = {}  # the first two that differ, and where they stand
 
     def _note(self, what: str, where: str) -> None:
         count, first = self._notes.get(what, (0, where))
@@ -75,37 +91,60 @@ class _Builder:
         repeated = self._latest.get(what) is where
         self._notes[what], self._latest[what] = (count + (not repeated), first), where
 
-    def _items(self) -> Iterator[Text | Conversation]:
+    def _items(self) -> Iterator[Item]:
         for source in self._spec.train:
             shape, items = open_source(source, self._spec, self._note)
             self._shapes[str(shape)] = None
             yield from items
 
     def write(self, path: Path) -> None:
-        largest = -1
         with closing(sqlite3.connect(path)) as database, database:
             database.executescript(_TABLES)
-            for row in self._encoder.encode(self._items()):
-                example = row.example
-                if example is None or not (n_trained := example.n_trained):
-                    self._note(_EMPTY if example is None else _FILLED, row.where)
-                    continue
-                if row.uncut > len(example):
-                    self._note(_CUT, row.where)
-                key = int.from_bytes(blake2b(self._salt + row.content, digest_size=8).digest()) >> 1
-                sizes = len(example), n_trained, row.uncut
-                database.execute("INSERT INTO rows VALUES (NULL, ?, ?, ?, ?)", (key, *sizes))
-                data = example.tokens.astype("<i4").tobytes() + example.trained.tobytes()
-                database.execute("INSERT INTO examples VALUES (NULL, ?)", (data,))
-                largest = max(largest, int(example.tokens.max()))
-            if largest < 0:
+            for item, encoded in self._encoder.encode(self._items()):
+                self._add(database, item, self._usable(item, encoded))
+            if not self._kept_rows:
                 raise self._nothing_left()
-            database.execute("CREATE INDEX by_key ON rows (key)")
-            facts = dict(shapes=list(self._shapes), notes=self._notes, largest_token=largest)
+            if len(self._answers) == 1 < self._kept_rows:
+                self._notes[_CONSTANT] = (self._kept_rows, next(iter(self._answers.values())))
+            database.executescript(_JOIN_REPEATS)
+            facts = dict(
+                shapes=list(self._shapes), notes=self._notes, largest_token=self._largest_token
+            )
             database.execute("INSERT INTO facts VALUES (?)", (json.dumps(facts),))
+
+    def _usable(self, item: Item, encoded: list[Encoded]) -> list[Encoded]:
+        usable = [it for it in encoded if it.example.n_trained and not item.marked_bad]
+        if not usable:
+            self._note(_BAD if item.marked_bad else _FILLED if encoded else _EMPTY, item.where)
+        elif any(it.uncut > len(it.example) for it in encoded):
+            self._note(_CUT, item.where)
+        if len(usable) > 1:
+            self._note(_SPLIT, item.where)
+        return usable
+
+    def _add(self, database: sqlite3.Connection, item: Item, encoded: list[Encoded]) -> None:
+        by_text = self._spec.splits_by_text
+        if by_text and not encoded:
+            return
+        keys = self._key(item.content if by_text else item.identity), self._key(item.content)
+        file_row = database.execute("INSERT INTO file_rows VALUES (NULL, ?, ?)", keys).lastrowid
+        self._kept_rows += bool(encoded)
+        for example, uncut in ((it.example, it.uncut) for it in encoded):
+            values = file_row, len(example), example.n_trained, uncut
+            database.execute("INSERT INTO rows VALUES (NULL, ?, NULL, ?, ?, ?)", values)
+            data = example.tokens.astype("<i4").tobytes() + example.trained.tobytes()
+            database.execute("INSERT INTO examples VALUES (NULL, ?)", (data,))
+            self._largest_token = max(self._largest_token, int(example.tokens.max()))
+            if len(self._answers) < 2:
+                self._answers.setdefault(example.tokens[example.trained].tobytes(), item.where)
+
+    def _key(self, data: bytes) -> int:
+        return int.from_bytes(blake2b(self._salt + data, digest_size=8).digest()) >> 1
 
     def _nothing_left(self) -> InputError:
         name = ", ".join(Path(source).name for source in self._spec.train)
+        if _BAD in self._notes and _FILLED not in self._notes:
+            return InputError(f"{name}: every row with an answer has {_BAD}.")
         if _FILLED not in self._notes:
             return InputError(f"{name}: the text to train on is empty in every row.")
         return InputError(

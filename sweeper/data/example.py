@@ -1,6 +1,7 @@
 """Tokenized examples, and the few of them that a study's trials need."""
 
 from dataclasses import dataclass, field
+from hashlib import sha256
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,3 +43,11 @@ class Sample:
     summary: DataSummary
     shapes: list[str] = field(default_factory=list)  # in words: which columns were read as what
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def eval_digest(self) -> str:
+        """Two losses can be compared only if this is the same for both."""
+        digest = sha256()
+        for example in self.eval:
+            digest.update(example.tokens.astype("<i4").tobytes() + example.trained.tobytes())
+        return digest.hexdigest()

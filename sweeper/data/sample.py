@@ -32,7 +32,7 @@ def draw_sample(
 
 
 def _distinct_first(part: Part, count: int) -> list[Example]:
-    is_repeat = "id > (SELECT min(id) FROM rows AS others WHERE others.key = rows.key)"
+    is_repeat = "file_row > (SELECT min(file_row) FROM rows AS others WHERE others.key = rows.key)"
     return list(part.examples(f"{is_repeat}, key, id", count))
 
 

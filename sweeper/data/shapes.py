@@ -5,14 +5,17 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from sweeper.data.cells import columns_named, plain
+from sweeper.data.chats.reading import SYSTEM_COLUMNS
 from sweeper.spec.schema import DataSpec
 from sweeper.spec.template import parse_template
 
 _CHATS = ("messages", "conversations", "conversation")
+_VERTEX_CHAT, _VERTEX_PAIR = "contents", ("input_text", "output_text")
 _PROMPTS = ("prompt", "question", "instruction")
 _COMPLETIONS = ("completion", "answer", "output", "response")
 ALPACA_INPUTS = ("input", "context")  # Rows of JSON may leave these out, the first row included.
-_BESIDE_CHATS = ("system", "system_prompt", "tools", "functions")
+_BESIDE_CHATS = [*SYSTEM_COLUMNS, "tools", "functions", "toolconfig", "chat_template_kwargs"]
+_BESIDE_CHATS += ["schemaversion", "parallel_tool_calls"]  # These say nothing about the text.
 
 
 class Unclear(Exception):
@@ -87,6 +90,10 @@ def _parts(
         return "pair", completion, (prompt,)
     if not named and present(["text"]):
         return "text", "text", ()
+    if not named and len(present(_VERTEX_PAIR)) == 2:
+        return "pair", _VERTEX_PAIR[1], _VERTEX_PAIR[:1]
+    if not named and present([_VERTEX_CHAT]):
+        return "messages", _VERTEX_CHAT, ()
     raise Unclear(
         f"cannot tell which columns to train on (found: {', '.join(columns)[:300]}). "
         "Set data.prompt and data.completion, or data.text, or data.messages."

@@ -50,11 +50,14 @@ class Part:
         return self.examples(f"(key % {_PRIME} * {a} + id * {b}) % {_PRIME}, id", limit, skip)
 
 
-def split(spec: Spec, tokenizer: Any) -> tuple[Part, Part]:
-    """The train and held-out parts. A share is chosen by content, so repeats stay together."""
-    corpus = Corpus(spec.data, tokenizer, spec.seed)
+def split(spec: Spec, tokenizer: Any, stop: str | None = None) -> tuple[Part, Part]:
+    """The train and held-out parts. A share is chosen by key, so repeats stay together.
+
+    `stop` is a token to end a chat's trained turns with, in place of the template's own.
+    """
+    corpus = Corpus(spec.data, tokenizer, spec.seed, stop)
     if other := spec.data.held_out():
-        return Part(corpus), Part(Corpus(other, tokenizer, spec.seed))
+        return Part(corpus), Part(Corpus(other, tokenizer, spec.seed, stop))
     lowest, highest = (corpus.value(f"SELECT {end}(key) FROM rows") for end in ("min", "max"))
     if lowest == highest:
         raise InputError(
@@ -62,9 +65,10 @@ def split(spec: Spec, tokenizer: Any) -> tuple[Part, Part]:
             "held out. Add rows, or name a file in data.eval."
         )
     assert isinstance(spec.data.eval, float)
-    count = max(1, round(spec.data.eval * corpus.value("SELECT max(id) FROM rows")))
-    last = corpus.value("SELECT key FROM rows ORDER BY key LIMIT 1 OFFSET ?", count - 1)
-    last = min(last, highest - 1)
+    # Rows that were dropped count too, or a change of max_length would move the line.
+    count = max(1, round(spec.data.eval * corpus.value("SELECT max(id) FROM file_rows")))
+    last = corpus.value("SELECT key FROM file_rows ORDER BY key LIMIT 1 OFFSET ?", count - 1)
+    last = max(lowest, min(last, highest - 1))
     return Part(corpus, f"+key > {last}"), Part(corpus, f"+key <= {last}")
 
 
@@ -72,8 +76,9 @@ def notes(train: Part, held_out: Part) -> list[str]:
     """What the user should know of how the rows were read."""
     found = list(dict.fromkeys(train.corpus.notes + held_out.corpus.notes))
     if train.corpus is not held_out.corpus:
-        seen = "SELECT EXISTS (SELECT 1 FROM rows WHERE key = ?)"
-        if leaked := sum(train.corpus.value(seen, key) for (key,) in held_out.select("key")):
+        seen = "SELECT EXISTS (SELECT 1 FROM file_rows WHERE text_key = ?)"
+        keys = held_out.corpus.database.execute("SELECT text_key FROM file_rows")
+        if leaked := sum(train.corpus.value(seen, key) for (key,) in keys):
             found.append(
                 f"{leaked:,} held-out rows are also trained on, which flatters the eval loss."
             )

@@ -1,16 +1,21 @@
 """How the data reads, for `sweeper data` and `sweeper init`."""
 
+import json
 from collections import Counter
 from dataclasses import dataclass
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from sweeper.data.example import DataSummary, Example
 from sweeper.data.split import Part, notes, summarise
+from sweeper.files import replacing
 
 _EXAMPLES = 3
+# JSON allows these in a string, but some readers end a line at them.
+_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,13 @@ def survey(train: Part, held_out: Part, tokenizer: Any) -> Survey:
         dict(sorted(lengths.items())),
         [pieces(example, tokenizer) for example in train.examples(limit=_EXAMPLES)],
     )
+
+
+def write_dump(train: Part, tokenizer: Any, path: Path) -> None:
+    with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
+        for example in train.examples():
+            line = json.dumps({"pieces": pieces(example, tokenizer)}, ensure_ascii=False)
+            file.write(line.translate(_LINE_BREAKS) + "\n")
 
 
 def pieces(example: Example, tokenizer: Any) -> list[tuple[str, bool]]:

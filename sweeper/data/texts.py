@@ -1,66 +1,74 @@
 """From a row's cells to what is given and what is trained on."""
 
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
-from sweeper.data.cells import cell, plain, text_cell
-from sweeper.data.conversation import Conversation, listed, read_conversation
+from sweeper.data.cells import as_text, cell, plain, text_cell
+from sweeper.data.chats.conversation import Conversation, as_json
+from sweeper.data.chats.reading import read_conversation, unused_keys
+from sweeper.data.chats.values import decoded, listed
 from sweeper.data.formats import read_rows
-from sweeper.data.formats.row import Note, Row
+from sweeper.data.formats.row import MOST_CHARACTERS, Note, Row, is_blank, too_long
 from sweeper.data.shapes import ALPACA_INPUTS, Shape, Unclear, is_header, recognise, used
 from sweeper.errors import InputError
+from sweeper.knobs import label
 from sweeper.spec.schema import DataSpec
 from sweeper.spec.sources import Source
 from sweeper.spec.template import parse_template
 
 _MOST_STRAYS = 5  # names of unused fields to warn of
+_VERDICTS = ("label", "kto_tag")  # TRL's and LLaMA-Factory's
+# Columns that number the rows. They change when a file is saved again, so the split ignores them.
+_NUMBERING = re.compile(r"|id|idx|index|uuid|row|unnamed:.*|index_level_\d+")
 
 
 @dataclass(frozen=True)
 class Text:
-    where: str
     prompt: str
     completion: str
 
 
+@dataclass(frozen=True)
+class Item:
+    """A row, as the space says to read it."""
+
+    where: str
+    body: Text | Conversation
+    content: bytes  # equal for rows that give the same text, under any tokenizer
+    identity: bytes  # of the row's cells, whatever the space makes of them
+    marked_bad: bool
+
+
 def open_source(
     source: Source, spec: DataSpec, note: Note = lambda *_: None
-) -> tuple[Shape, Iterator[Text | Conversation]]:
+) -> tuple[Shape, Iterator[Item]]:
     """The first row decides the shape."""
     rows = (it for it in read_rows(source, spec, partial(is_header, spec=spec)) if it.cells)
     if (first := next(rows, None)) is None:
         raise InputError(f"{Path(source).name} has no rows.")
     try:
-        shape = recognise(list(first.cells), spec)
+        reader = _Reader(first, spec, note)
     except Unclear as cause:
         raise InputError(f"{first.where}: {cause}") from None
-    if spec.chat and shape.kind == "text":
+    if spec.chat and reader.shape.kind == "text":
         raise InputError(f"{first.where}: data.chat needs a prompt and a completion, not one text.")
-    template = parse_template(spec.prompt_template) if spec.prompt_template else []
-    known = used(shape, spec) | set(map(plain, first.cells))
+    usual = None  # how the file reads with no settings, which is the same under all of them
+    with suppress(Unclear):
+        usual = _Reader(first, DataSpec(), lambda *_: None)
 
-    def items() -> Iterator[Text | Conversation]:
-        for row in chain([first], rows):
-            item = _read(row, shape, template, spec.chat)
-            strays = [name for name in row.cells if plain(name) not in known]
-            if isinstance(item, Conversation):
-                strays += item.unused
-                empty = any(m["role"] == "user" and not m["content"].strip() for m in item.messages)
-            else:
-                empty = bool(shape.given) and not item.prompt.strip()
-            if empty:
-                note("an empty prompt", row.where)
-            for name in strays:
-                if name in named or len(named) < _MOST_STRAYS:
-                    named.add(name)
-                    note(f'a field "{name}" that is not used', row.where)
-            yield item
+    def item(row: Row) -> Item:
+        body = reader.read(row)
+        content = _content(body, row.where)
+        identity = _identity(row, usual, content if reader.reads_like(usual) else None)
+        return Item(row.where, body, content, identity, reader.is_marked_bad(row))
 
-    named: set[str] = set()
-    return shape, items()
+    return reader.shape, map(item, chain([first], rows))
 
 
 def check_first_rows(spec: DataSpec) -> None:
@@ -71,37 +79,130 @@ def check_first_rows(spec: DataSpec) -> None:
                 next(open_source(source, part)[1])
 
 
-def _read(
-    row: Row, shape: Shape, template: list[tuple[str, str | None]], chat: bool
-) -> Text | Conversation:
-    if shape.kind == "text":
-        return Text(row.where, "", text_cell(row, shape.trained, "text"))
-    if shape.kind == "messages":
-        turns = listed(cell(row, shape.trained, "messages"), row.where, shape.trained)
-        return read_conversation(row, [], turns)
-    if template:
-        prompt = "".join(
-            text + (text_cell(row, name, "prompt_template") if name else "")
-            for text, name in template
-        )
-    elif _is_turns(given := cell(row, shape.given[0], "prompt")):  # TRL's conversational pairs
-        taught = cell(row, shape.trained, "completion")
-        taught = taught if _is_turns(taught) else [{"role": "assistant", "content": taught}]
-        return read_conversation(row, given, taught)
-    else:
-        prompt = text_cell(row, shape.given[0], "prompt")
-    if shape.kind == "alpaca":
-        inputs = filter(str.strip, (text_cell(row, name) for name in ALPACA_INPUTS))
-        prompt = "\n\n".join([prompt, *inputs]) + ("" if chat else "\n\n")
-    completion = text_cell(row, shape.trained, "completion")
-    if not chat:
-        return Text(row.where, prompt, completion)
-    question, answer = (
-        {"role": "user", "content": prompt},
-        {"role": "assistant", "content": completion},
-    )
-    return read_conversation(row, [question], [answer])
+class _Reader:
+    def __init__(self, first: Row, spec: DataSpec, note: Note) -> None:
+        shape = recognise(list(first.cells), spec)
+        self._template = parse_template(spec.prompt_template) if spec.prompt_template else []
+        self._chat, self._note = spec.chat, note
+        self.used = used(shape, spec)
+        self._verdicts = [it for it in _VERDICTS if it not in self.used and shape.kind != "text"]
+        self._has_history = bool(shape.given) and "history" not in self.used
+        self._known = self.used | set(map(plain, first.cells))
+        self._strays: set[str] = set()
+        unused = (name for name in shape.unused if not self._reads(first, plain(name)))
+        self.shape = replace(shape, unused=tuple(unused))
+
+    def reads_like(self, other: "_Reader | None") -> bool:
+        return bool(other and other.shape == self.shape and not (self._template or self._chat))
+
+    def is_marked_bad(self, row: Row) -> bool:
+        return any(_verdict(cell(row, name)) == "false" for name in self._verdicts)
+
+    def _reads(self, row: Row, name: str) -> bool:
+        """Whether a column beside the shape's own means something in this row."""
+        if name == "history":
+            return self._has_history and _is_pairs(decoded(cell(row, name)))
+        if name == "context" and self.shape.kind == "messages":
+            turns = decoded(cell(row, self.shape.trained))
+            return _is_turns(turns) and "author" in turns[0]
+        return name in self._verdicts and _verdict(cell(row, name)) in ("true", "false")
+
+    def read(self, row: Row) -> Text | Conversation:
+        body = self._body(row)
+        if isinstance(body, Conversation):
+            empty = any(it["role"] == "user" and is_blank(it["content"]) for it in body.messages)
+        else:
+            empty = bool(self.shape.given) and is_blank(body.prompt)
+        if empty:
+            self._note("an empty prompt", row.where)
+        strays = (name for name in row.cells if plain(name) not in self._known)
+        self._note_strays(row, [name for name in strays if not self._reads(row, plain(name))])
+        return body
+
+    def _note_strays(self, row: Row, names: list[str]) -> None:
+        for name in names:
+            if name in self._strays or len(self._strays) < _MOST_STRAYS:
+                self._strays.add(name)
+                self._note(f'a field "{name}" that is not used', row.where)
+
+    def _body(self, row: Row) -> Text | Conversation:
+        shape = self.shape
+        if shape.kind == "text":
+            return Text("", text_cell(row, shape.trained, "text"))
+        if shape.kind == "messages":
+            turns = listed(cell(row, shape.trained, "messages"), row.where, shape.trained)
+            return self._conversation(row, [], turns)
+        if not self._template and _is_turns(given := cell(row, shape.given[0], "prompt")):
+            taught = cell(row, shape.trained, "completion")  # TRL's conversational pairs
+            taught = taught if _is_turns(taught) else [{"role": "assistant", "content": taught}]
+            return self._conversation(row, given, taught)
+        prompt, completion = self._prompt(row), text_cell(row, shape.trained, "completion")
+        history = decoded(cell(row, "history")) if self._reads(row, "history") else []
+        earlier = [as_text(text, row.where, "history") for pair in history for text in pair]
+        if not self._chat:
+            return Text("\n\n".join([*earlier, prompt]), completion)
+        texts = enumerate([*earlier, prompt, completion])
+        turns = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in texts]
+        return self._conversation(row, [], turns)
+
+    def _prompt(self, row: Row) -> str:
+        if self._template:
+            return "".join(
+                text + (text_cell(row, name, "prompt_template") if name else "")
+                for text, name in self._template
+            )
+        prompt = text_cell(row, self.shape.given[0], "prompt")
+        if self.shape.kind == "alpaca":
+            inputs = filter(str.strip, (text_cell(row, name) for name in ALPACA_INPUTS))
+            return "\n\n".join([prompt, *inputs]) + ("" if self._chat else "\n\n")
+        return prompt
+
+    def _conversation(self, row: Row, given: list[Any], taught: list[Any]) -> Conversation:
+        conversation = read_conversation(row, given, taught, self._note)
+        self._note_strays(row, unused_keys([*given, *taught]))
+        return conversation
 
 
-def _is_turns(value: object) -> bool:
+def _is_turns(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def _is_pairs(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(it, list) and len(it) == 2 for it in value)
+
+
+def _verdict(value: object) -> str:
+    return str(value).strip().lower()
+
+
+def _content(body: Text | Conversation, where: str) -> bytes:
+    if isinstance(body, Text):
+        text = f"{body.prompt}\0{body.completion}"
+    else:
+        turns = [
+            [message["role"], message["content"], message.get("reasoning_content")]
+            + [call["function"] for call in message.get("tool_calls", [])]
+            for message in body.messages
+        ]
+        text = as_json([turns, body.tools])
+    if len(text) > MOST_CHARACTERS:
+        raise too_long(where)
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        raise InputError(f"{where}: the row holds half of a \\u surrogate pair.") from None
+
+
+def _identity(row: Row, usual: _Reader | None, usual_content: bytes | None) -> bytes:
+    """The row as it reads with no settings, and then its other cells in order of name."""
+    if usual and usual_content is None:
+        with suppress(InputError):
+            usual_content = _content(usual.read(row), row.where)
+    read = usual.used if usual and usual_content else set()
+    others = sorted(
+        (name, ascii(value) if isinstance(value, list | dict) else label(value))
+        for written, value in row.cells.items()
+        if (name := plain(written)) not in read and not _NUMBERING.fullmatch(name)
+        if value is not None and not is_blank(value)
+    )
+    return (usual_content or b"") + (ascii(others).encode() if others else b"")

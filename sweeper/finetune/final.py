@@ -11,7 +11,7 @@ from sweeper.devices.device import Device
 from sweeper.devices.kinds import HOST
 from sweeper.devices.opening import backend_of
 from sweeper.errors import InputError, NoResultError
-from sweeper.finetune import samples, saving
+from sweeper.finetune import merging, model_folder, samples, saving
 from sweeper.finetune.journal import Journal
 from sweeper.finetune.loop import Course, Loop
 from sweeper.finetune.replicated import Replicated
@@ -61,7 +61,7 @@ class FinalTraining:
         for note in sample.notes:
             terminal.warn(note)
         if sample.summary.digest != order.chosen.data["digest"]:
-            terminal.warn("The data has changed since the study, so the peak may differ too.")
+            terminal.warn("The data gives other tokens than in the study, so the peak may differ.")
         if self._source.revision != order.chosen.source.revision:
             terminal.warn(f"{self._source.name} has changed since the study.")
         settings = {"revision": self._source.revision, "data digest": sample.summary.digest}
@@ -178,20 +178,27 @@ class FinalTraining:
         folder, journal = self._order.folder, self._journal
         gc.collect()
         backend_of(self._device).release()
+        model_folder.point_at_base(folder, self._source.location)
+        if not (folder / "tokenizer_config.json").exists():
+            self._data.tokenizer.save_pretrained(folder)
+        # A sharding library may still hold its share of the GPU.
+        where = HOST if self._sharding else str(self._team.device)
         if any("after" not in sample for sample in journal.samples):
             self._terminal.status("Sampling the saved model")
-            # A sharding library may still hold its share of the GPU.
-            where = HOST if self._sharding else str(self._team.device)
             model = saving.load_saved(self._source, self._config, folder, where)
             for sample, answer in zip(journal.samples, self._answers(model), strict=True):
                 sample["after"] = answer
             del model
             journal.write(folder)
-        if self._order.merge:
+        if self._order.merge and (folder / model_folder.ADAPTER_CONFIG).exists():
             self._terminal.status("Merging")
-            saving.merge(self._source, self._config, folder)
+            losses = merging.merge(self._source, self._config, folder, self._course.scored, where)
+            journal.usage["merged_eval_loss"] = losses
+            journal.write(folder)
+            merging.remove_adapter(folder)
         if stops := journal.usage.get("eos_token_id"):
             saving.set_stops(folder, stops)
+        model_folder.share_weights(folder)
 
     def _answers(self, model: Any) -> list[str]:
         return [samples.answer(model, self._data.tokenizer, *it) for it in self._prompts]

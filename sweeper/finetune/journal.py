@@ -1,7 +1,6 @@
 """training.json and the checkpoint that it names: all that a training needs to go on."""
 
 import json
-import shutil
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from uuid import uuid4
 
 from sweeper.errors import InputError
 from sweeper.files import write_text
+from sweeper.finetune import checkpoints
 
 FORMAT_VERSION = 1
 _NAME = "training.json"
@@ -23,7 +23,7 @@ class Journal:
     train_losses: list[float] = field(default_factory=list)
     evaluations: list[dict[str, float]] = field(default_factory=list)
     samples: list[dict[str, str]] = field(default_factory=list)
-    usage: dict[str, Any] = field(default_factory=dict)  # how to prompt the model, and stop it
+    usage: dict[str, Any] = field(default_factory=dict)  # how to prompt and stop it; how it merged
     tokens: int = 0
     seconds: float = 0  # in optimizer steps
     peak_memory_bytes: int = 0
@@ -56,7 +56,7 @@ class Journal:
         if changes:
             raise InputError(
                 f"{folder} holds a different training:{''.join(changes)}\n"
-                "To start afresh, pass another --out or delete that folder."
+                "To start afresh, pass another --out."
             )
         if not self.step and any(self.settings.get(k) != v for k, v in settings.items()):
             vars(self).update(vars(Journal(self.settings)))
@@ -68,6 +68,12 @@ class Journal:
     def write(self, folder: Path) -> None:
         """Call this once the step's checkpoint is whole. The others are then deleted."""
         write_text(folder / _NAME, json.dumps(asdict(self), indent=1, ensure_ascii=False) + "\n")
-        for old in folder.glob("checkpoint-[0-9]*"):
-            if self.saved or old != self.checkpoint(folder):
-                shutil.rmtree(old)
+        checkpoints.delete_all_but(None if self.saved else self.checkpoint(folder), folder)
+
+    def check_checkpoint(self, folder: Path) -> None:
+        path = self.checkpoint(folder)
+        if self.step and not self.saved and not any(path.glob("[!.]*")):
+            raise InputError(
+                f"{path} is missing, so the training cannot go on from step {self.step:,}. "
+                "Put it back, or start afresh with another --out."
+            )

@@ -7,18 +7,21 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import count, islice
 from pathlib import Path
+from pickle import UnpicklingError
 
 import torch
 
 from sweeper.data.example import Example
 from sweeper.data.split import Part
-from sweeper.errors import InputError, NoResultError, not_finite
+from sweeper.errors import InputError, NoResultError, first_line, not_finite
+from sweeper.finetune import checkpoints
 from sweeper.finetune.journal import Journal
 from sweeper.finetune.peak import metered
 from sweeper.finetune.replicated import Replicated
 from sweeper.finetune.sharded import Sharded
 from sweeper.finetune.team import Team
 from sweeper.reporting.terminal import Terminal
+from sweeper.training.exhaustion import out_of_memory_message
 from sweeper.training.optimizers import learning_rate
 from sweeper.units import format_duration
 from sweeper.workers.stopping import Stop, StopSwitch
@@ -66,7 +69,7 @@ class Loop:
     def run(self, switch: StopSwitch, checkpoint_seconds: float) -> None:
         journal, course = self.journal, self.course
         if journal.step:
-            self.engine.load(journal.checkpoint(self.folder))
+            self._load(journal.checkpoint(self.folder))
             self.terminal.say(f"Going on from step {journal.step:,} of {course.steps:,}")
         elif not journal.evaluations:
             self._evaluate()
@@ -123,7 +126,23 @@ class Loop:
             return nullcontext()  # The CPU's meter cannot see into shards.
         return metered(trainer, self.journal, self.team.share(examples), training)
 
+    def _load(self, path: Path) -> None:
+        try:
+            self.engine.load(path)
+        except (RuntimeError, OSError, EOFError, UnpicklingError) as error:
+            if out_of_memory_message(error):
+                raise
+            raise InputError(
+                f"{path} is damaged: {first_line(error)}\n"
+                "Put a whole copy in its place, or start afresh with another --out."
+            ) from None
+        if self.team.leads:
+            checkpoints.claim(path)  # An earlier release left no marker.
+
     def _checkpoint(self) -> None:
+        if self.team.leads:
+            checkpoints.create(self.journal.checkpoint(self.folder))
+        self.team.wait()
         self.engine.save(self.journal.checkpoint(self.folder))
         self.team.wait()
         if self.team.leads:

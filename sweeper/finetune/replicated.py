@@ -47,7 +47,6 @@ class Replicated:
 
     def save(self, folder: Path) -> None:
         if self._team.leads:
-            folder.mkdir(exist_ok=True)
             state = {name: part.state_dict() for name, part in self._stateful().items()}
             with (folder / "state.pt").open("wb") as file:
                 torch.save(state | {"weights": self.weights()}, file)

@@ -1,6 +1,5 @@
 """Write what was trained in the forms that stock peft and transformers load."""
 
-import shutil
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import GenerationConfig
 
+from sweeper.finetune.model_folder import ADAPTER_WEIGHTS
 from sweeper.knobs import TrialConfig
 from sweeper.training.loading import load_base, make_ready
 from sweeper.training.precision import weight_dtype
@@ -18,7 +18,6 @@ from sweeper.trial import ModelSource
 
 Weights = dict[str, Tensor]
 _SHARD_SIZE = "2GB"  # The host holds one shard at a time, and may have less memory than the GPU.
-_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_config.json")
 
 
 def starting_adapters(model: Any, config: TrialConfig) -> Weights:
@@ -48,7 +47,7 @@ def save_adapter(
             weights[name] = torch.cat([weights[name], first if is_a else -first], 0 if is_a else 1)
     named = get_peft_model_state_dict(model, weights, save_embedding_layers=False)
     tensors = {f"base_model.model.{name}": it.contiguous() for name, it in named.items()}
-    save_file(tensors, folder / _ADAPTER_FILES[0], {"format": "pt"})
+    save_file(tensors, folder / ADAPTER_WEIGHTS, {"format": "pt"})
     settings.save_pretrained(folder)
 
 
@@ -58,26 +57,6 @@ def save_whole(weights: Weights, source: ModelSource, config: TrialConfig, folde
     for name, parameter in model.named_parameters():
         parameter.data = weights[name].to(parameter.dtype)
     model.save_pretrained(folder, max_shard_size=_SHARD_SIZE)
-
-
-def merge(source: ModelSource, config: TrialConfig, folder: Path) -> None:
-    """Fold the adapter into the unquantized base, on the CPU. The adapter moves to a subfolder."""
-    if not (folder / _ADAPTER_FILES[-1]).exists():
-        return
-    (kept := folder / "adapter").mkdir(exist_ok=True)
-    for name in _ADAPTER_FILES:
-        if (folder / name).exists():
-            shutil.copy(folder / name, kept)
-    base = load_base(source, "none", weight_dtype(config.precision), "cpu")
-    head, embedding = base.get_output_embeddings(), base.get_input_embeddings()
-    model = PeftModel.from_pretrained(base, kept)
-    adapted = [it.base_layer for it in model.modules() if hasattr(it, "base_layer")]
-    if head.weight is embedding.weight and (head in adapted or embedding in adapted):
-        head.weight = torch.nn.Parameter(head.weight.clone())  # Or each would get both changes.
-        base.config.tie_word_embeddings = False
-    model.merge_and_unload().save_pretrained(folder)
-    for name in _ADAPTER_FILES:  # Beside them, transformers would ignore the merged weights.
-        (folder / name).unlink(missing_ok=True)
 
 
 def set_stops(folder: Path, tokens: list[int]) -> None:

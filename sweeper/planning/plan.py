@@ -90,7 +90,7 @@ class Plan:
         """The longest rows to train on, and the held-out ones."""
         facts, length = self._rules.models[model], self.spec.data.max_length
         if self.spec.data.train and facts.has_tokenizer:
-            _, sample = self._ask(Prepare(self.spec, facts.source))
+            _, sample = self._ask(Prepare(self.spec, facts.source, read_weights=False))
             return sample.longest, sample.eval
         if self.spec.data.train:
             self.notes.append(

@@ -81,7 +81,7 @@ def _look(model: str, data: dict[str, Any], ask: Ask) -> _Findings:
     if not {"chat", "prompt_template"} & set(data):
         written["data"] |= _prompting(shape, has_template or "chat_template" in data)
     written["data"].setdefault("max_length", most)
-    survey = ask(TakeSurvey(spec_from_dict(written), source))
+    survey = ask(TakeSurvey(spec_from_dict(written), source, read_weights=False))
     # Every row if that costs little. A few very long ones would set every trial's peak.
     length = min(survey.length_at(1), 2 * survey.length_at(0.99))
     written["data"]["max_length"] = min(most, 64 * math.ceil(length / 64))

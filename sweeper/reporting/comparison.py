@@ -71,10 +71,30 @@ def same_yardstick(old: StoredStudy, new: StoredStudy) -> bool:
     return all(before.get(it) == after.get(it) for it in ("device", "torch", "cuda", "driver"))
 
 
+def scored_differently(old: StoredStudy, new: StoredStudy) -> list[str]:
+    """The models whose losses were taken on other tokens in the two studies."""
+
+    def is_same(name: str) -> bool:
+        models = [study.manifest.models[name] for study in (old, new)]
+        if all("scored" in model for model in models):
+            return bool(models[0]["scored"] == models[1]["scored"])
+        before, after = _facts(old), _facts(new)  # Format 1 has a digest of all the data only.
+        return all(
+            before[key] == after[key] for key in (f"data for {name}", "eval_examples", "seed")
+        )
+
+    return [
+        name for name in old.manifest.models if name in new.manifest.models and not is_same(name)
+    ]
+
+
 def changes(old: StoredStudy, new: StoredStudy, measure: Measure, threshold: float) -> Changes:
     """A regression is a change that passes the threshold and stands clear of the noise."""
     before, after = _by_key(old, measure), _by_key(new, measure)
     pairs = {key: (before[key], after[key]) for key in after if key in before}
+    if measure is LOSS:
+        rescored = scored_differently(old, new)
+        pairs = {key: pair for key, pair in pairs.items() if pair[0].config.model not in rescored}
     if not pairs:
         return Changes({}, None)
     ratios = {key: _log(b, measure) - _log(a, measure) for key, (a, b) in pairs.items()}
@@ -153,6 +173,8 @@ def broken(old: StoredStudy, new: StoredStudy) -> list[StoredTrial]:
 
 def circumstances(old: StoredStudy, new: StoredStudy) -> Iterator[str]:
     before, after = _facts(old), _facts(new)
+    if not scored_differently(old, new):
+        del before["held-out rows"], after["held-out rows"]
     for name in before | after:
         if before.get(name) != after.get(name):
             yield f"{name}: {before.get(name, 'absent')} -> {after.get(name, 'absent')}"
@@ -163,6 +185,8 @@ def _facts(study: StoredStudy) -> dict[str, Any]:
     facts = {"device": manifest.device["name"], **manifest.versions, "seed": manifest.space["seed"]}
     facts["memory_limit"] = manifest.space["device"].get("memory_limit", "what was free")
     facts |= {key: manifest.space["budget"][key] for key in ("train_examples", "eval_examples")}
+    facts |= manifest.data_settings
+    facts["held-out rows"] = f"chosen by a hash of the {manifest.split}"
     for knob, written in manifest.space["space"].items():
         if written == "auto":
             used = {getattr(trial.config, knob) for trial in study.trials}

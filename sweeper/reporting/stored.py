@@ -1,6 +1,7 @@
 """Read a study from its folder alone, with neither Optuna nor its database."""
 
 import csv
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -50,9 +51,21 @@ class StoredStudy:
 
 def open_study(path: Path) -> StoredStudy:
     folder = StudyFolder(path.expanduser())
-    if not (manifest := folder.read_manifest()):
-        raise InputError(f"{path} is not a study folder: it has no study.json.")
+    manifest = folder.manifest()
+    for table in (folder.trials, folder.finalists):
+        if not table.exists() and (table == folder.trials or _had_finalists(folder)):
+            raise InputError(
+                f"{table} is missing. `sweeper run` with the study's space and --out {path} "
+                "writes it again from Optuna's database."
+            )
     return StoredStudy(manifest, read_trials(folder.trials), read_trials(folder.finalists))
+
+
+def _had_finalists(folder: StudyFolder) -> bool:
+    try:
+        return bool(json.loads(folder.curves.read_text())["finalists"])
+    except (OSError, ValueError, KeyError):
+        return False
 
 
 def read_trials(path: Path) -> list[StoredTrial]:

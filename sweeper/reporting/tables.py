@@ -22,13 +22,13 @@ def write_tables(
     on_frontier: set[int],
     finalists: Sequence[Record],
 ) -> None:
-    curves = {"trials": _curves(records), "finalists": _curves(finalists)}
-    write_text(folder.curves, json.dumps(curves))
     rows = [it.row(it.number in on_frontier) for it in sorted(records, key=lambda it: it.number)]
     _write(folder.trials, rows)
     _write(folder.frontier, (row for row in rows if row["pareto"]))
     if finalists:
         _write(folder.finalists, (it.row(pareto=False) for it in finalists))
+    curves = {"trials": _curves(records), "finalists": _curves(finalists)}
+    write_text(folder.curves, json.dumps(curves))
 
 
 def _curves(records: Sequence[Record]) -> dict[int, list[float]]:

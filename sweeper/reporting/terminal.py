@@ -11,10 +11,10 @@ from rich.table import Column
 
 from sweeper import trial
 from sweeper.knobs import TrialConfig
+from sweeper.masking import redact
 from sweeper.record import Record
 from sweeper.reporting.words import describe, result
 from sweeper.spec.schema import Spec
-from sweeper.tracking.location import redact
 from sweeper.units import format_duration
 
 T = TypeVar("T")

@@ -20,6 +20,10 @@ def print_trained(chosen: Chosen, journal: Journal, folder: Path) -> None:
         print()
     first, last = journal.evaluations[0], journal.evaluations[-1]
     print(f"Eval loss:      {first['eval_loss']:.4f} -> {last['eval_loss']:.4f}")
+    if merges := journal.usage.get("merged_eval_loss"):
+        saved, *others = sorted(merges, key=merges.get)
+        rest = "".join(f"; on the {kind} one it would be {merges[kind]:.4f}" for kind in others)
+        print(f"Merged:         eval loss {merges[saved]:.4f}, saved on the {saved} base{rest}")
     print(f"Token accuracy: {first['token_accuracy']:.1%} -> {last['token_accuracy']:.1%}")
     pace = f"{journal.tokens / journal.seconds:,.0f} tokens/s"
     print(f"Steps:          {journal.step:,} in {format_duration(journal.seconds)}, at {pace}")

@@ -48,9 +48,11 @@ def new_manifest(spec: Spec, rules: Rules, samples: Mapping[str, Sample]) -> Man
                 "revision": facts.source.revision,
                 "architecture": facts.architecture,
                 "data": asdict(samples[name].summary),
+                "scored": samples[name].eval_digest,
             }
             for name, facts in rules.models.items()
         },
+        split="row",
     )
 
 
@@ -78,8 +80,19 @@ def check_same_measurements(old: Manifest, new: Manifest, folder: Path) -> None:
         if model["revision"] != new.models[name]["revision"]:
             changes.append(f"{name} is a different revision")
         if model["data"]["digest"] != new.models[name]["data"]["digest"]:
-            changes.append("the data gives different tokens (its rows, or a setting under data)")
+            settings = list(_differences(old.data_settings, new.data_settings))
+            changes += settings or [_other_tokens(old)]
     _refuse(list(dict.fromkeys(changes)), folder)
+
+
+def _other_tokens(old: Manifest) -> str:
+    cause = "the data gives different tokens, as its rows or the tokenizer have changed"
+    if old.format_version == 1:
+        cause += (
+            ", or as the earlier sweeper that began this study trained the wrong tokens of them "
+            "(`sweeper data` shows the right ones)"
+        )
+    return cause
 
 
 def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
@@ -94,5 +107,5 @@ def _refuse(changes: list[str], folder: Path) -> None:
         listed = "".join(f"\n  - {change}" for change in changes)
         raise InputError(
             f"New trials could not be compared with those in {folder}:{listed}\n"
-            "To start afresh, pass another --out or delete that folder."
+            "To start afresh, pass another --out."
         )

@@ -25,6 +25,7 @@ def launch(
     first = [trial.config for trial in open_study(warm_start).frontier] if warm_start else []
     out = out or Path("reports", re.sub(r'[\\/:*?"<>|]|^\.', "_", spec.name))
     folder, switch = StudyFolder(Path(dated(str(out))).expanduser()), StopSwitch(spec.budget.time)
+    folder.check_usable()
     with switch.listening(), locked(folder.path), Terminal() as terminal:
         from sweeper.search.study import run_study
 

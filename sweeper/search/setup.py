@@ -69,7 +69,9 @@ def set_up(
             if old.versions.get(name) != version
         ]
         # Its files may have moved, and new trials are stored in the present format.
-        manifest = replace(old, space=manifest.space, format_version=manifest.format_version)
+        renewed = ("space", "models", "format_version")
+        manifest = replace(old, **{name: getattr(manifest, name) for name in renewed})
+    manifest.home = folder.home()
     terminal.say(
         f"Device: {crew.size} x {device.name}, limit {format_size(manifest.memory_limit_bytes)}"
     )

@@ -12,6 +12,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from sweeper.errors import InputError, SweeperError
 from sweeper.files import replacing, sqlite_url
 from sweeper.folder import StudyFolder
+from sweeper.masking import redact_url
 from sweeper.spec.schema import Spec
 
 
@@ -22,7 +23,9 @@ def open_storage(spec: Spec, folder: StudyFolder) -> RDBStorage:
                 _connect(sqlite_url(partial)).engine.dispose()
         return _connect(sqlite_url(folder.database))
     scheme, _, rest = spec.storage.partition("://")
-    url = spec.storage if "+" in scheme else f"postgresql+psycopg://{rest}"
+    # SQLAlchemy would end a password at its first @, and quote the rest of it as the host's name.
+    rest = rest.replace("@", "%40", max(0, rest.partition("/")[0].count("@") - 1))
+    url = f"{scheme if '+' in scheme else 'postgresql+psycopg'}://{rest}"
     # A connection may be dropped while it idles through a long trial.
     engine = {"pool_pre_ping": True, "connect_args": {"connect_timeout": 5}}
     try:
@@ -30,7 +33,8 @@ def open_storage(spec: Spec, folder: StudyFolder) -> RDBStorage:
     except ImportError:
         raise InputError("storage needs a driver. Install sweeper's `postgres` extra.") from None
     except (SQLAlchemyError, ValueError) as error:
-        raise InputError(f"storage: cannot open {spec.storage}: {_cause(error)}") from None
+        shown = redact_url(spec.storage)
+        raise InputError(f"storage: cannot open {shown}: {_cause(error)}") from None
 
 
 def _connect(url: str, **engine: Any) -> RDBStorage:

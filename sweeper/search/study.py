@@ -10,6 +10,7 @@ from optuna.storages import RDBStorage
 from sweeper.errors import InputError, NoResultError, SweeperError
 from sweeper.folder import Manifest, StudyFolder
 from sweeper.knobs import TrialConfig
+from sweeper.masking import redact_url
 from sweeper.record import Record
 from sweeper.reporting.report.page import write_report
 from sweeper.reporting.stored import read_trials
@@ -25,7 +26,7 @@ from sweeper.search.setup import set_up
 from sweeper.search.storage import explained_faults, open_storage
 from sweeper.spec.schema import Spec
 from sweeper.tracking.courier import Courier
-from sweeper.tracking.location import redact, tracking_uri
+from sweeper.tracking.location import tracking_uri
 from sweeper.workers.pool import Pool
 from sweeper.workers.stopping import Stop, StopSwitch
 
@@ -80,6 +81,8 @@ class _Run:
         self._spec, self._folder, self._pool, self._terminal = spec, folder, pool, terminal
         self.ending = Ending(folder.read_manifest())
         if self.ending.manifest:
+            if self.ending.manifest.split == "text":
+                spec = self._spec = spec.split_by_text()
             check_same_space(self.ending.manifest, spec, folder.path)
         self._storage: RDBStorage = open_storage(spec, folder)
         self._ledger = self._open_ledger(self.ending.manifest) if self.ending.manifest else None
@@ -88,7 +91,10 @@ class _Run:
     def search(self, warm_start: Sequence[TrialConfig]) -> None:
         spec, pool, terminal = self._spec, self._pool, self._terminal
         setup = set_up(spec, self._folder, pool, terminal, warm_start)
-        setup.manifest.tracking = {"uri": redact(tracking_uri(spec)), "experiment": spec.experiment}
+        setup.manifest.tracking = {
+            "uri": redact_url(tracking_uri(spec)),
+            "experiment": spec.experiment,
+        }
         measure_baselines(setup, pool, self._folder, terminal)
         self.ending.manifest = setup.manifest
         ledger = self._ledger = self._ledger or self._open_ledger(setup.manifest)

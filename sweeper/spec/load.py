@@ -1,6 +1,6 @@
 """Read a space, and refuse a wrong one with its file, line and cause."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -23,10 +23,15 @@ class _Mistake(Exception):
         self.key, self.message = key, message
 
 
-def load_spec(path: Path, needs_data: bool = True) -> Spec:
+def load_spec(
+    path: Path, needs_data: bool = True, edit: Callable[[dict[str, Any]], None] | None = None
+) -> Spec:
+    """`edit` may change what is written before it is checked."""
     written, text = read_yaml(path)
     if not isinstance(written, dict):
         raise InputError(f"{path}:1: a space is a set of keys, such as `model:` and `data:`")
+    if edit:
+        edit(written)
     try:
         folder = path.expanduser().parent
         return _check(written | {"name": written.get("name") or path.stem}, folder, needs_data)

@@ -132,6 +132,12 @@ class DataSpec(Section):
     chat_template: Annotated[str, AfterValidator(_chat_template)] | None = None
     max_length: Annotated[int, Field(ge=2, le=10_000_000), BeforeValidator(_not_a_flag)] = 512
     encoding: Annotated[str, AfterValidator(_encoding)] = "utf-8"
+    # True for a study of format 1, which chose its held-out rows by their text and not their cells.
+    _splits_by_text: bool = False
+
+    @property
+    def splits_by_text(self) -> bool:
+        return self._splits_by_text
 
     @model_validator(mode="after")
     def _one_shape(self) -> "DataSpec":
@@ -210,6 +216,12 @@ class Spec(Section):
     tracking: Tracking = Tracking()
     storage: Annotated[str, AfterValidator(_postgres_url)] | None = None
     cluster: Cluster = Cluster()
+
+    def split_by_text(self) -> "Spec":
+        """This space, holding out the rows that a study of format 1 did."""
+        data = self.data.model_copy()
+        data._splits_by_text = True
+        return self.model_copy(update={"data": data})
 
     @property
     def experiment(self) -> str:

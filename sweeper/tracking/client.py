@@ -2,12 +2,23 @@
 
 import logging
 import os
+import sqlite3
+from contextlib import closing, suppress
+from importlib.metadata import entry_points
+from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 from filelock import FileLock
 
-from sweeper.files import replacing, sqlite_url
+from sweeper.errors import InputError
+from sweeper.files import release, replacing, sqlite_url
 from sweeper.tracking.location import sqlite_path
+
+_ARTIFACTS = "mlartifacts"  # the folder beside a SQLite database
+_LONGEST_RUN_NAME = 250  # MLflow's column, which PostgreSQL and MySQL enforce
+_POOL = "MLFLOW_SQLALCHEMYSTORE_POOLCLASS"
 
 
 def connect(uri: str) -> Any:
@@ -19,23 +30,80 @@ def connect(uri: str) -> Any:
     from mlflow import MlflowClient
 
     logging.getLogger("mlflow").setLevel(logging.CRITICAL)
-    if (path := sqlite_path(uri)) and not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # A kill or a second process during the first migration would corrupt the database.
-        with FileLock(f"{path}.lock"):
-            if not path.exists():
-                with replacing(path) as partial:
-                    MlflowClient(sqlite_url(partial)).search_experiments()
+    if uri.startswith("arn:") and not entry_points(group="mlflow.tracking_store", name="arn"):
+        raise InputError("A SageMaker server needs its plugin: pip install sagemaker-mlflow")
+    if path := sqlite_path(uri):
+        if not path.exists():
+            _create_database(path)
+        _follow_move(path)
     return MlflowClient(uri)
 
 
+def _create_database(path: Path) -> None:
+    """Under another name, as a kill or a second process during the migrations would corrupt it."""
+    from mlflow import MlflowClient
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock, own_pool = FileLock(f"{path}.lock"), os.environ.get(_POOL)
+    lock.acquire()
+    os.environ[_POOL] = "NullPool"  # It keeps no connection, and Windows renames no open file.
+    try:
+        if not path.exists():
+            with replacing(path) as partial:
+                MlflowClient(sqlite_url(partial)).search_experiments()
+    finally:
+        del os.environ[_POOL]
+        os.environ.update({_POOL: own_pool} if own_pool else {})
+        release(lock)
+
+
+def _follow_move(path: Path) -> None:
+    """Point the studies in a moved or copied database at the artifacts that came along.
+
+    MLflow stores absolute locations, and has no call that changes them.
+    """
+    here = path.parent / _ARTIFACTS
+    ours = (
+        "SELECT DISTINCT experiment_id, artifact_location FROM experiments "
+        "JOIN runs USING (experiment_id) JOIN tags USING (run_uuid) "
+        "WHERE key IN ('study_id', 'from_study') AND artifact_location LIKE ? "
+        "AND artifact_location != ?"
+    )
+    with suppress(sqlite3.DatabaseError), closing(sqlite3.connect(path)) as database, database:
+        found = database.execute(ours, (f"file://%/{_ARTIFACTS}", here.as_uri())).fetchall()
+        for experiment, old in found:
+            if not here.exists() and Path(url2pathname(urlsplit(old).path)).exists():
+                continue  # The database has moved alone.
+            for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
+                database.execute(
+                    f"UPDATE {table} SET {column} = replace({column}, ?, ?) "
+                    "WHERE experiment_id = ?",
+                    (old, here.as_uri(), experiment),
+                )
+
+
 def experiment_id(client: Any, uri: str, name: str) -> str:
+    if uri.startswith("databricks") and not name.startswith("/"):
+        raise InputError(
+            f"Databricks names an experiment by its path. Set tracking.experiment to one such as "
+            f"/Users/<you>/{name}."
+        )
     experiment = client.get_experiment_by_name(name)
-    if experiment is None:
-        path = sqlite_path(uri)
-        # Without a location, artifacts would follow the working directory.
-        artifacts = (path.parent / "mlartifacts").as_uri() if path else None
-        return client.create_experiment(name, artifacts)
-    if experiment.lifecycle_stage == "deleted":  # It still blocks its name.
-        client.restore_experiment(experiment.experiment_id)
-    return experiment.experiment_id
+    if experiment and experiment.lifecycle_stage != "deleted":
+        return experiment.experiment_id
+    if experiment:
+        # A deleted experiment still blocks its name, and only a live one can be renamed.
+        old = experiment.experiment_id
+        client.restore_experiment(old)
+        try:
+            client.rename_experiment(old, f"{name} (deleted, {old})")
+        finally:
+            client.delete_experiment(old)
+    path = sqlite_path(uri)
+    # Without a location, artifacts would follow the working directory.
+    return client.create_experiment(name, (path.parent / _ARTIFACTS).as_uri() if path else None)
+
+
+def run_name(text: str) -> str:
+    text = text.strip()
+    return text if len(text) <= _LONGEST_RUN_NAME else text[: _LONGEST_RUN_NAME - 1] + "…"

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from sweeper.errors import first_line
 from sweeper.folder import Manifest, StudyFolder
 from sweeper.record import Record
 from sweeper.spec.schema import Spec
@@ -76,7 +77,7 @@ class Courier:
                 self._failing = False
             except Exception as error:  # noqa: BLE001 - whatever MLflow's stores raise
                 if not self._failing:
-                    cause = str(error).split("\n")[0][:300]
+                    cause = first_line(error)
                     self._warn(f"MLflow is unreachable, and the study goes on without it: {cause}")
                 # Reconnecting reads back what arrived, so nothing is sent twice.
                 self._tracker, self._failing = None, True

@@ -7,46 +7,55 @@ from urllib.parse import unquote
 
 from sweeper.errors import InputError
 from sweeper.files import sqlite_url
-from sweeper.folder import Manifest
+from sweeper.masking import MASK, redact_url
 from sweeper.spec.schema import Spec
+from sweeper.whereabouts import Whereabouts
 
 _DEFAULT = "sqlite:///mlflow.db"
+_SQLITE = re.compile(r"sqlite(?:\+\w+)?:///(?P<path>[^?]*)(?P<query>.*)")
+_MANAGED = re.compile(r"databricks(-uc)?(://.*)?|arn:aws[\w-]*:sagemaker:.+")
 
 
 def tracking_uri(spec: Spec) -> str:
     return _checked(spec.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI") or _DEFAULT)
 
 
+def is_managed(uri: str) -> bool:
+    """Databricks and SageMaker name a server by something other than its address."""
+    return bool(_MANAGED.fullmatch(uri))
+
+
 def _checked(uri: str) -> str:
-    if uri.startswith("file:") or not ("://" in uri or uri == "databricks"):
+    if uri.startswith("file:") or not ("://" in uri or is_managed(uri)):
         raise InputError(
             f"MLflow no longer stores runs in plain folders such as {uri}. Set tracking.uri or "
             "MLFLOW_TRACKING_URI to sqlite:///some/file.db or to a server's URL."
         )
     path = sqlite_path(uri)
-    return sqlite_url(path) if path else uri
+    return _with_path(uri, path) if path else uri
 
 
 def sqlite_path(uri: str) -> Path | None:
-    if not uri.startswith("sqlite:///"):
-        return None
-    return Path(unquote(uri.removeprefix("sqlite:///"))).expanduser().resolve()
+    parts = _SQLITE.fullmatch(uri)
+    return Path(unquote(parts["path"])).expanduser().resolve() if parts else None
 
 
-def redact(text: str) -> str:
-    """`text` without the password of any URL in it."""
-    text = re.sub(r"(://[^\s:/@]*:)\S*@", r"\1***@", text)
-    return re.sub(r"(?i)([?&](?:password|pwd|token)=)[^\s&]+", r"\1***", text)
+def _with_path(uri: str, path: Path) -> str:
+    _, mark, query = uri.partition("?")
+    return sqlite_url(path) + mark + query
 
 
-def stored_uri(manifest: Manifest | None) -> str:
+def stored_uri(study: Whereabouts | None) -> str:
     """Where a study's runs went. A password was never stored, so the environment must give it."""
     given = os.environ.get("MLFLOW_TRACKING_URI")
-    uri = manifest.tracking.get("uri") if manifest else None
-    if not uri or ((path := sqlite_path(uri)) and not path.exists()):  # as after a move
+    uri = study.manifest.tracking.get("uri") if study else None
+    if study and uri and (path := sqlite_path(uri)):
+        found = study.find(path)
+        uri = _with_path(uri, found) if found else None
+    if not uri:
         return _checked(given or _DEFAULT)
-    if "***" not in uri:
+    if MASK not in uri:
         return uri
-    if given and redact(given) == uri:
+    if given and redact_url(given) == redact_url(uri):
         return given
     raise InputError(f"The runs are at {uri}. Set MLFLOW_TRACKING_URI to it, with its password.")

@@ -13,6 +13,7 @@ from http.client import HTTPConnection, HTTPException
 import psutil
 
 from sweeper.errors import InputError, SweeperError
+from sweeper.masking import redact
 
 _HOST, _USUAL_PORT = "127.0.0.1", 5000
 
@@ -30,19 +31,23 @@ def serving(uri: str, port: int | None) -> Iterator[tuple[str, "subprocess.Popen
             env={"MLFLOW_DISABLE_TELEMETRY": "true", **os.environ, **settings},
             stdout=log,
             stderr=log,
+            start_new_session=True,  # On the terminal's SIGHUP it would restart its workers.
         )
         try:
             while not _answers(port):
                 if process.poll() is not None:
                     log.seek(0)
-                    raise SweeperError(f"MLflow's server did not start:\n{log.read()[-2000:]}")
+                    raise SweeperError(
+                        f"MLflow's server did not start:\n{redact(log.read())[-2000:]}"
+                    )
                 time.sleep(0.2)
             yield f"http://{_HOST}:{port}", process
         finally:
             with suppress(psutil.NoSuchProcess):
                 parent = psutil.Process(process.pid)
                 for member in [*parent.children(recursive=True), parent]:
-                    member.terminate()
+                    with suppress(psutil.NoSuchProcess):
+                        member.terminate()
             process.wait()
 
 

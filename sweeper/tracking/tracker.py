@@ -9,7 +9,7 @@ from sweeper.knobs import label
 from sweeper.record import NUMBERS, Record
 from sweeper.reporting.words import describe
 from sweeper.spec.schema import Spec
-from sweeper.tracking.client import connect, experiment_id
+from sweeper.tracking.client import connect, experiment_id, run_name
 from sweeper.tracking.view import save_view
 
 # MLflow has no status for a pruned run. The `state` tag tells the kinds apart.
@@ -96,7 +96,7 @@ class Tracker:
 
     def _create(self, name: str, tags: dict[str, str], start_ms: int | None = None) -> str:
         tags = tags | {"study_id": self._manifest.id}
-        return self._client.create_run(self._experiment, start_ms, tags, name).info.run_id
+        return self._client.create_run(self._experiment, start_ms, tags, run_name(name)).info.run_id
 
     def _log_study(self) -> None:
         manifest = self._manifest
@@ -120,7 +120,7 @@ class Tracker:
             knobs = describe(record.config, self._searched)
             name = f"{'finalist ' * finalist}#{record.number} {knobs}"
             family = {"mlflow.parentRunId": self._parent, key[0]: str(record.number)}
-            self._runs[key] = self._create(name.strip(), family, start_ms)
+            self._runs[key] = self._create(name, family, start_ms)
         results = vars(record.outcome) | record.row(pareto)
         metrics = [(name, results[name], 0) for name in _METRICS if results.get(name) is not None]
         metrics += [("train_loss", v, n) for n, v in enumerate(results.get("train_losses", []), 1)]

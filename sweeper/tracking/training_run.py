@@ -4,11 +4,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from sweeper.errors import first_line
 from sweeper.finetune.journal import Journal
 from sweeper.knobs import label
 from sweeper.reporting.chosen import Chosen
 from sweeper.reporting.words import describe
-from sweeper.tracking.client import connect, experiment_id
+from sweeper.tracking.client import connect, experiment_id, run_name
 from sweeper.tracking.location import stored_uri
 
 
@@ -28,14 +29,14 @@ class TrainingRun:
             self._failing = False
         except Exception as error:  # noqa: BLE001 - whatever MLflow's stores raise
             if not self._failing:
-                cause = str(error).split("\n")[0][:300]
+                cause = first_line(error)
                 self._warn(f"MLflow lacks this training until the same command runs again: {cause}")
             self._failing = True
 
     def _deliver(self, journal: Journal, status: str) -> None:
         from mlflow.entities import Metric, Param
 
-        uri = stored_uri(self._chosen.study.manifest)
+        uri = stored_uri(self._chosen.whereabouts)
         client, now = connect(uri), int(time.time() * 1000)
         run = self._run(client, uri)
         sent = int(run.data.metrics.get("step", -1))
@@ -70,4 +71,4 @@ class TrainingRun:
         tags = {"training_id": self._id, "state": "training"}
         tags |= {"from_study": study.manifest.id, "from_trial": str(trial.number)}
         title = f"train #{trial.number} {describe(trial.config, study.searched)}"
-        return client.create_run(experiment, tags=tags, run_name=title.strip())
+        return client.create_run(experiment, tags=tags, run_name=run_name(title))

@@ -41,24 +41,36 @@ def save_view(
         client.set_experiment_tag(experiment, _TAG + key, state)
 
 
-def links(server: str, experiment: Any, manifest: Manifest) -> dict[str, str]:
+def links(client: Any, server: str, manifest: Manifest) -> dict[str, str]:
+    """Only to what MLflow has, so nothing if the study's runs are missing or deleted."""
+    experiment = client.get_experiment_by_name(manifest.experiment)
+    if experiment is None or experiment.lifecycle_stage == "deleted":
+        return {}
     page = f"{server.rstrip('/')}/#/experiments/{experiment.experiment_id}/runs"
-    # The UI ignores a saved view if the link has a filter too.
-    trials, frontier = (
-        {"viewStateShareKey": key} if _TAG + key in experiment.tags else {"searchFilter": search}
-        for key, search in _searches(manifest).items()
-    )
-    queries = dict(Trials=trials, Charts=trials | {"compareRunsMode": "CHART"}, Frontier=frontier)
-    mode = "workflowType=machine_learning"
-    found = {
-        k: f"{page}?{mode}&{urlencode(query, quote_via=quote)}" for k, query in queries.items()
-    }
+    mode, found = "workflowType=machine_learning", {}
+    for title, (key, search) in zip(
+        ("Trials", "Frontier"), _searches(manifest).items(), strict=True
+    ):
+        if not client.search_runs([experiment.experiment_id], search, max_results=1):
+            continue
+        # The UI ignores a saved view if the link has a filter too.
+        is_saved = _TAG + key in experiment.tags
+        query = {"viewStateShareKey": key} if is_saved else {"searchFilter": search}
+        found[title] = f"{page}?{mode}&{urlencode(query, quote_via=quote)}"
+        if title == "Trials":
+            found["Charts"] = f"{found[title]}&compareRunsMode=CHART"
     # The UI lists 100 runs at a time, and the parent may not be among them.
     for parent in json.loads(experiment.tags.get(_TAG + manifest.id, "{}")).get("runsExpanded", ()):
-        found["Report"] = f"{page}/{parent}/artifacts/report.html?{mode}"
+        is_live = client.search_runs([experiment.experiment_id], f"attributes.run_id = '{parent}'")
+        if is_live and any(file.path == "report.html" for file in client.list_artifacts(parent)):
+            found["Report"] = f"{page}/{parent}/artifacts/report.html?{mode}"
     return found
 
 
+def search_filter(manifest: Manifest) -> str:
+    return f"tags.study_id = '{manifest.id}'"
+
+
 def _searches(manifest: Manifest) -> dict[str, str]:
-    study = f"tags.study_id = '{manifest.id}'"
+    study = search_filter(manifest)
     return {manifest.id: study, f"{manifest.id}-frontier": f"{study} and tags.pareto = 'true'"}

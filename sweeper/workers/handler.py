@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from sweeper.data.pretokenized import write_pretokenized
 from sweeper.data.sample import draw_sample
-from sweeper.data.survey import survey
+from sweeper.data.survey import survey, write_dump
 from sweeper.data.texts import open_source
 from sweeper.devices.device import Device
 from sweeper.training.base_cache import BaseCache
@@ -61,11 +61,13 @@ def _read_data(request: Glance | Prepare | TakeSurvey | WriteTokens) -> object:
     if isinstance(request, Glance):
         shape, _ = open_source(spec.data.train[0], spec.data)
         return shape, bool(load_tokenizer(request.source).chat_template)
-    data = prepare(spec, request.source)
+    data = prepare(spec, request.source, isinstance(request, WriteTokens) or request.read_weights)
     parts = data.train, data.held_out
     if isinstance(request, Prepare):
         return data.facts, draw_sample(spec, *parts, data.tokenizer, request.timed_steps)
     if isinstance(request, TakeSurvey):
+        if request.dump:
+            write_dump(data.train, data.tokenizer, request.dump)
         return survey(*parts, data.tokenizer)
     write_pretokenized(*parts, request.folder)
     return None

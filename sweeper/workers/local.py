@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -17,9 +16,11 @@ from sweeper.errors import InputError
 from sweeper.trial import Failed, Interrupted, Outcome, OutOfMemory, Phase, Progress
 from sweeper.units import format_duration
 from sweeper.workers.messages import Prepare, Reply, Request
+from sweeper.workers.stopping import stop_signals
 
 # Downloading, loading and tokenizing report nothing for long, and a new process has its imports.
 _LOADING_SECONDS, _STARTING_SECONDS = 2 * 3600, 300
+_TICK_SECONDS = 0.5
 
 
 def trainer_environment() -> dict[str, str]:
@@ -112,7 +113,7 @@ class LocalWorker:
         if not self.alive:
             return Interrupted()
         # Slurm and systemd signal a job's every process, so the worker may hear of a stop first.
-        if code in (-signal.SIGTERM, -signal.SIGINT):
+        if code and -code in stop_signals():
             return Interrupted("the worker was told to end")
         if hung_seconds:
             silence = format_duration(hung_seconds)
@@ -125,7 +126,10 @@ class LocalWorker:
 
 
 class _Watchdog:
-    """Kills a process that stays silent for too long."""
+    """Kills a process that stays silent for too long.
+
+    It counts its own ticks and reads no clock, so time that the job spent suspended is left out.
+    """
 
     def __init__(self, process: "subprocess.Popen[bytes]", seconds: float) -> None:
         self._process, self._cancelled = process, threading.Event()
@@ -134,14 +138,15 @@ class _Watchdog:
         threading.Thread(target=self._watch, daemon=True).start()
 
     def allow(self, seconds: float) -> None:
-        self._seconds, self._deadline = seconds, time.monotonic() + seconds
+        self._seconds, self._silent_seconds = seconds, 0.0
 
     def cancel(self) -> None:
         self._cancelled.set()
 
     def _watch(self) -> None:
-        while not self._cancelled.wait(0.5):
-            if time.monotonic() > self._deadline:
+        while not self._cancelled.wait(_TICK_SECONDS):
+            self._silent_seconds += _TICK_SECONDS
+            if self._silent_seconds > self._seconds:
                 self.fired_after = self._seconds
                 self._process.kill()
 

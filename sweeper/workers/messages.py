@@ -22,6 +22,7 @@ class Prepare:
     spec: Spec
     source: ModelSource
     timed_steps: int = 1
+    read_weights: bool = True  # to see whether the model has learnt the token that ends a turn
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class TakeSurvey:
 
     spec: Spec
     source: ModelSource
+    dump: Path | None = None  # a file to write every train example to
+    read_weights: bool = True
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from sweeper.workers.pool import OnProgress
 
 try:
     import ray
+    from ray._private.state import available_resources_per_node
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 except ImportError:
     raise InputError("cluster.ray needs Ray. Install sweeper's `ray` extra.") from None
@@ -33,22 +34,23 @@ _PIECE_BYTES = 64 * 2**20
 
 
 def ray_workers(spec: Spec) -> list["RayWorker"]:
-    """One for each GPU of the cluster, or on CPUs one for each node."""
+    """One for each free GPU of the cluster, or on CPUs one for the free cores of each node."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
         if not ray.is_initialized():
             ray.init(spec.cluster.ray, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, ValueError) as error:
         raise InputError(f"cluster.ray: cannot reach {spec.cluster.ray}: {error}") from None
-    nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+    nodes = available_resources_per_node()
     gpus = [node for node, has in nodes.items() for _ in range(int(has.get("GPU", 0)))]
-    if spec.device.type == GPU or (spec.device.type == AUTO and gpus):
+    if spec.device.type == GPU or (spec.device.type == AUTO and "GPU" in ray.cluster_resources()):
         device_type, places = GPU, [(node, {"num_gpus": 1, "num_cpus": 0}) for node in gpus]
     else:
         device_type = HOST
-        places = [(node, {"num_cpus": has["CPU"]}) for node, has in nodes.items() if "CPU" in has]
+        cores = {node: int(free.get("CPU", 0)) for node, free in nodes.items()}
+        places = [(node, {"num_cpus": count}) for node, count in cores.items() if count]
     if not places:
-        raise InputError(f"cluster.ray: the cluster has no {device_type} device to offer.")
+        raise InputError(f"cluster.ray: the cluster has no free {device_type} device.")
     settings = device_type, spec.budget.hang_timeout
     return [RayWorker(node, needs, settings) for node, needs in places[: spec.device.workers]]
 

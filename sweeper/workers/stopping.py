@@ -13,6 +13,14 @@ class Stop(Exception):
     """Raised from a wait, which is the only place where a run stops."""
 
 
+def stop_signals() -> list[signal.Signals]:
+    """A closed terminal sends SIGHUP, unless `nohup` has said to ignore it. Windows has none."""
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    return numbers
+
+
 class StopSwitch:
     """A signal only sets a flag, so it can never land in the middle of a write."""
 
@@ -23,7 +31,7 @@ class StopSwitch:
     @contextmanager
     def listening(self) -> Iterator[None]:
         in_main_thread = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+        numbers = stop_signals() if in_main_thread else []
         previous = {number: signal.signal(number, self._receive) for number in numbers}
         try:
             yield

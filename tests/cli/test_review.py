@@ -3,6 +3,7 @@
 import csv
 import re
 import shutil
+import signal
 from contextlib import chdir
 
 import pytest
@@ -72,6 +73,6 @@ def test_the_mlflow_ui_opens_on_the_runs_the_charts_and_the_frontier(result):
             page.get_by_text("frontier.png").first.click()
             page.locator("img[src^='blob:'], img[src^='data:image/png']").first.wait_for()
     finally:
-        process.terminate()
+        process.send_signal(signal.SIGHUP)  # as when its terminal is closed
     assert process.wait() == 0
     studies.wait_until(lambda: not answers(f"{server}/health"), 20)

@@ -19,10 +19,17 @@ class Reader:
         spec = spec_from_dict({"model": "m", "data": {"train": path, "eval": path} | data})
         train, _ = split(spec, tokenizer)
         self.notes = "\n".join(train.corpus.notes)
+        self.pieces = [pieces(example, tokenizer) for example in train.examples()]
+        self.texts = ["".join(text for text, _ in example) for example in self.pieces]
         return [
-            "".join(f"[{text}]" if trained else text for text, trained in pieces(it, tokenizer))
-            for it in train.examples()
+            "".join(f"[{text}]" if trained else text for text, trained in example)
+            for example in self.pieces
         ]
+
+    def trained(self, *arguments, **data):
+        """Only the trained parts, of every example."""
+        self(*arguments, **data)
+        return [text for example in self.pieces for text, trained in example if trained]
 
 
 @pytest.fixture

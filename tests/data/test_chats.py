@@ -26,7 +26,6 @@ NO_PROMPT = (
     "{% for m in messages %}{% if m.role == 'user' %}<U>{{ m.content }}</U>"
     "{% else %}{{ m.content }}</s>{% endif %}{% endfor %}"
 )
-FORGETS = PLAIN.replace("m.content", "m.content if loop.last else m.content.split('</think>')[-1]")
 
 
 def turns(*texts):
@@ -101,12 +100,6 @@ def test_a_pair_becomes_two_turns(read):
         ({"messages": CALLING}, PLAIN, f"[<tool_call>\n{CALLED}\n</tool_call>$]", "tool calls"),
         ({"messages": TWO, "tools": [{"name": "add"}]}, PLAIN, '"add"', "tool definitions"),
         ({"messages": TWO}, NO_SYSTEM, "user:s\n\nq$", "a system turn"),
-        (
-            {"messages": turns("user:q", "assistant:<think>why</think>a", "user:r", "assistant:b")},
-            FORGETS,
-            "assistant:[a$]",
-            "leaves out",
-        ),
         ({"messages": [TWO[1], TWO[2] | {"reasoning": "why"}]}, PLAIN, "[a$]", "leaves out"),
         ({"messages": [TWO[1] | {"name": "Kim"}, TWO[2]]}, PLAIN, "[a$]", "leaves out"),
         ({"messages": [TWO[1] | {"mood": "x"}, TWO[2]]}, PLAIN, "[a$]", '"mood" that is not used'),

@@ -257,3 +257,56 @@ def test_a_row_past_the_limit_is_refused(read, name):
     first = '{"text": "a"}\n{"text": "' if name == "a.jsonl" else "text\n"
     with pytest.raises(InputError, match=":2: a row may have at most 4,000,000 characters"):
         read(name, first + "a" * 4_100_000)
+
+
+@pytest.mark.parametrize("stored_as", ["saved", "a.parquet"])
+def test_the_json_feature_of_datasets_is_decoded(read, tmp_path, stored_as):
+    def store(rows, features):
+        data_set = datasets.Dataset.from_list(rows, features=datasets.Features(features))
+        (data_set.save_to_disk if stored_as == "saved" else data_set.to_parquet)(
+            tmp_path / stored_as
+        )
+
+    rows = [{"prompt": "p", "completion": answer} for answer in ('say "é"\nnow', 12)]
+    store(rows, {"prompt": datasets.Value("string"), "completion": datasets.Json()})
+    assert read(stored_as) == ['<s>p[say "é"\nnow</s>]', "<s>p[12</s>]"]
+
+    turns = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a", "weight": 1}]
+    store([{"messages": turns}], {"messages": datasets.List(datasets.Json())})
+    template = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
+    assert read(stored_as, tokenizer=tiny.byte_tokenizer(chat_template=template)) == [
+        "q</s>[a</s>]"
+    ]
+
+
+@pytest.mark.parametrize("column", ["label", "kto_tag"])
+def test_a_row_that_is_marked_bad_is_dropped_and_named(read, column):
+    rows = [
+        {"prompt": "p", "completion": text, column: text != "bad"} for text in ("a", "bad", "b")
+    ]
+    assert read("a.json", json.dumps(rows)) == ["<s>p[a</s>]", "<s>p[b</s>]"]
+    assert "marks a bad answer (dropped)" in read.notes
+
+
+def test_an_answer_that_is_the_same_in_every_row_gets_a_warning(read):
+    read("a.csv", "prompt,completion\na,yes\nb,yes\n")
+    assert "2 rows have the very same answer" in read.notes
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.jsonl", f"```jsonl\n{JSONL}```\n", "a.jsonl:1: .*Markdown code fence"),
+        ("a.json", f"{json.dumps(ROWS)}\n```", "a.json:2: .*Markdown code fence"),
+        ("a.csv", f"```csv\n{table()}```\n", "Markdown code fence"),
+        ("a.jsonl", f"{JSONL}// the rest\n", "a.jsonl:5: .*a comment"),
+        ("a.jsonl", f"# made today\n{JSONL}", "a.jsonl:1: .*a comment"),
+        ("a.json", '[{"text": "a" /* why */}]', "a comment"),
+        ("a.json", '[{"text": "a", "tags": [1,\n]}]', "trailing comma"),
+        ("a.jsonl", '{"text": "a",}', "trailing comma"),
+    ],
+    ids=lambda value: value if len(value) < 30 else "",
+)
+def test_what_editors_and_chatbots_add_is_named(read, name, content, cause):
+    with pytest.raises(InputError, match=cause):
+        read(name, content)

@@ -1,5 +1,6 @@
 import json
 import random
+import re
 import tempfile
 from pathlib import Path
 
@@ -12,7 +13,9 @@ from sweeper.data.split import notes, split, summarise
 from sweeper.spec.load import spec_from_dict
 from tests import tiny
 
-TOKENIZER = tiny.byte_tokenizer()
+TOKENIZER = tiny.byte_tokenizer(
+    chat_template="{% for m in messages %}{{ m.content }}</s>{% endfor %}"
+)
 
 
 def spec_of(folder, rows, seed=0, **data):
@@ -90,3 +93,24 @@ def test_the_cache_serves_only_the_same_rows_settings_and_tokenizer(tmp_path, mo
     assert len(set(digests)) == 4
     monkeypatch.setattr("sweeper.data.corpus.open_source", lambda *_: pytest.fail("read again"))
     assert digest() == digests[0]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        dict(prompt_template="Q: {prompt}\nA:"),
+        dict(max_length=16),  # which drops the rows with the longest prompts
+        dict(chat=True),
+        dict(prompt="other"),
+    ],
+)
+def test_the_same_rows_are_held_out_however_they_are_written(tmp_path, change):
+    rows = [dict(prompt="p" * (1 + n % 20), other=f"o{n}", completion=f"#{n}#") for n in range(200)]
+
+    def parts(**data):
+        found = split(spec_of(tmp_path, rows, eval=0.2, **data), TOKENIZER)
+        return [set(re.findall(r"#\d+#", " ".join(texts(part.examples())))) for part in found]
+
+    for before, after in zip(parts(), parts(**change), strict=True):
+        assert after <= before
+        assert len(after) > len(before) / 3

@@ -8,7 +8,7 @@ RATES = {"learning_rate": {"low": 1e-4, "high": 1e-2, "log": True}}
 
 def test_postgres_holds_the_study_and_mlflow_catches_up_after_an_outage(home, tiny_model):
     port = services.free_port()
-    uri = f"http://someone:{services.PASSWORD}@127.0.0.1:{port}"
+    uri = f"http://someone@corp.example:{services.PASSWORD}@127.0.0.1:{port}"
     with services.postgres() as storage:
         budget = dict(trials=10_000, train_examples=1000)
         write_space(home, tiny_model(), RATES, budget, storage=storage, tracking={"uri": uri})
@@ -58,3 +58,22 @@ def test_a_lost_ray_node_costs_its_trial_which_is_run_again(home, tiny_model, mo
     assert "2 x " in (home / "output.txt").read_text()
     assert len(list(node_home.glob(".cache/sweeper/*/model.safetensors"))) == 1  # It was sent over.
     assert_all_agree(home)
+
+
+def test_ray_workers_take_only_the_cores_that_are_free(home, monkeypatch):
+    import ray
+
+    from sweeper.spec.load import spec_from_dict
+    from sweeper.workers.ray_cluster import ray_workers
+
+    with services.ray_cluster(monkeypatch, home, cpus=[2]) as (cluster, _):
+        ray.init(cluster.address)
+        try:
+            ray.get(ray.util.placement_group([{"CPU": 1}]).ready())  # someone else's job
+            wait_until(lambda: ray.available_resources().get("CPU") == 1)
+            written = {"model": "m", "cluster": {"ray": cluster.address}}
+            (worker,) = ray_workers(spec_from_dict(written, needs_data=False))
+            wait_until(lambda: "CPU" not in ray.available_resources(), 60)
+            worker.close()
+        finally:
+            ray.shutdown()

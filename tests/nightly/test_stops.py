@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+import time
 from contextlib import suppress
 from datetime import date
 from pathlib import Path
@@ -142,3 +143,27 @@ def test_a_stored_study_opens_and_refuses_another_model(home, version):
     manifest = home / "reports/space/study.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
     assert "Upgrade sweeper" in sweeper(home, "run", "space.yaml", expect=2).stderr
+
+
+def test_a_suspended_run_goes_on_and_a_closed_terminal_stops_it(home, tiny_model):
+    budget = dict(trials=1000, train_examples=2000, hang_timeout="3s")
+    write_space(home, tiny_model(), RATES, budget, search={"stop_early": False})
+    process = start(home, "run", "space.yaml")
+    try:
+        wait_until(lambda: len(trials(home)) >= 1)
+        job = [psutil.Process(process.pid), *psutil.Process(process.pid).children()]
+        busy = sum(job[1].cpu_times()[:2]) + 0.5
+        wait_until(lambda: sum(job[1].cpu_times()[:2]) > busy)
+        for member in job:
+            member.suspend()
+        time.sleep(4)
+        for member in job:  # The coordinator wakes first, and has heard nothing for too long.
+            member.resume()
+            time.sleep(0.6)
+        done = len(trials(home))
+        wait_until(lambda: len(trials(home)) > done)
+        process.send_signal(signal.SIGHUP)
+        assert process.wait(60) == 129
+    finally:
+        process.kill()
+    assert set(trials(home).state) <= {"complete", "interrupted"}

@@ -69,19 +69,23 @@ def test_rows_longer_than_the_model_takes_are_refused(tiny_model, tmp_path, devi
 
 class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
-        gated = "gated" in self.path
-        self.send_response(403 if gated else 404)
-        self.send_header("X-Error-Code", "GatedRepo" if gated else "RepoNotFound")
+        name = self.path.split("/")[2]
+        status, code = {"gated": (403, "GatedRepo"), "absent": (404, "RepoNotFound")}.get(
+            name, (name, "")
+        )
+        self.send_response(int(status))
+        self.send_header("X-Error-Code", code)
         self.send_header("Content-Length", "0")
         self.end_headers()
 
     do_GET = do_HEAD
 
 
-def test_gated_and_missing_models_get_advice(tmp_path):
+def test_each_refusal_of_the_hub_gets_its_own_advice(tmp_path):
     script = (
         "from sweeper.training.loading import examine, InputError, ModelSource\n"
-        "for name in ('a/gated', 'a/absent'):\n"
+        "import time; time.sleep = lambda seconds: None\n"  # The hub's client waits and retries.
+        "for name in ('a/gated', 'a/absent', 'a/403', 'a/429', 'a/503'):\n"
         "    try: examine(ModelSource(name, name))\n"
         "    except InputError as error: print(error)\n"
     )
@@ -92,6 +96,7 @@ def test_gated_and_missing_models_get_advice(tmp_path):
             [sys.executable, "-c", script], env=os.environ | env, text=True
         )
         hub.shutdown()
-    gated, absent = output.splitlines()
+    gated, absent, forbidden, limited, down = output.splitlines()
+    assert "permission" in forbidden and "too many requests" in limited and "is down" in down
     assert "Accept its terms" in gated
     assert "Check the spelling" in absent

@@ -4,8 +4,9 @@ import json
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from sweeper.data.formats.json_values import DECODER
 from sweeper.data.formats.row import Row
 from sweeper.errors import InputError, suggest
 from sweeper.spec.schema import DataSpec
@@ -74,7 +75,29 @@ def _as_written(batch: Any) -> list[dict[str, Any]]:
         elif name in labels and types.is_integer(column.type):
             for row in rows:
                 row[name] = labels[name].get(row[name])  # -1 means that there is none.
+        elif "arrow.json" in str(column.type):
+            for row in rows:
+                row[name] = _with_json_decoded(row[name], column.type)
     return rows
+
+
+def _with_json_decoded(value: Any, kind: Any) -> Any:
+    """`datasets` stores values of mixed types, and objects with uneven keys, as JSON text."""
+    if value is None:
+        return None
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return _Json(DECODER.decode(value))
+    if isinstance(value, dict):
+        return {it.name: _with_json_decoded(value[it.name], it.type) for it in kind}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_with_json_decoded(item, kind.value_type) for item in value]
+    return value
+
+
+class _Json(NamedTuple):
+    """A decoded value, whose nulls were written by the user and not added by Arrow."""
+
+    value: Any
 
 
 @lru_cache(maxsize=4)
@@ -89,6 +112,8 @@ def _class_labels(metadata: bytes | None) -> dict[str, dict[int, str]]:
 
 def _sparse(value: Any, nested: bool = False) -> Any:
     """Without the nulls that Arrow gives an object for the keys that only others have."""
+    if isinstance(value, _Json):
+        return value.value
     if isinstance(value, dict):
         return {k: _sparse(v, True) for k, v in value.items() if v is not None or not nested}
     return [_sparse(it, True) for it in value] if isinstance(value, list) else value

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from sweeper.data.formats.row import MOST_CHARACTERS, Number, Row, too_long
+from sweeper.data.formats.row import MOST_CHARACTERS, Number, Row, foreign_text, too_long
 from sweeper.errors import InputError
 
 _BLANK = re.compile(r"[\s\ufeff]*")
@@ -27,7 +27,7 @@ def _constant(word: str) -> str | None:
     return None if word == "NaN" else word  # which is how Python writes a missing cell
 
 
-_DECODER = json.JSONDecoder(
+DECODER = json.JSONDecoder(
     parse_int=Number, parse_float=Number, parse_constant=_constant, object_pairs_hook=_object
 )
 
@@ -80,9 +80,17 @@ class _Window:
     def expect(self, character: str) -> None:
         if not self.take(character):
             found = repr(self.peek()) if self.peek() else "the end of the file"
-            raise InputError(
-                f"{self._name}:{self._line}: not valid JSON: {character!r} is due, not {found}"
-            )
+            cause = self._slip(self._at) or f"{character!r} is due, not {found}"
+            raise InputError(f"{self._name}:{self._line}: not valid JSON: {cause}")
+
+    def _slip(self, at: int) -> str | None:
+        """The name of what stands there, if it is something that editors and chatbots add."""
+        before, here = self._text[self._at : at].rstrip(), self._text[at : at + 80].lstrip()
+        if (before.endswith(",") and here.startswith(("}", "]"))) or re.match(r",\s*[}\]]", here):
+            return "a trailing comma. Remove it"
+        if here.startswith("'"):
+            return "a single quote. JSON takes double quotes"
+        return foreign_text(here)
 
     def row(self) -> Row:
         self.peek()
@@ -100,7 +108,7 @@ class _Window:
     def _value(self, where: str) -> Any:
         while True:
             try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
+                value, end = DECODER.raw_decode(self._text, self._at)
             except json.JSONDecodeError as error:
                 cut = error.msg.startswith("Unterminated") or len(self._text) - error.pos < 16
                 if cut and len(self._text) - self._at > MOST_CHARACTERS:
@@ -110,7 +118,8 @@ class _Window:
                 later = error.doc.count("\n", self._at, error.pos)
                 place = f" (on line {self._line + later})" if later else ""
                 cause = error.msg.removesuffix(" at").removesuffix(" starting")
-                raise InputError(f"{where}: not valid JSON: {cause}{place}") from None
+                cause = self._slip(error.pos) or cause
+                raise InputError(f"{where}: not valid JSON{place}: {cause}") from None
             if end - self._at > MOST_CHARACTERS:
                 raise too_long(where)
             self._advance(end)

@@ -34,6 +34,13 @@ def too_long(where: str) -> InputError:
     return InputError(f"{where}: a row may have at most {MOST_CHARACTERS:,} characters.")
 
 
+def foreign_text(text: str) -> str | None:
+    """What a text is, if it begins like something that is no part of any data format."""
+    if text.startswith(("```", "~~~")):
+        return "a Markdown code fence. Remove the fence's lines"
+    return "a comment. Remove it" if text.startswith(("//", "/*", "#")) else None
+
+
 def is_blank(cell: object) -> bool:
     return isinstance(cell, str) and not cell.strip()
 
@@ -73,6 +80,8 @@ def under_header(table: Iterable[tuple[str, Sequence[Any]]]) -> Iterator[Row]:
                 f"{where}: {len(cells)} cells under {len(header)} headings. "
                 "Put quotes around any cell that contains the separator."
             )
+        elif len(cells) == 1 < len(header) and (found := foreign_text(str(cells[0]))):
+            raise InputError(f"{where}: this is not a row, but {found}.")
         elif len(header) == 1 or [str(it).lstrip("\ufeff") for it in cells] != header:
             # Files that were joined repeat their header.
             yield Row(where, dict(zip(header, cells, strict=False)))

@@ -8,11 +8,11 @@ from collections.abc import Iterable
 from importlib import util
 from pathlib import Path
 
-import psutil
 import torch
 from torch import Tensor
 
 from sweeper.devices.cpu.description import Cpu, cores
+from sweeper.devices.cpu.memory import total_and_free_bytes
 from sweeper.devices.storage_meter import StorageMeter
 from sweeper.trial import OutOfMemory, Phase
 
@@ -23,11 +23,11 @@ class CpuBackend:
     def open(self) -> Cpu:
         os.environ["TRITON_INTERPRET"] = "1"
         _keep_freed_memory()
-        memory = psutil.virtual_memory()
+        total_bytes, free_bytes = total_and_free_bytes()
         return Cpu(
             name=f"{_processor()} ({torch.get_num_threads()} threads)",
-            total_bytes=memory.total,
-            free_bytes=memory.available,
+            total_bytes=total_bytes,
+            free_bytes=free_bytes,
             slots=cores(),
             native_bf16=torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported(),
             triton_fault=None if util.find_spec("triton") else "Triton is not installed",

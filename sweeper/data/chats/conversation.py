@@ -1,0 +1,32 @@
+"""A conversation, in the one form that chat templates take."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+# "role" and "content", and perhaps "reasoning_content", "tool_calls", "name" and "tool_call_id".
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Conversation:
+    where: str
+    messages: list[Message]
+    trained: list[bool]  # for each message
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    options: dict[str, Any] = field(default_factory=dict)  # variables for the chat template
+
+
+def as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def passages(message: Message) -> list[str]:
+    """The pieces of a message that any template should write as they are."""
+    names = [call["function"]["name"] for call in message.get("tool_calls", [])]
+    pieces = [*message["content"].split("</think>"), message.get("reasoning_content", ""), *names]
+    return [text for piece in pieces if (text := piece.replace("<think>", "").strip())]
+
+
+def is_written(passage: str, text: str) -> bool:
+    return passage in text or as_json(passage)[1:-1] in text

@@ -1,0 +1,116 @@
+"""Read the turns of OpenAI's, ShareGPT's, TRL's, LLaMA-Factory's, Bedrock's and Vertex's files."""
+
+from typing import Any
+
+from sweeper.data.cells import as_text, cell, plain
+from sweeper.data.chats.conversation import Conversation, Message
+from sweeper.data.chats.parts import Parts, has_results, read_parts, result_text
+from sweeper.data.chats.tools import read_call, read_tools
+from sweeper.data.chats.values import decoded, listed, typed
+from sweeper.data.formats.row import Note, Row
+from sweeper.errors import InputError
+
+SYSTEM_COLUMNS = ("system", "system_prompt", "system_instruction", "systeminstruction")
+_ROLES = {
+    word: role
+    for role, words in {
+        "system": "system developer",
+        "user": "user human",
+        "assistant": "assistant gpt chatgpt bot model function_call",
+        "tool": "tool function observation ipython",
+    }.items()
+    for word in words.split()
+}
+_ROLE_KEYS = ("role", "from", "author")
+_CONTENT_KEYS = ("content", "value", "text", "parts", "refusal")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_WEIGHT_KEYS = ("weight", "loss_weight", "train", "training")
+_KEYS = {"name", "tool_calls", "tool_call_id", "function_call"}
+_KEYS |= {*_ROLE_KEYS, *_CONTENT_KEYS, *_REASONING_KEYS, *_WEIGHT_KEYS}
+_ZERO, _ONE = ("0", "0.0", "false"), ("1", "1.0", "true", "none")
+
+
+def read_conversation(row: Row, given: list[Any], taught: list[Any], note: Note) -> Conversation:
+    """Of the turns in `taught`, the assistant's are trained on, unless they are masked."""
+    turns = [_turn(written, row.where) for written in (*given, *taught)]
+    messages, trained = [], []
+    for place, turn in enumerate(turns):
+        for message in _messages(turn, row.where):
+            is_answer = message["role"] == "assistant" and place >= len(given)
+            has_text = bool(message["content"].strip()) or "tool_calls" in message
+            messages.append(message)
+            trained.append(is_answer and has_text and not _is_masked(turn, row.where, note))
+    system = _system(row, turns)
+    if system.strip() and not any(message["content"] == system for message in messages[:1]):
+        messages, trained = [{"role": "system", "content": system}, *messages], [False, *trained]
+    options = typed(decoded(cell(row, "chat_template_kwargs") or {}))
+    if not isinstance(options, dict):
+        raise InputError(f'{row.where}: "chat_template_kwargs" must be an object.')
+    return Conversation(row.where, messages, trained, read_tools(row), options)
+
+
+def unused_keys(turns: list[Any]) -> list[str]:
+    keys = (plain(key) for turn in turns for key, value in turn.items() if value)
+    return [key for key in dict.fromkeys(keys) if key not in _KEYS]
+
+
+def _system(row: Row, turns: list[dict[str, Any]]) -> str:
+    # Vertex's older chat files, whose turns have authors, call the system prompt "context".
+    columns = SYSTEM_COLUMNS + ("context",) * any("author" in turn for turn in turns)
+    written = next(filter(None, (cell(row, name) for name in columns)), None)
+    if isinstance(written, dict):
+        written = written.get("parts", written)
+    parts = written if isinstance(written, list) else [written]
+    return "\n".join(read_parts(part, row.where).text for part in parts)
+
+
+def _is_masked(turn: dict[str, Any], where: str, note: Note) -> bool:
+    weight = str(_first(turn, _WEIGHT_KEYS)).lower()
+    if weight not in _ZERO + _ONE:
+        note("a turn whose weight is neither 0 nor 1 (taken as 1)", where)
+    return weight in _ZERO
+
+
+def _first(turn: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    return next((turn[key] for key in keys if key in turn), None)
+
+
+def _turn(written: object, where: str) -> dict[str, Any]:
+    if not isinstance(written, dict):
+        raise InputError(f'{where}: a turn must be an object with "role" and "content".')
+    return {plain(key): value for key, value in written.items() if value is not None}
+
+
+def _messages(turn: dict[str, Any], where: str) -> list[Message]:
+    """One message, after any tool results that Bedrock and Vertex put inside a turn."""
+    content = _first(turn, _CONTENT_KEYS)
+    speaker = plain(str(_first(turn, _ROLE_KEYS) or "tool" * has_results(content)))
+    if speaker not in _ROLES:
+        raise InputError(
+            f'{where}: a turn\'s "role" or "from" must be system, user, assistant or tool, '
+            f"and is {speaker or 'missing'}."
+        )
+    if speaker == "function_call":
+        parts = _sharegpt_calls(content)
+    elif _ROLES[speaker] == "tool" and not has_results(content):
+        parts = Parts(result_text(content, where))
+    else:
+        parts = read_parts(content, where)
+    message: Message = {"role": _ROLES[speaker], "content": parts.text}
+    calls = [*parts.calls, *listed(turn.get("tool_calls"), where, "tool_calls")]
+    if calls := calls + ([turn["function_call"]] if turn.get("function_call") else []):
+        message["tool_calls"] = [read_call(call, where) for call in calls]
+    if reasoning := as_text(_first(turn, _REASONING_KEYS), where, "reasoning") or parts.reasoning:
+        message["reasoning_content"] = reasoning
+    message |= {key: str(turn[key]) for key in ("name", "tool_call_id") if key in turn}
+    only_results = parts.results and not (parts.text or calls)
+    return parts.results if only_results else [*parts.results, message]
+
+
+def _sharegpt_calls(content: object) -> Parts:
+    """One call or a list of them as JSON, which LLaMA-Factory lets reasoning come before."""
+    reasoning = ""
+    if isinstance(content, str) and content.lstrip().startswith("<think>"):
+        reasoning, _, content = content.lstrip().removeprefix("<think>").partition("</think>")
+    calls = decoded(content)
+    return Parts(reasoning=reasoning.strip(), calls=calls if isinstance(calls, list) else [calls])

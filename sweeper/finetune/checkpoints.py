@@ -1,0 +1,47 @@
+"""The folders of a training's checkpoints. Only what sweeper wrote into one is ever deleted."""
+
+import shutil
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+# It holds its folder's name, so a copy under another name is known to be the user's.
+_MARKER = ".written-by-sweeper"
+# sweeper's own, and then what accelerate writes under FSDP and DeepSpeed.
+_CONTENTS = (
+    *("state.pt", "pytorch_model", "pytorch_model_fsdp.bin", "pytorch_model_fsdp_0"),
+    *("optimizer.bin", "optimizer_0", "random_states_*.pkl", "scaler.pt"),
+    *("latest", "zero_to_fp32.py"),
+)
+
+
+def create(path: Path) -> None:
+    """A folder of the user's that has this name is renamed."""
+    if path.exists() and not _is_ours(path) and any(path.iterdir()):
+        names = (path.with_name(f"{path.name}-kept-{number}") for number in count(1))
+        path.rename(next(name for name in names if not name.exists()))
+    path.mkdir(exist_ok=True)
+    claim(path)
+
+
+def claim(path: Path) -> None:
+    (path / _MARKER).write_text(path.name)
+
+
+def delete_all_but(kept: Path | None, folder: Path) -> None:
+    for path in folder.glob("checkpoint-*"):
+        if path == kept or not _is_ours(path):
+            continue
+        for entry in [entry for pattern in _CONTENTS for entry in path.glob(pattern)]:
+            if entry.is_dir():
+                shutil.rmtree(entry)
+            else:
+                entry.unlink()
+        (path / _MARKER).unlink()
+        with suppress(OSError):  # It holds something of the user's.
+            path.rmdir()
+
+
+def _is_ours(path: Path) -> bool:
+    marker = path / _MARKER
+    return marker.is_file() and marker.read_text() == path.name

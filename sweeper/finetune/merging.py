@@ -1,0 +1,91 @@
+"""Fold an adapter into its base, and score the result.
+
+An adapter that was trained on a quantized base has partly learnt to undo that rounding, so it may
+do better on the rounded weights than on the original ones. Both merges are scored, and the better
+is kept.
+"""
+
+import shutil
+from collections.abc import Sequence
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import cpu_offload
+from peft import PeftModel
+from transformers.pytorch_utils import Conv1D
+
+from sweeper.data.example import Example
+from sweeper.finetune.model_folder import ADAPTER_FILES, KEPT_ADAPTER
+from sweeper.knobs import TrialConfig
+from sweeper.training.loading import load_base
+from sweeper.training.precision import weight_dtype
+from sweeper.trial import ModelSource
+
+
+def merge(
+    source: ModelSource, config: TrialConfig, folder: Path, held_out: Sequence[Example], device: str
+) -> dict[str, float]:
+    """Save the best merge, and return each one's eval loss by the kind of its base."""
+    (kept := folder / KEPT_ADAPTER).mkdir(exist_ok=True)
+    for name in ADAPTER_FILES:
+        shutil.copy(folder / name, kept)
+    losses: dict[str, float] = {}
+    for kind in ("original",) if config.quantization == "none" else ("dequantized", "original"):
+        model = load_base(source, "none", weight_dtype(config.precision), "cpu")
+        if kind == "dequantized":
+            _round_as_trained(model, source, config, device)
+        model = _merged(model, kept)
+        losses[kind] = _eval_loss(model, held_out, device)
+        if min(losses, key=losses.__getitem__) == kind:
+            model.save_pretrained(folder)
+        del model  # The host holds one model at a time.
+    return losses
+
+
+def remove_adapter(folder: Path) -> None:
+    """Beside these files, transformers would ignore the merged weights."""
+    for name in ADAPTER_FILES:
+        (folder / name).unlink(missing_ok=True)
+
+
+def _round_as_trained(model: Any, source: ModelSource, config: TrialConfig, device: str) -> None:
+    from bitsandbytes import functional, nn
+
+    quantized = load_base(source, config.quantization, weight_dtype(config.precision), device)
+    for name, layer in quantized.named_modules():
+        if isinstance(layer, nn.Linear4bit):
+            weight = functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state)
+        elif isinstance(layer, nn.Linear8bitLt):
+            weight = functional.int8_vectorwise_dequant(layer.state.CB, layer.state.SCB)
+        else:
+            continue
+        target = model.get_submodule(name)
+        weight = weight.T if isinstance(target, Conv1D) else weight
+        target.weight.data = weight.to("cpu", target.weight.dtype).contiguous()
+
+
+def _merged(base: Any, adapter: Path) -> Any:
+    head, embedding = base.get_output_embeddings(), base.get_input_embeddings()
+    model = PeftModel.from_pretrained(base, adapter)
+    adapted = [layer.base_layer for layer in model.modules() if hasattr(layer, "base_layer")]
+    if head.weight is embedding.weight and (head in adapted or embedding in adapted):
+        head.weight = torch.nn.Parameter(head.weight.clone())  # Or each would get both changes.
+        base.config.tie_word_embeddings = False
+    return model.merge_and_unload()
+
+
+@torch.no_grad()
+def _eval_loss(model: Any, examples: Sequence[Example], device: str) -> float:
+    """Each layer's weights go to the device as it runs, since the whole may not fit there."""
+    shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
+    streamed = cpu_offload(deepcopy(model, shared).eval(), torch.device(device))
+    nats = 0.0
+    for example in examples:
+        tokens = torch.tensor(example.tokens, dtype=torch.long, device=device)
+        trained = torch.tensor(example.trained, device=device)
+        logits = streamed(input_ids=tokens[None], use_cache=False).logits[0, :-1][trained[1:]]
+        loss = torch.nn.functional.cross_entropy(logits.float(), tokens[trained], reduction="sum")
+        nats += loss.item()
+    return nats / sum(example.n_trained for example in examples)

@@ -1,0 +1,97 @@
+import shutil
+
+import psutil
+import pytest
+
+from sweeper.errors import InputError
+from sweeper.folder import StudyFolder
+from sweeper.knobs import TrialConfig
+from sweeper.record import Record
+from sweeper.spec.load import spec_from_dict
+from sweeper.tracking.client import connect, experiment_id
+from sweeper.tracking.location import sqlite_path, tracking_uri
+from sweeper.tracking.tracker import Tracker
+from sweeper.tracking.view import links
+from tests.reporting.made_up import STORED, trial
+
+SAGEMAKER = "arn:aws:sagemaker:eu-west-1:123456789012:mlflow-tracking-server/mine"
+
+
+def spec_with(uri, **more):
+    written = {"name": "space", "model": "m", "tracking": {"uri": uri}} | more
+    return spec_from_dict(written, needs_data=False)
+
+
+def test_a_new_database_is_closed_when_it_is_renamed_and_keeps_its_options(tmp_path):
+    uri = tracking_uri(spec_with(f"sqlite:///{tmp_path}/a.db?timeout=30"))
+    assert (uri.endswith("/a.db?timeout=30"), sqlite_path(uri)) == (True, tmp_path / "a.db")
+    open_at_rename, replace = [], type(tmp_path).replace
+
+    def watched(path, target):
+        open_at_rename.append(str(path) in [file.path for file in psutil.Process().open_files()])
+        return replace(path, target)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(type(tmp_path), "replace", watched)
+        connect(uri).create_experiment("a")
+    assert open_at_rename == [False]
+    assert [path.name for path in tmp_path.iterdir()] == ["a.db"]
+
+
+@pytest.mark.parametrize("uri", [SAGEMAKER, "databricks", "databricks://profile"])
+def test_a_managed_server_is_not_taken_for_a_folder(uri):
+    assert tracking_uri(spec_with(uri)) == uri
+
+
+def test_what_a_managed_server_needs_is_named():
+    with pytest.raises(InputError, match="pip install sagemaker-mlflow"):
+        connect(SAGEMAKER)
+    with pytest.raises(InputError, match="/Users/<you>/space"):
+        experiment_id(None, "databricks", "space")
+
+
+@pytest.fixture
+def tracked(home):
+    """A study of one trial with a very long name, delivered to MLflow."""
+    uri, model = f"sqlite:///{home}/mlflow.db", "m" * 300
+    folder = StudyFolder(shutil.copytree(STORED.path, home / "study"))
+    folder.report.write_text("report")
+    spec = spec_with(uri, model=["m" * 200, "other"], space={"lora_targets": [f"{model},a", "b,c"]})
+
+    def deliver():
+        tracker = Tracker(uri, spec, folder.manifest(), folder)
+        tracker.deliver([Record(0, TrialConfig(model), trial(1, 1, 1)[1], 0, 1)], [])
+        tracker.finish("FINISHED")
+
+    deliver()
+    return connect(uri), folder.manifest(), deliver
+
+
+def runs_of(client):
+    return client.search_runs([client.get_experiment_by_name("space").experiment_id])
+
+
+def test_a_runs_name_fits_mlflows_column(tracked):
+    assert max(len(run.info.run_name) for run in runs_of(tracked[0])) == 250
+
+
+def test_links_lead_only_to_runs_that_are_there(tracked):
+    client, manifest, _ = tracked
+    assert list(links(client, "", manifest)) == ["Trials", "Charts", "Frontier", "Report"]
+    child, parent = sorted(runs_of(client), key=lambda run: "trial" not in run.data.tags)
+    client.delete_run(parent.info.run_id)
+    assert list(links(client, "", manifest)) == ["Trials", "Charts", "Frontier"]
+    client.delete_run(child.info.run_id)
+    assert not links(client, "", manifest)
+
+
+def test_a_deleted_experiment_stays_deleted(tracked):
+    client, manifest, deliver = tracked
+    old = client.get_experiment_by_name("space").experiment_id
+    unwanted = client.create_run(old).info.run_id
+    client.delete_experiment(old)
+    assert not links(client, "", manifest)
+    deliver()
+    assert client.get_experiment(old).lifecycle_stage == "deleted"
+    assert client.get_run(unwanted).info.lifecycle_stage == "deleted"
+    assert len(runs_of(client)) == 2
