@@ -9,6 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import workloads
+from sweeper.core.models import ModelSource
 from sweeper.devices.opening import backend_of, open_device
 from sweeper.spec.rules import Rules
 from sweeper.training.adapters import make_trainable
@@ -16,7 +17,6 @@ from sweeper.training.loading import examine, load_base, load_tokenizer
 from sweeper.training.optimizers import learning_rate
 from sweeper.training.precision import weight_dtype
 from sweeper.training.trainer import Trainer
-from sweeper.trial import ModelSource
 
 aten = torch.ops.aten
 _PRODUCTS = (aten.mm, aten.addmm, aten.addmm_)
@@ -55,13 +55,14 @@ def improvement(args: argparse.Namespace, stock: bool = False, **knobs: Any) -> 
 
     def score(trainer: Trainer) -> float:
         scorer.model.load_state_dict(trainer.model.state_dict())
-        return scorer.evaluate(held_out).item() / sum(it.n_trained for it in held_out)
+        return scorer.evaluate(held_out).loss
 
     trainer, scorer = build(**knobs), build(precision="fp32")
     before = score(trainer)
     rates = [learning_rate(trainer.config, step, args.steps) for step in range(args.steps)]
     with nullcontext() if device.native_bf16 else _Widened():
-        list(trainer.train(zip(steps, rates, strict=False)))
+        for step, rate in zip(steps, rates, strict=False):
+            trainer.step(step, rate)
     return before - score(trainer)
 
 

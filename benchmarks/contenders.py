@@ -96,9 +96,9 @@ def _free() -> None:
 def _load(library: str, folder: str, precision: str, quantization: str) -> Any:
     import torch
 
+    from sweeper.core.models import ModelSource
     from sweeper.training.loading import load_base
     from sweeper.training.precision import weight_dtype
-    from sweeper.trial import ModelSource
 
     dtype = weight_dtype(precision)
     if not library.startswith("unsloth"):
@@ -164,11 +164,11 @@ def _device() -> Any:
 
 
 def our_trainer(base: Any, folder: str, longest: int, **knobs: Any) -> Any:
+    from sweeper.core.models import ModelSource
     from sweeper.spec.rules import Rules
     from sweeper.training.adapters import make_trainable
     from sweeper.training.loading import examine
     from sweeper.training.trainer import Trainer
-    from sweeper.trial import ModelSource
 
     device = _device()
     point = dict(
@@ -193,10 +193,11 @@ def _train_ours(
         quantization=quantization,
         checkpointing=run.setting or run.checkpointing,
     )
-    list(trainer.train((step, LEARNING_RATE) for step in run.warm_up))
+    for step in run.warm_up:
+        trainer.step(step, LEARNING_RATE)
     watch = _Watch(trainer.model, run)
     watch.begin([*_state(trainer.optimizer), *trainer.loss.working_tensors])
-    losses = list(trainer.train((step, LEARNING_RATE) for step in run.steps))
+    losses = [trainer.step(step, LEARNING_RATE) for step in run.steps]
     watch.end()
     return watch.result(losses[-1])
 

@@ -24,9 +24,9 @@ import sys, time
 if "sweeper.workers.serve" in sys.orig_argv:
     from sweeper.training.trainer import Trainer
 
-    def slower(trainer, batches, rate, step=Trainer.step):
+    def slower(trainer, examples, rate, step=Trainer.step):
         start = time.perf_counter()
-        loss = step(trainer, batches, rate)
+        loss = step(trainer, examples, rate)
         end = start + (time.perf_counter() - start) / {speed}
         while time.perf_counter() < end:
             pass

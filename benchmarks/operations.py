@@ -10,7 +10,7 @@ from benchmarks.workloads import now
 
 
 def table(model: str) -> str:
-    """On a CPU only the twins are timed: the speed of Triton's interpreter means nothing."""
+    """On a CPU only PyTorch is timed, since the speed of Triton's interpreter means nothing."""
     import torch
     from transformers import AutoConfig
 

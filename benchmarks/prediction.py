@@ -1,123 +1,12 @@
 """Predicted peaks against this trainer's measured ones, and against a published A100 table."""
 
 import argparse
-import csv
-import random
-import tempfile
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from sweeper.data.example import DataSummary, Example, Sample
-from sweeper.devices.device import Device
-from sweeper.devices.kinds import planned_gpu
 from sweeper.devices.opening import open_device
-from sweeper.spec.rules import Rules
-from sweeper.trial import Job, ModelSource
-
-ARCHITECTURES = ("llama", "qwen3", "gemma3_text", "gpt_neox")
-
-
-def rows(lengths: list[int]) -> list[Example]:
-    rng = np.random.default_rng(0)
-    return [Example(rng.integers(0, 999, n, np.int32), np.arange(n) >= n // 4) for n in lengths]
-
-
-def save_model(architecture: str, scale: int, folder: str) -> None:
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    shape = dict(hidden_size=128 * scale, intermediate_size=384 * scale, vocab_size=4096 * scale)
-    shape |= dict(num_hidden_layers=8, num_attention_heads=4, num_key_value_heads=2)
-    shape |= {} if architecture == "gpt_neox" else dict(head_dim=min(128, 32 * scale))
-    config = AutoConfig.for_model(
-        architecture, **shape, pad_token_id=0, bos_token_id=1, eos_token_id=2
-    )
-    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-
-
-def random_point(rng: random.Random, on_gpu: bool) -> dict[str, Any]:
-    choices: dict[str, list[Any]] = dict(
-        batch_size=[1, 2, 4, 8],
-        effective_batch_size=[8],
-        method=["lora", "lora", "full"],
-        lora_rank=[4, 16, 64],
-        lora_dropout=[0, 0, 0.1],
-        lora_targets=["all-linear", "attention"],
-        quantization=["none", "nf4", "int8"],
-        checkpointing=[False, True, "selective", "offload"],
-        optimizer=["adamw", "adamw_foreach", "adamw_8bit", "adafactor"],
-        precision=["auto", "fp16", "bf16-mixed", "fp32"] if on_gpu else ["fp32"],
-        attention=["auto", "auto", "eager"],
-        kernels=["auto", "auto", "none"],
-        padding_free=[True, False],
-    )
-    return {name: rng.choice(values) for name, values in choices.items()}
-
-
-def against_measured(device: Device, each: int) -> list[float]:
-    from sweeper.training.base_cache import BaseCache
-    from sweeper.training.loading import examine
-    from sweeper.training.measure import Measurement
-    from sweeper.training.prediction.predictor import Predictor
-
-    scale = 8 if device.accelerator else 1
-    longest, held_out = rows([n * scale for n in range(96, 32, -8)]), rows([20])
-    sample = Sample([], [], held_out, 1, longest, DataSummary(0, 0, 0, 0, 0, 0, ""))
-    rng, predictor, bases, errors = random.Random(0), Predictor(), BaseCache(device), []
-    for architecture in ARCHITECTURES:
-        with tempfile.TemporaryDirectory() as folder:
-            save_model(architecture, scale, folder)
-            source = ModelSource(architecture, folder)
-            rules = Rules(device, {architecture: examine(source)})
-            points = iter(lambda: random_point(rng, device.accelerator), None)
-            configs = filter(None, (rules.resolve({"model": source.name} | it) for it in points))
-            for _, config in zip(range(each), configs, strict=False):
-                job = Job(config, source, sample, 0, 0, device.total_bytes)
-                measured = Measurement(job, bases, lambda _: None).peak_bytes()
-                bases.tidy()
-                predicted = predictor.predict(source, config, device, longest, held_out).total_bytes
-                errors.append(predicted / measured - 1)
-                knobs = " ".join(
-                    str(v) for v in config.values().values() if isinstance(v, str | bool)
-                )
-                size = f"{measured / 2**20:8.1f} MiB"
-                print(f"{errors[-1]:+7.2%} of {size}  {config.batch_size} {knobs}", flush=True)
-    return errors
-
-
-def against_table(table: Path, shapes: Path) -> list[tuple[float | None, bool]]:
-    """For each unquantized row: the error if it fitted, and whether the verdict is right."""
-    from sweeper.training.loading import examine
-    from sweeper.training.prediction.predictor import Predictor
-
-    a100 = planned_gpu(79 * 2**30, 8.0)
-    text = [Example(np.zeros(4096, np.int32), np.arange(4096) > 0)]
-    predictor, results = Predictor(), []
-    for row in csv.DictReader(table.read_text().splitlines()):
-        if row["quantization"] != "none":
-            continue
-        source, batch = (
-            ModelSource(row["model"], str(shapes / row["model"])),
-            int(row["batch_size"]),
-        )
-        point = dict(model=source.name, method=row["method"], kernels="none", checkpointing=True)
-        point |= dict(batch_size=batch, effective_batch_size=batch, optimizer="adamw_foreach")
-        point |= dict(lora_dropout=0.1, lora_targets="attention", padding_free=False)
-        config = Rules(a100, {source.name: examine(source)}).resolve(point)
-        assert config is not None
-        gib = (
-            predictor.predict(source, config, a100, text, [], stock_optimizer=True).total_bytes
-            / 2**30
-        )
-        published = row["peak_allocated_gib"]
-        error = gib / float(published) - 1 if published else None
-        results.append((error, (gib <= 79) == (row["fits_80gb"] == "yes")))
-        versus = f"{published} ({error:+.1%})" if published else "out of memory"
-        print(f"{source.name} {row['method']} batch {batch}: {gib:.2f} GiB, published {versus}")
-    return results
+from tests.training.peaks import against_measured, against_table
 
 
 def main() -> None:

@@ -10,10 +10,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from benchmarks import workloads
 from benchmarks.contenders import our_trainer
 from benchmarks.workloads import LEARNING_RATE, now
-from sweeper.knobs import KNOBS
+from sweeper.core.knobs import KNOBS
+from sweeper.core.models import ModelSource
 from sweeper.training.loading import load_base, make_ready
 from sweeper.training.trainer import Trainer
-from sweeper.trial import ModelSource
 
 
 def main() -> None:
@@ -46,14 +46,13 @@ def main() -> None:
 
 
 def show(trainer: Trainer, work: workloads.Workload, on_gpu: bool) -> None:
-    batches = trainer.micro_batches(work.examples)
     for _ in range(4 if on_gpu else 1):
         start = now()
-        trainer.step(batches, LEARNING_RATE)
+        trainer.step(work.examples, LEARNING_RATE)
         seconds = now() - start
     with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as trace:
         start = now()
-        trainer.step(batches, LEARNING_RATE)
+        trainer.step(work.examples, LEARNING_RATE)
         seconds = seconds if on_gpu else now() - start
         now()
     column = "self_device_time_total" if on_gpu else "self_cpu_time_total"

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.shapes import SHAPES
 from sweeper.data.example import Example
 from sweeper.data.split import split
 from sweeper.spec.load import spec_from_dict
+from tests.shapes import SHAPES
 
 RANK, ALPHA, LEARNING_RATE = 16, 32, 2e-4
 
@@ -33,7 +33,7 @@ class Workload:
 def from_file(path: Path, tokenizer: Any, batch: int, steps: int, max_length: int) -> Workload:
     """Random rows of the part that a study would train on."""
     spec = spec_from_dict({"model": "-", "data": {"train": path, "max_length": max_length}})
-    rows = list(split(spec, tokenizer)[0].examples())
+    rows = list(split(spec.data, spec.seed, tokenizer)[0].examples())
     order = np.random.default_rng(0).permutation(len(rows))
     examples = [rows[place] for place in np.resize(order, batch * steps)]
     return Workload(path.name, [examples[n * batch : (n + 1) * batch] for n in range(steps)])

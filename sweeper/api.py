@@ -5,14 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sweeper.errors import InputError
-from sweeper.output import surviving_lost_output
-from sweeper.record import COLUMNS
-from sweeper.reporting.pick import Pick
-from sweeper.reporting.stored import StoredTrial, open_study
+from sweeper.core.errors import InputError
+from sweeper.core.output import surviving_lost_output
+from sweeper.core.units import parse_size
+from sweeper.results.pick import Pick
+from sweeper.results.study import Study
+from sweeper.results.tables import open_study
+from sweeper.results.trial import COLUMNS, Trial
 from sweeper.search.launch import launch
 from sweeper.spec.load import load_spec, spec_from_dict
-from sweeper.units import parse_size
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -28,12 +29,12 @@ class Result:
     @property
     def trials(self) -> "pd.DataFrame":
         """The rows of trials.csv."""
-        return _table(self._study.trials)
+        return _table(self._study, self._study.trials)
 
     @property
     def frontier(self) -> "pd.DataFrame":
         """The rows of frontier.csv."""
-        return _table(self._study.frontier)
+        return _table(self._study, self._study.frontier)
 
     def best(
         self,
@@ -50,7 +51,7 @@ class Result:
             limit = parse_size(max_memory) if isinstance(max_memory, str) else max_memory
         except ValueError as error:
             raise InputError(f"max_memory {error}") from None
-        return pd.Series(Pick(trial, prefer, limit, max_loss).of(self._study).row)
+        return pd.Series(self._study.row(Pick(trial, prefer, limit, max_loss).of(self._study)))
 
     def __repr__(self) -> str:
         counts = f"{len(self._study.trials)} trials, {len(self._study.frontier)} on the frontier"
@@ -64,7 +65,7 @@ def run(space: str | Path | Mapping[str, Any], out: str | Path | None = None) ->
         folder, ending = launch(spec, Path(out) if out else None)
     if ending.signal:
         signal.raise_signal(ending.signal)  # The results are safe, so the caller's handler is next.
-    ending.raise_failure(spec)
+    ending.raise_failure()
     return Result(folder.path)
 
 
@@ -73,7 +74,7 @@ def load(dir: str | Path) -> Result:
     return Result(Path(dir))
 
 
-def _table(trials: list[StoredTrial]) -> "pd.DataFrame":
+def _table(study: Study, trials: list[Trial]) -> "pd.DataFrame":
     import pandas as pd
 
-    return pd.DataFrame([trial.row for trial in trials], columns=list(COLUMNS))
+    return pd.DataFrame([study.row(trial) for trial in trials], columns=list(COLUMNS))

@@ -1,6 +1,7 @@
 import functools
 import os
 import shutil
+import sys
 
 import pytest
 import torch
@@ -9,11 +10,13 @@ os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    os.environ.setdefault("WARM_STARTS", "yes" if sys.platform == "linux" else "")
 
 
 @pytest.fixture(scope="session", autouse=True)
 def token_cache(tmp_path_factory):
     os.environ["SWEEPER_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["HF_MODULES_CACHE"] = str(tmp_path_factory.mktemp("code"))
 
 
 def pytest_runtest_setup(item):

@@ -4,9 +4,9 @@ import pytest
 
 from sweeper.spec.load import spec_from_dict
 from sweeper.spec.rules import Rules
-from sweeper.trial import Job
+from sweeper.training.job import Job
 from sweeper.workers.handler import Handler
-from sweeper.workers.messages import Prepare, RunTrial
+from sweeper.workers.messages import PrepareSample, RunTrial
 from tests import tiny
 
 
@@ -31,7 +31,7 @@ class Bench:
         self.spec = spec_from_dict(written)
         self.handler = Handler(device, lambda progress: None)
         self.facts, self.sample = self.handler.handle(
-            Prepare(self.spec, self.spec.sources[0])
+            PrepareSample(self.spec.tokenization(self.spec.sources[0]), self.spec.sample_sizes())
         ).value
         self.rules = Rules(device, {str(model): self.facts})
 

@@ -3,13 +3,15 @@
 import os
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import optuna
 import pandas as pd
 from ruamel.yaml import YAML
 
-from tests import tiny
+from tests import tiny, warm
 
 COMMAND = [sys.executable, "-m", "sweeper"]
 
@@ -29,22 +31,30 @@ def write_space(folder, model, space=None, budget=None, **sections):
 
 
 def sweeper(folder, *arguments, expect=0, env=None):
-    done = subprocess.run(
-        [*COMMAND, *map(str, arguments)],
-        cwd=folder,
-        capture_output=True,
-        text=True,
-        env=os.environ | (env or {}),
-    )
+    with tempfile.TemporaryDirectory() as scratch:
+        stdout, stderr = Path(scratch, "stdout"), Path(scratch, "stderr")
+        code = _launch(folder, arguments, stdout, stderr, env).wait()
+        done = subprocess.CompletedProcess(arguments, code, stdout.read_text(), stderr.read_text())
     assert done.returncode == expect, done.stdout + done.stderr
     assert "Traceback" not in done.stderr
     return done
 
 
 def start(folder, *arguments):
-    with (folder / "output.txt").open("a") as output:
-        command = [*COMMAND, *map(str, arguments)]
-        return subprocess.Popen(command, cwd=folder, stdout=output, stderr=output)
+    (output := folder / "output.txt").touch()
+    return _launch(folder, arguments, output, output, None)
+
+
+def _launch(folder, arguments, stdout, stderr, env):
+    """conftest.py asks for warm starts where forking is safe. Benchmarks start as users do."""
+    arguments = list(map(str, arguments))
+    if os.environ.get("WARM_STARTS") and (not env or "SIMULATED_MACHINE" in env):
+        return warm.Command(folder, arguments, stdout, stderr, env)
+    with stdout.open("a") as out, stderr.open("a") as errors:
+        env = os.environ | (env or {})
+        return subprocess.Popen(
+            [*COMMAND, *arguments], cwd=folder, stdout=out, stderr=errors, env=env
+        )
 
 
 def wait_until(condition, seconds=180):
@@ -57,7 +67,7 @@ def wait_until(condition, seconds=180):
 
 def trials(folder, name="trials.csv"):
     path = folder / "reports/space" / name
-    return pd.read_csv(path, float_precision="round_trip") if path.exists() else pd.DataFrame()
+    return pd.read_csv(path) if path.exists() else pd.DataFrame()
 
 
 def optuna_study(folder, url=None):

@@ -1,7 +1,7 @@
 import pytest
 
-from sweeper.errors import InputError, first_line
-from sweeper.masking import redact, redact_url
+from sweeper.core.errors import InputError, first_line
+from sweeper.core.masking import redact, redact_url
 
 
 @pytest.mark.parametrize(

@@ -17,9 +17,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
-from benchmarks.shapes import SHAPES
+from sweeper.core.units import parse_duration
 from sweeper.devices.cpu.description import cores
-from sweeper.units import parse_duration
+from tests.shapes import SHAPES
 
 _ROOT = Path(__file__).parents[2]
 _NEED_NETWORK = "not SmolLM and not distilgpt2"

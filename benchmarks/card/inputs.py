@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import workloads
+from sweeper.core.errors import InputError
+from sweeper.core.units import format_size
 from sweeper.devices.opening import open_device
-from sweeper.errors import InputError
-from sweeper.units import format_size
 
 _TICKETS = Path(__file__).parents[2] / "search_spaces/tickets.jsonl"
 

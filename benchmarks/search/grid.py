@@ -8,14 +8,15 @@ from typing import Any
 
 from benchmarks import studies
 from benchmarks.search.handwritten import trl_trial
-from sweeper.knobs import TrialConfig
+from sweeper.core.knobs import TrialConfig
+from sweeper.core.measures import Cost, Loss
+from sweeper.core.outcomes import Completed
+from sweeper.core.sharing import Key, cost_key, loss_key
 from sweeper.search.identity import new_manifest
 from sweeper.search.setup import Setup
-from sweeper.search.sharing import Key, cost_key, loss_key
 from sweeper.spec.load import spec_from_dict
 from sweeper.spec.rules import Rules
-from sweeper.trial import Completed, Cost, Loss
-from sweeper.workers.messages import Predict, Prepare, RunBaseline, RunTrial
+from sweeper.workers.messages import Predict, PrepareSample, RunTrial, ScoreUntrained
 
 STEP = 8
 KNOBS: dict[str, list[Any]] = {
@@ -64,9 +65,12 @@ def measure() -> Grid:
         start = time.perf_counter()
         return handler.handle(request).value, time.perf_counter() - start
 
-    (facts, sample), _ = timed(Prepare(spec, spec.sources[0]))
+    (facts, sample), _ = timed(
+        PrepareSample(spec.tokenization(spec.sources[0]), spec.sample_sizes())
+    )
     rules, samples = Rules(device, {facts.source.name: facts}), {facts.source.name: sample}
-    grid = Grid(Setup(spec, rules, samples, new_manifest(spec, rules, samples)))
+    manifest = new_manifest(spec, rules, samples)
+    grid = Grid(Setup(spec.domains, spec.budget, spec.search, spec.seed, rules, samples, manifest))
     grid.seconds["start"]["imports and data"] = time.perf_counter() - start
     some_loss = Loss(eval_loss=0, bits_per_byte=0, train_losses=[])
     for config in sorted(
@@ -74,7 +78,7 @@ def measure() -> Grid:
     ):
         job, key = grid.setup.job(config), cost_key(config)
         if config.quantization not in grid.seconds["baseline"]:
-            first, again = (timed(RunBaseline(job))[1] for _ in range(2))
+            first, again = (timed(ScoreUntrained(job))[1] for _ in range(2))
             grid.seconds["baseline"][config.quantization] = again
             grid.seconds["load"][config.quantization] = max(0.0, first - again)
         if key not in grid.costs:

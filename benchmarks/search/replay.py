@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 
 from benchmarks.search import handwritten
-from benchmarks.search.grid import KNOBS, SPACE, Grid
-from sweeper.early_stop import is_hopeless
-from sweeper.frontier import Numbers, objectives
-from sweeper.knobs import TrialConfig
-from sweeper.record import Record
-from sweeper.search.ledger import Ledger
+from benchmarks.search.grid import KNOBS, Grid
+from sweeper.core.knobs import TrialConfig
+from sweeper.core.outcomes import Completed, Outcome, OutOfMemory, Stopped
+from sweeper.core.sharing import cost_key, loss_key
+from sweeper.results.trial import Trial
 from sweeper.search.planner import Planner
-from sweeper.search.sharing import cost_key, loss_key
-from sweeper.spec.load import spec_from_dict
-from sweeper.trial import Completed, Job, Outcome, OutOfMemory, Stopped
+from sweeper.search.store import StudyStore
+from sweeper.training.early_stop import is_hopeless
+from sweeper.training.job import Job
 
+Numbers = tuple[float, float, float]  # speed, memory and loss
 Step = tuple[float, TrialConfig, str]  # seconds spent, on what, and the state that it ended in
 
 
@@ -39,7 +39,8 @@ class Replay:
 
     def numbers(self, config: TrialConfig) -> Numbers | None:
         result = self.grid.result(config)
-        return objectives(result, "eval_loss") if result.peak_memory_bytes <= self.limit else None
+        numbers = result.tokens_per_second, result.peak_memory_bytes, result.eval_loss
+        return numbers if result.peak_memory_bytes <= self.limit else None
 
     def _volume(self, points: list[Any]) -> float:
         """Each objective is scaled from 0 (best) to 1 (worst that fits); the corner is at 1.1."""
@@ -82,9 +83,9 @@ class Replay:
         """The product's own planner, its thinking on the clock. Only the worker is replayed."""
         grid, seconds, setup = self.grid, self.grid.seconds, self.grid.setup
         manifest = replace(setup.manifest, memory_limit_bytes=self.limit)
-        setup = replace(setup, spec=spec_from_dict(SPACE | {"seed": seed}), manifest=manifest)
-        ledger = Ledger("sqlite:///:memory:", "replay", setup.spec, "eval_loss")
-        planner, loaded = Planner(setup, ledger, lambda _: None), "none"
+        setup = replace(setup, seed=seed, manifest=manifest)
+        store = StudyStore("sqlite:///:memory:", "replay", setup.domains, manifest)
+        planner, loaded = Planner(setup, store, lambda _: None), "none"
         charges = [
             seconds["start"]["imports and data"],
             seconds["load"]["none"],
@@ -101,12 +102,12 @@ class Replay:
             if not (job.cost and job.loss) and job.config.quantization != loaded:
                 charges.append(seconds["load"][loaded := job.config.quantization])
             outcome, took = self._run(job)
-            number = ledger.begin(proposal.point, job.config)
-            ledger.finish(Record(number, job.config, outcome, 0, took, proposal.predicted_bytes))
+            number = store.begin(proposal.point, job.config)
+            store.finish(Trial(number, job.config, outcome, 0, took, proposal.predicted_bytes))
             yield (
                 sum(charges) + took + time.perf_counter() - start,
                 job.config,
-                ledger.records[-1].state,
+                store.trials[-1].state,
             )
             charges.clear()
             start = time.perf_counter()

@@ -39,11 +39,13 @@ def linear_cross_entropy(
 def _logits(hidden: Tensor, matrix: Tensor) -> Tensor:
     if hidden.is_cpu and hidden.dtype == torch.float32 and torch.backends.mkldnn.is_available():
         # On so wide a product oneDNN is nearly twice as fast as the default, MKL.
-        return torch.ops.mkldnn._linear_pointwise(hidden, matrix, None, "none", [], "")
+        return torch.ops.mkldnn._linear_pointwise(hidden, matrix, None, "none", [], "")  # noqa: SLF001
     return hidden @ matrix.T
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
+    """It computes the gradients in its forward pass, while each chunk of logits is at hand."""
+
     @staticmethod
     def forward(
         ctx: Any,

@@ -6,9 +6,9 @@ import traceback
 import typer
 
 from sweeper.cli import best, compare, data, doctor, export, init, plan, report, run, train, ui
-from sweeper.errors import SweeperError
-from sweeper.masking import redact
-from sweeper.output import surviving_lost_output
+from sweeper.core.errors import SweeperError
+from sweeper.core.masking import redact
+from sweeper.core.output import surviving_lost_output
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (

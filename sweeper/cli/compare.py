@@ -1,22 +1,23 @@
 """`sweeper compare`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from sweeper.errors import NoResultError
+from sweeper.core.errors import NoResultError
+from sweeper.core.knobs import describe
+from sweeper.core.measures import BITS_PER_BYTE, EVAL_LOSS, MEMORY, SPEED, Measure
 from sweeper.reporting import comparison
-from sweeper.reporting.comparison import LOSS, MEMORY, SPEED, Changes, Measure
-from sweeper.reporting.stored import StoredStudy, open_study
+from sweeper.reporting.comparison import Changes, key_of
 from sweeper.reporting.summary import new_table, print_table
-from sweeper.reporting.words import describe
-from sweeper.units import format_size
+from sweeper.results.study import Study
+from sweeper.results.tables import open_study
 
 _REGRESSION = 4
 
 
-def _percent(what: str) -> Any:
+def _percent(what: str) -> object:
     return typer.Option(min=0, max=99, metavar="PERCENT", help=f"A regression is this much {what}.")
 
 
@@ -39,31 +40,34 @@ def compare(
     if rescored := comparison.scored_differently(old, new):
         print(f"The loss of {', '.join(rescored)} is not judged: it was scored on other tokens.")
 
-    thresholds = {SPEED: speed_threshold, MEMORY: memory_threshold, LOSS: loss_threshold}
-    found = {it: comparison.changes(old, new, it, limit / 100) for it, limit in thresholds.items()}
+    thresholds = {SPEED: speed_threshold, MEMORY: memory_threshold, EVAL_LOSS: loss_threshold}
+    found = {
+        measure: comparison.changes(old, new, measure, limit / 100)
+        for measure, limit in thresholds.items()
+    }
     values = [trial.config.values() for trial in old.trials + new.trials]
-    knobs = [knob for knob in values[0] if len({it[knob] for it in values}) > 1]
+    knobs = [knob for knob in values[0] if len({row[knob] for row in values}) > 1]
     _print_configurations(new, found, knobs)
     if new.frontier:
         _print_frontiers(old, new)
 
     regressions = [
-        f"{describe(it.config, knobs) or 'the configuration'} is now {it.state}, not complete"
-        for it in comparison.broken(old, new)
+        f"{describe(trial.config, knobs) or 'the configuration'} is now {trial.state}, not complete"
+        for trial in comparison.broken(old, new)
     ]
     for measure, changes in found.items():
         if changes.overall and changes.overall.regression:
-            regressions.append(f"{measure.name} {changes.overall}")
+            regressions.append(f"{measure.noun} {changes.overall}")
         elif count := sum(change.regression for change in changes.each.values()):
-            regressions.append(f"{measure.name}, in {count} of {len(changes.each)} configurations")
+            regressions.append(f"{measure.noun}, in {count} of {len(changes.each)} configurations")
     if not new.frontier:
         regressions.append("no trial completed")
     for regression in regressions:
         print(f"Regression: {regression}")
     if regressions:
         raise typer.Exit(_REGRESSION)
-    unjudged = [measure.name for measure, changes in found.items() if not changes.overall]
-    if rescored and unjudged == [LOSS.name]:
+    unjudged = [measure.noun for measure, changes in found.items() if not changes.overall]
+    if rescored and unjudged == [EVAL_LOSS.noun]:
         print("No regression in speed or memory.")
     elif unjudged:
         print(f"Not judged, for want of a shared trial: {', '.join(unjudged)}. Use --warm-start.")
@@ -71,7 +75,7 @@ def compare(
         print("No regression.")
 
 
-def _print_machine(old: StoredStudy, new: StoredStudy) -> None:
+def _print_machine(old: Study, new: Study) -> None:
     if not (ratio := comparison.machine_change(old, new)):
         print("A study has no yardstick, so a slower machine would look like slower software.")
     elif comparison.same_yardstick(old, new):
@@ -83,14 +87,15 @@ def _print_machine(old: StoredStudy, new: StoredStudy) -> None:
         )
 
 
-def _print_configurations(
-    new: StoredStudy, found: dict[Measure, Changes], knobs: list[str]
-) -> None:
-    table = new_table(["in both studies", *(measure.name for measure in found)])
+def _print_configurations(new: Study, found: dict[Measure, Changes], knobs: list[str]) -> None:
+    table = new_table(["in both studies", *(measure.noun for measure in found)])
     for trial in new.trials:
-        row = [changes.each.get(it.key(trial.config)) for it, changes in found.items()]
-        if trial.numbers and any(row):
-            cells = [f"{it}{' !' * it.regression}" if it else "" for it in row]
+        row = [changes.each.get(key_of(trial, measure)) for measure, changes in found.items()]
+        if trial.is_complete and any(row):
+            cells = [
+                f"{change} !" if change and change.regression else str(change or "")
+                for change in row
+            ]
             table.add_row(f"#{trial.number} {describe(trial.config, knobs)}", *cells)
     if table.rows:
         table.add_section()
@@ -98,22 +103,18 @@ def _print_configurations(
         print_table(table)
 
 
-def _print_frontiers(old: StoredStudy, new: StoredStudy) -> None:
+def _print_frontiers(old: Study, new: Study) -> None:
     """Shown and not judged: two searches reach different frontiers by luck alone."""
     table = new_table(["frontier", "old", "new", "change"])
     table.add_row("trials", str(len(old.frontier)), str(len(new.frontier)), "")
-    loss = (
-        "eval_loss"
-        if old.manifest.loss_name == new.manifest.loss_name == "eval_loss"
-        else "bits_per_byte"
-    )
-    rows: list[tuple[str, str, Any, Any]] = [
-        ("most tokens/s", SPEED.column, max, "{:,.0f}".format),
-        ("least memory", MEMORY.column, min, format_size),
-    ]
+    measures = [SPEED, MEMORY]
     if not comparison.scored_differently(old, new):
-        rows.append((f"lowest {loss.replace('_', ' ')}", loss, min, "{:.4f}".format))
-    for title, column, best, show in rows:
-        a, b = (best(it.numbers[column] for it in study.frontier) for study in (old, new))
-        table.add_row(title, show(a), show(b), f"{b / a - 1:+.1%}" if a else "")
+        measures.append(
+            old.manifest.loss if old.manifest.loss is new.manifest.loss else BITS_PER_BYTE
+        )
+    for measure in measures:
+        results = ([trial.result for trial in study.frontier] for study in (old, new))
+        before, after = (measure.of(min(each, key=measure.badness)) for each in results)
+        change = f"{after / before - 1:+.1%}" if before else ""
+        table.add_row(measure.extreme, measure.format(before), measure.format(after), change)
     print_table(table)

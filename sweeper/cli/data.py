@@ -9,14 +9,14 @@ from typing import Annotated
 import typer
 
 from sweeper.cli import options
+from sweeper.core.errors import InputError
 from sweeper.data.texts import check_first_rows
 from sweeper.devices.kinds import HOST
-from sweeper.errors import InputError
 from sweeper.reporting.data_view import print_survey
 from sweeper.reporting.terminal import Terminal
 from sweeper.spec.load import load_spec
-from sweeper.workers.errand import errand
-from sweeper.workers.messages import TakeSurvey
+from sweeper.workers.messages import SurveyData
+from sweeper.workers.temporary import temporary_worker
 
 _DUMP_START = b'{"pieces": '
 
@@ -34,10 +34,10 @@ def data(
     if dump:
         _check_dump(dump := dump.expanduser().resolve())
     first, *others = spec.sources[: 1 if as_json else None]
-    with Terminal() as terminal, errand(HOST) as ask:
+    with Terminal() as terminal, temporary_worker(HOST) as ask:
         terminal.status("Tokenizing the data")
-        surveys = {first.name: ask(TakeSurvey(spec, first, dump))}
-        surveys |= {source.name: ask(TakeSurvey(spec, source)) for source in others}
+        surveys = {first.name: ask(SurveyData(spec.tokenization(first), dump))}
+        surveys |= {source.name: ask(SurveyData(spec.tokenization(source))) for source in others}
     for model, survey in surveys.items():
         if as_json:
             print(json.dumps(asdict(survey.summary), indent=2))

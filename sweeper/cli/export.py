@@ -7,9 +7,9 @@ import typer
 from sweeper.cli import options
 from sweeper.devices.kinds import HOST
 from sweeper.exporting.export import export as configuration
-from sweeper.reporting.chosen import Chosen
 from sweeper.reporting.terminal import Terminal
-from sweeper.workers.errand import errand
+from sweeper.results.picked import PickedTrial
+from sweeper.workers.temporary import temporary_worker
 
 
 def export(
@@ -23,10 +23,10 @@ def export(
 ) -> None:
     """Print a pick as another tool's configuration."""
     pick = options.pick(trial, prefer, max_memory, max_loss)
-    chosen = Chosen.open(folder, pick, trust_remote_code)
-    with Terminal() as terminal, errand(HOST) as ask:
-        for move in chosen.moves:
+    picked = PickedTrial.open(folder, pick, trust_remote_code)
+    with Terminal() as terminal, temporary_worker(HOST) as ask:
+        for move in picked.moves:
             terminal.say(move)
         terminal.status("Tokenizing the data, and predicting the stock path's peak")
-        text = configuration(chosen, to, ask)
+        text = configuration(picked, to, ask)
     print(text, end="")

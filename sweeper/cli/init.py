@@ -5,14 +5,14 @@ from typing import Annotated
 
 import typer
 
+from sweeper.core.errors import InputError
+from sweeper.core.files import write_text
 from sweeper.data.texts import check_first_rows
-from sweeper.errors import InputError
-from sweeper.files import write_text
 from sweeper.reporting.terminal import Terminal
 from sweeper.reporting.words import command
 from sweeper.spec.json_schema import schema_text
 from sweeper.spec.load import spec_from_dict
-from sweeper.workers.errand import errand
+from sweeper.workers.temporary import temporary_worker
 
 Column = Annotated[str | None, typer.Option(metavar="COLUMN", help="If it is not recognised.")]
 
@@ -36,7 +36,7 @@ def init(
     given = {"train": data, "prompt": prompt, "completion": completion}
     given |= {
         key.removeprefix("data."): value
-        for key, _, value in (it.partition("=") for it in setting or [])
+        for key, _, value in (pair.partition("=") for pair in setting or [])
     }
     given = {key: value for key, value in given.items() if value is not None}
 
@@ -44,14 +44,13 @@ def init(
 
     try:
         check_first_rows(spec_from_dict({"model": model, "data": given}).data)
-        with Terminal() as terminal, errand("auto") as ask:
+        with Terminal() as terminal, temporary_worker("auto") as ask:
             terminal.status("Looking at the device, the model and the data")
             text = starter_space(model, given, out.parent, ask)
     except InputError as error:
-        advice = "\nHere, a key under data is given as --set KEY=VALUE." * (
-            "et data." in str(error)
-        )
-        raise InputError(f"{error}{advice}") from None
+        if "et data." not in str(error):
+            raise
+        raise InputError(f"{error}\nHere, a key under data is given as --set KEY=VALUE.") from None
     write_text(out.with_name("space.schema.json"), schema_text())
     write_text(out, text)
     print(f"Wrote {out}, and space.schema.json for editors.\nNext: {command('run', out)}")

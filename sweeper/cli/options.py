@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from sweeper.errors import InputError
-from sweeper.reporting.pick import PREFERENCES, Pick
-from sweeper.units import parse_size
+from sweeper.core.errors import InputError
+from sweeper.core.units import parse_size
+from sweeper.results.pick import PREFERENCES, Pick
 
 _PANEL = "Pick"
 Space = Annotated[Path, typer.Argument(help="The search space, a YAML file.")]

@@ -18,16 +18,18 @@ def plan(space: options.Space, as_json: options.Json = False) -> None:
     from sweeper.planning import show
     from sweeper.planning.plan import Plan, is_elsewhere
     from sweeper.reporting.terminal import Terminal
-    from sweeper.workers.errand import errand
+    from sweeper.workers.temporary import temporary_worker
 
     device = HOST if is_elsewhere(spec) or spec.device.type == HOST else AUTO
-    with Terminal() as terminal, errand(device) as ask:
+    with Terminal() as terminal, temporary_worker(device) as ask:
         terminal.status("Reading the model's configuration")
         planned = Plan(spec, ask)
         for note in planned.notes:
             terminal.warn(note)
-        entries = [planned.entry(it) for it in terminal.track(planned.configs, "Tracing")]
-        advice = None if any(it.fits for it in entries) else show.nothing_fits(planned, entries)
+        entries = [planned.entry(config) for config in terminal.track(planned.configs, "Tracing")]
+        advice = (
+            None if any(entry.fits for entry in entries) else show.nothing_fits(planned, entries)
+        )
     if as_json:
         print(json.dumps([show.as_json(entry) for entry in entries], indent=2))
     else:

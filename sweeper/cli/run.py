@@ -6,14 +6,14 @@ from typing import Annotated
 import typer
 
 from sweeper.cli import options
-from sweeper.errors import InputError
+from sweeper.core.errors import InputError
+from sweeper.core.units import parse_duration
 from sweeper.reporting.summary import print_frontier
 from sweeper.reporting.terminal import Terminal
 from sweeper.reporting.words import command
 from sweeper.search.launch import launch
 from sweeper.spec.load import load_spec
 from sweeper.spec.schema import Spec
-from sweeper.units import parse_duration
 
 
 def run(
@@ -31,15 +31,15 @@ def run(
     """Run the study, or go on with the one in its folder."""
     spec = _with_budget(load_spec(space), trials, time)
     folder, ending = launch(spec, out, warm_start)
-    if ending.completed and ending.manifest:
-        print_frontier(spec, ending.manifest, ending.records, ending.finalists)
+    if ending.study and ending.study.complete:
+        print_frontier(ending.study)
         print(f"Report: {folder.report}")
         print(f"MLflow: {command('ui', folder.path)}")
         print(f"Next:   {command('best', folder.path)}")
     if ending.signal:
         Terminal().say("Stopped. The same command goes on from here.")
         raise typer.Exit(128 + ending.signal)
-    ending.raise_failure(spec)
+    ending.raise_failure()
 
 
 def _with_budget(spec: Spec, trials: int | None, time: str | None) -> Spec:

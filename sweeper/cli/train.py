@@ -10,16 +10,16 @@ from typing import Annotated
 import typer
 
 from sweeper.cli import options
-from sweeper.errors import InputError
-from sweeper.files import locked
+from sweeper.core.errors import InputError
+from sweeper.core.files import locked
+from sweeper.core.stopping import Stop, StopSwitch
+from sweeper.core.units import parse_duration
 from sweeper.finetune import model_folder
-from sweeper.finetune.journal import Journal
-from sweeper.reporting.chosen import Chosen
 from sweeper.reporting.terminal import Terminal
 from sweeper.reporting.trained import print_trained
-from sweeper.units import parse_duration
+from sweeper.results.picked import PickedTrial
+from sweeper.results.training_state import TrainingState
 from sweeper.workers.local import trainer_environment
-from sweeper.workers.stopping import Stop, StopSwitch
 
 _RANKS = ("RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK", "MV2_COMM_WORLD_RANK")
 
@@ -44,37 +44,37 @@ def train(
     except ValueError as error:
         raise InputError(f"--checkpoint-every {error}") from None
     pick = options.pick(trial, prefer, max_memory, max_loss)
-    chosen = Chosen.open(folder, pick, trust_remote_code)
+    picked = PickedTrial.open(folder, pick, trust_remote_code)
     out, switch = out.expanduser(), StopSwitch(None)
-    leads = all(os.environ.get(name, "0") == "0" for name in _RANKS)
-    Journal.read(out)  # before the lock makes a file there
+    is_main = all(os.environ.get(name, "0") == "0" for name in _RANKS)
+    TrainingState.read(out)  # before the lock makes a file there
 
-    with locked(out) if leads else nullcontext(), Terminal(quiet=not leads) as terminal:
-        journal = Journal.read(out)
-        what = {"study": chosen.study.manifest.id, "trial": chosen.trial.number, "epochs": epochs}
-        journal.hold_to(what, out)
-        journal.check_checkpoint(out)
-        if journal.saved and leads and model_folder.restore(out):
+    with locked(out) if is_main else nullcontext(), Terminal(quiet=not is_main) as terminal:
+        state = TrainingState.read(out)
+        what = {"study": picked.study.manifest.id, "trial": picked.trial.number, "epochs": epochs}
+        state.require_same(what, out)
+        state.check_checkpoint(out)
+        if state.saved and is_main and model_folder.restore(out):
             merge = True
-        for move in chosen.moves:
+        for move in picked.moves:
             terminal.say(move)
         terminal.status("Starting the trainer")
         os.environ.update({"TRANSFORMERS_VERBOSITY": "error"} | trainer_environment())
         logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
 
         from sweeper.devices.opening import choose_backend, open_device
-        from sweeper.finetune.team import Team
+        from sweeper.training.parallel.processes import ProcessGroup
 
-        team = Team(choose_backend(chosen.spec.device.type))  # which picks this process's GPU
-        device = open_device(chosen.spec.device.type)
+        group = ProcessGroup.join(choose_backend(picked.spec.device.type))
+        device = open_device(picked.spec.device.type)
 
-        from sweeper.finetune.final import FinalTraining, Order
+        from sweeper.finetune.final import FinalTraining, TrainingOptions
 
         try:
-            order = Order(chosen, out, epochs, merge, seconds)
-            FinalTraining(order, journal, team, device, terminal).run(switch)
+            training = TrainingOptions(picked, out, epochs, merge, seconds)
+            FinalTraining(training, state, group, device, terminal).run(switch)
         except Stop:
-            terminal.say(f"Stopped at step {journal.step:,}. The same command goes on from here.")
+            terminal.say(f"Stopped at step {state.step:,}. The same command goes on from here.")
             raise typer.Exit(128 + (switch.signal or 15)) from None
-    if leads:
-        print_trained(chosen, journal, out)
+    if is_main:
+        print_trained(picked, state, out)

@@ -6,15 +6,16 @@ from typing import Annotated
 
 import typer
 
-from sweeper.errors import InputError, SweeperError, first_line
-from sweeper.folder import Manifest, StudyFolder
-from sweeper.masking import redact
+from sweeper.core.errors import InputError, SweeperError, first_line
+from sweeper.core.masking import redact
+from sweeper.core.stopping import StopSwitch
+from sweeper.results.folder import StudyFolder
+from sweeper.results.location import StudyLocation
+from sweeper.results.manifest import Manifest
 from sweeper.tracking.client import connect
 from sweeper.tracking.location import is_managed, sqlite_path, stored_uri
 from sweeper.tracking.server import serving
 from sweeper.tracking.view import links, search_filter
-from sweeper.whereabouts import Whereabouts
-from sweeper.workers.stopping import StopSwitch
 
 
 def ui(
@@ -28,10 +29,10 @@ def ui(
 ) -> None:
     """Start the MLflow UI on loopback, and print the links to the study."""
     latest = max(
-        Path("reports").glob("*/study.json"), key=lambda it: it.stat().st_mtime, default=None
+        Path("reports").glob("*/study.json"), key=lambda path: path.stat().st_mtime, default=None
     )
     folder = folder or (latest.parent if latest else None)
-    study = Whereabouts.of(StudyFolder(folder.expanduser())) if folder else None
+    study = StudyLocation.of(StudyFolder(folder.expanduser())) if folder else None
     manifest, uri = study.manifest if study else None, stored_uri(study)
     if (path := sqlite_path(uri)) and not path.exists():
         raise InputError(f"There is no {path}. Name a study's folder, or set MLFLOW_TRACKING_URI.")

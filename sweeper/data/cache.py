@@ -8,14 +8,13 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from hashlib import file_digest, sha256
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock
 
+from sweeper.core.errors import InputError
+from sweeper.core.files import replacing
 from sweeper.data.formats.arrow import open_data_set
-from sweeper.data.tokenizing import start_tokens
-from sweeper.errors import InputError
-from sweeper.files import replacing
+from sweeper.data.tokenizing import Tokenizer, start_tokens
 from sweeper.spec.schema import DataSpec
 
 _KEPT_SECONDS = 14 * 86400  # since an entry was last used
@@ -59,19 +58,22 @@ def name_for(*parts: object) -> str:
     return digest.hexdigest()[:32]
 
 
-def corpus_name(spec: DataSpec, tokenizer: Any, seed: int) -> str:
+def corpus_name(spec: DataSpec, tokenizer: Tokenizer, seed: int) -> str:
     start = start_tokens(tokenizer)  # A first call also settles the tokenizer's padding settings.
     rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
     tokens = rules, type(tokenizer).__name__, start, tokenizer.special_tokens_map
     code = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
-    settings = spec.model_dump(exclude={"train", "eval", "eval_split"}), spec.splits_by_text
+    settings = spec.model_dump(exclude={"train", "eval", "eval_split"}), spec.is_format_1
     return name_for(code, settings, seed, *tokens, tokenizer.chat_template, *_contents(spec))
 
 
 def _contents(spec: DataSpec) -> Iterator[tuple[str, str]]:
     for source in spec.train:
         if isinstance(source, str):
-            yield source, open_data_set(source, spec)._fingerprint
+            # The path of each file in the library's cache holds the data set's revision.
+            yield from (
+                (source, file["filename"]) for file in open_data_set(source, spec).cache_files
+            )
             continue
         for path in sorted(source.rglob("*")) if source.is_dir() else [source]:
             try:

@@ -6,9 +6,9 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
+from sweeper.core.errors import InputError
+from sweeper.core.knob import label
 from sweeper.data.formats.row import Row, Unreadable
-from sweeper.errors import InputError
-from sweeper.knobs import label
 
 
 @lru_cache(maxsize=1024)
@@ -18,7 +18,7 @@ def plain(name: str) -> str:
 
 
 def columns_named(name: str, columns: Iterable[str]) -> list[str]:
-    found = [it for it in columns if plain(it) == plain(name)]
+    found = [column for column in columns if plain(column) == plain(name)]
     return [name] if name in found else found
 
 

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from sweeper.core.errors import InputError
 from sweeper.data.cache import cached, corpus_name, name_for
 from sweeper.data.encoder import Encoded, Encoder
 from sweeper.data.example import Example
 from sweeper.data.texts import Item, open_source
-from sweeper.errors import InputError
+from sweeper.data.tokenizing import Tokenizer
 from sweeper.spec.schema import DataSpec
 
 # `file_rows` are the file's own. `rows` are the examples made of them, less the tokens, so that it
@@ -45,11 +46,13 @@ _CUT = "an end that is cut off at data.max_length"
 
 
 class Corpus:
-    def __init__(self, spec: DataSpec, tokenizer: Any, seed: int, stop: str | None) -> None:
+    """Opening one builds it, unless the cache has it."""
+
+    def __init__(self, spec: DataSpec, tokenizer: Tokenizer, seed: int, stop: str | None) -> None:
         name = f"{name_for(corpus_name(spec, tokenizer, seed), stop)}.db"
         self.path = cached(name, lambda path: _Builder(spec, tokenizer, seed, stop).write(path))
-        self.uri = f"{self.path.as_uri()}?immutable=1"
-        self.database = sqlite3.connect(self.uri, uri=True)
+        self.is_format_1 = spec.is_format_1
+        self.database = sqlite3.connect(f"{self.path.as_uri()}?immutable=1", uri=True)
         try:
             facts = json.loads(self.value("SELECT json FROM facts"))
         except sqlite3.DatabaseError:
@@ -76,7 +79,9 @@ class Corpus:
 
 
 class _Builder:
-    def __init__(self, spec: DataSpec, tokenizer: Any, seed: int, stop: str | None) -> None:
+    """Writes a corpus, and counts what the user should be told about its rows."""
+
+    def __init__(self, spec: DataSpec, tokenizer: Tokenizer, seed: int, stop: str | None) -> None:
         self._spec, self._salt = spec, f"{seed}\0".encode()
         self._encoder = Encoder(tokenizer, spec.max_length, self._note, stop)
         self._notes: dict[str, tuple[int, str]] = {}  # how many rows, and the first
@@ -113,23 +118,23 @@ class _Builder:
             database.execute("INSERT INTO facts VALUES (?)", (json.dumps(facts),))
 
     def _usable(self, item: Item, encoded: list[Encoded]) -> list[Encoded]:
-        usable = [it for it in encoded if it.example.n_trained and not item.marked_bad]
+        usable = [each for each in encoded if each.example.n_trained and not item.marked_bad]
         if not usable:
             self._note(_BAD if item.marked_bad else _FILLED if encoded else _EMPTY, item.where)
-        elif any(it.uncut > len(it.example) for it in encoded):
+        elif any(each.uncut > len(each.example) for each in encoded):
             self._note(_CUT, item.where)
         if len(usable) > 1:
             self._note(_SPLIT, item.where)
         return usable
 
     def _add(self, database: sqlite3.Connection, item: Item, encoded: list[Encoded]) -> None:
-        by_text = self._spec.splits_by_text
+        by_text = self._spec.is_format_1
         if by_text and not encoded:
             return
         keys = self._key(item.content if by_text else item.identity), self._key(item.content)
         file_row = database.execute("INSERT INTO file_rows VALUES (NULL, ?, ?)", keys).lastrowid
         self._kept_rows += bool(encoded)
-        for example, uncut in ((it.example, it.uncut) for it in encoded):
+        for example, uncut in ((each.example, each.uncut) for each in encoded):
             values = file_row, len(example), example.n_trained, uncut
             database.execute("INSERT INTO rows VALUES (NULL, ?, NULL, ?, ?, ?)", values)
             data = example.tokens.astype("<i4").tobytes() + example.trained.tobytes()

@@ -7,25 +7,29 @@ from typing import Any
 
 import numpy as np
 
+from sweeper.core.errors import InputError
 from sweeper.data.chats.conversation import Conversation
 from sweeper.data.chats.turns import Transcriber, Transcript
 from sweeper.data.example import Example
 from sweeper.data.formats.row import Note
 from sweeper.data.texts import Item, Text
-from sweeper.data.tokenizing import Tokenizing, Tokens, start_tokens
-from sweeper.errors import InputError
+from sweeper.data.tokenizing import Tokenizer, Tokenizing, Tokens, start_tokens
 
 _BLOCK_CHARACTERS, _BLOCK_ROWS = 2**18, 1000
 
 
 @dataclass(frozen=True)
 class Encoded:
+    """An example, with its length before the cut."""
+
     example: Example  # cut to the length allowed
     uncut: int  # its length before that
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, max_length: int, note: Note, stop: str | None) -> None:
+    """Tokenizes items for one model."""
+
+    def __init__(self, tokenizer: Tokenizer, max_length: int, note: Note, stop: str | None) -> None:
         self._stop = stop
         self._tokenizer, self._max_length, self._note = tokenizer, max_length, note
         self._start, self._end = start_tokens(tokenizer), tokenizer.eos_token_id

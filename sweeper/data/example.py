@@ -33,6 +33,8 @@ class DataSummary:
 
 @dataclass(frozen=True)
 class Sample:
+    """All that a worker needs of the data, small enough to travel with each job."""
+
     train: list[Example]  # enough for a finalist; a trial takes the first ones
     timed: list[Example]  # every trial's speed is measured on these
     eval: list[Example]

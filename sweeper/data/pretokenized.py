@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from sweeper.core.files import replacing
 from sweeper.data.split import Part
-from sweeper.files import replacing
 
 
 def write_pretokenized(train: Part, held_out: Part, folder: Path) -> None:

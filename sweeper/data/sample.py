@@ -2,29 +2,27 @@
 
 from collections import Counter
 from itertools import cycle, islice
-from typing import Any
 
 import numpy as np
 
 from sweeper.data.example import Example, Sample
 from sweeper.data.split import Part, notes, summarise
-from sweeper.spec.domains import ends
-from sweeper.spec.schema import Spec
+from sweeper.data.tokenizing import Tokenizer
+from sweeper.spec.schema import SampleSizes
 
 
 def draw_sample(
-    spec: Spec, train: Part, held_out: Part, tokenizer: Any, timed_steps: int = 1
+    train: Part, held_out: Part, tokenizer: Tokenizer, sizes: SampleSizes, seed: int
 ) -> Sample:
-    count = spec.finalist_examples if spec.search.finalists else spec.budget.train_examples
-    step = int(max(ends(spec.domains["effective_batch_size"])))
-    scored = _distinct_first(held_out, spec.budget.eval_examples)
-    texts = (tokenizer.decode(it.tokens[it.trained], skip_special_tokens=True) for it in scored)
+    scored = _distinct_first(held_out, sizes.held_out)
+    texts = (tokenizer.decode(row.tokens[row.trained], skip_special_tokens=True) for row in scored)
+    distinct = min(sizes.train, len(train)) if train.corpus.is_format_1 else sizes.train
     return Sample(
-        train=list(islice(cycle(train.shuffled(spec.seed, limit=count)), count)),
-        timed=_typical(train, step * max(1, min(timed_steps, spec.budget.train_examples // step))),
+        train=list(islice(cycle(train.stream(seed, 0, distinct)), sizes.train)),
+        timed=_typical(train, sizes.timed),
         eval=scored,
         eval_bytes=max(1, sum(len(text.encode()) for text in texts)),
-        longest=_longest(train, int(max(ends(spec.domains["batch_size"])))),
+        longest=_longest(train, sizes.longest),
         summary=summarise(train, held_out),
         shapes=train.corpus.shapes,
         notes=notes(train, held_out),

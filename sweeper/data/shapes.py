@@ -19,11 +19,13 @@ _BESIDE_CHATS += ["schemaversion", "parallel_tool_calls"]  # These say nothing a
 
 
 class Unclear(Exception):
-    pass
+    """The columns do not say what to train on."""
 
 
 @dataclass(frozen=True)
 class Shape:
+    """Which columns are given, and which is trained on."""
+
     kind: Literal["text", "pair", "alpaca", "messages"]
     trained: str  # the column
     given: tuple[str, ...] = ()  # the prompt's columns
@@ -45,8 +47,9 @@ def recognise(columns: Sequence[str], spec: DataSpec) -> Shape:
 
 def used(shape: Shape, spec: DataSpec) -> set[str]:
     names = {"", *map(plain, (shape.trained, *shape.given))}
-    names.update(ALPACA_INPUTS * (shape.kind == "alpaca"))
-    return names.union(_BESIDE_CHATS * (shape.kind == "messages" or spec.chat))
+    if shape.kind == "alpaca":
+        names.update(ALPACA_INPUTS)
+    return names.union(_BESIDE_CHATS) if shape.kind == "messages" or spec.chat else names
 
 
 def is_header(cells: Sequence[str], spec: DataSpec) -> int:

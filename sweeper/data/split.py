@@ -2,24 +2,27 @@
 
 import json
 import random
+import sqlite3
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
 
+from sweeper.core.errors import InputError
 from sweeper.data.cache import cached, name_for
 from sweeper.data.corpus import Corpus
 from sweeper.data.example import DataSummary, Example
-from sweeper.errors import InputError
-from sweeper.spec.schema import Spec
+from sweeper.data.tokenizing import Tokenizer
+from sweeper.spec.schema import DataSpec
 
 _PRIME = 2**31 - 1
 
 
 @dataclass(frozen=True)
 class Part:
+    """The train or the held-out examples of a corpus."""
+
     corpus: Corpus
     condition: str = "TRUE"  # on `rows`, in SQL. The + keeps a scan from going by the index.
 
@@ -30,7 +33,7 @@ class Part:
     def _count(self) -> int:
         return self.total("count(*)")
 
-    def select(self, columns: str, rest: str = "") -> Any:
+    def select(self, columns: str, rest: str = "") -> sqlite3.Cursor:
         query = f"SELECT {columns} FROM rows WHERE {self.condition} {rest}"
         return self.corpus.database.execute(query)
 
@@ -49,24 +52,34 @@ class Part:
         a, b = rng.randrange(1, _PRIME), rng.randrange(1, _PRIME)
         return self.examples(f"(key % {_PRIME} * {a} + id * {b}) % {_PRIME}, id", limit, skip)
 
+    def stream(self, seed: int, start: int, stop: int) -> Iterator[Example]:
+        """The examples that a training sees between two counts. Each epoch has its own order."""
+        while start < stop:
+            epoch, skip = divmod(start, len(self))
+            taken = min(stop - start, len(self) - skip)
+            yield from self.shuffled(seed, epoch, skip, taken)
+            start += taken
 
-def split(spec: Spec, tokenizer: Any, stop: str | None = None) -> tuple[Part, Part]:
+
+def split(
+    data: DataSpec, seed: int, tokenizer: Tokenizer, stop: str | None = None
+) -> tuple[Part, Part]:
     """The train and held-out parts. A share is chosen by key, so repeats stay together.
 
     `stop` is a token to end a chat's trained turns with, in place of the template's own.
     """
-    corpus = Corpus(spec.data, tokenizer, spec.seed, stop)
-    if other := spec.data.held_out():
-        return Part(corpus), Part(Corpus(other, tokenizer, spec.seed, stop))
+    corpus = Corpus(data, tokenizer, seed, stop)
+    if other := data.held_out():
+        return Part(corpus), Part(Corpus(other, tokenizer, seed, stop))
     lowest, highest = (corpus.value(f"SELECT {end}(key) FROM rows") for end in ("min", "max"))
     if lowest == highest:
         raise InputError(
-            f"{Path(spec.data.train[0]).name} has only one distinct usable row, so none can be "
+            f"{Path(data.train[0]).name} has only one distinct usable row, so none can be "
             "held out. Add rows, or name a file in data.eval."
         )
-    assert isinstance(spec.data.eval, float)
+    assert isinstance(data.eval, float)
     # Rows that were dropped count too, or a change of max_length would move the line.
-    count = max(1, round(spec.data.eval * corpus.value("SELECT max(id) FROM file_rows")))
+    count = max(1, round(data.eval * corpus.value("SELECT max(id) FROM file_rows")))
     last = corpus.value("SELECT key FROM file_rows ORDER BY key LIMIT 1 OFFSET ?", count - 1)
     last = max(lowest, min(last, highest - 1))
     return Part(corpus, f"+key > {last}"), Part(corpus, f"+key <= {last}")
@@ -91,7 +104,7 @@ def summarise(train: Part, held_out: Part) -> DataSummary:
     def write(path: Path) -> None:
         path.write_text(json.dumps(asdict(_summary(train, held_out))))
 
-    name = name_for(*((it.corpus.path.name, it.condition) for it in (train, held_out)))
+    name = name_for(*((part.corpus.path.name, part.condition) for part in (train, held_out)))
     return DataSummary(**json.loads(cached(f"{name}.json", write).read_text()))
 
 

@@ -5,13 +5,13 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from sweeper.core.files import replacing
 from sweeper.data.example import DataSummary, Example
 from sweeper.data.split import Part, notes, summarise
-from sweeper.files import replacing
+from sweeper.data.tokenizing import Tokenizer
 
 _EXAMPLES = 3
 # JSON allows these in a string, but some readers end a line at them.
@@ -20,6 +20,8 @@ _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 @dataclass(frozen=True)
 class Survey:
+    """What `sweeper data` shows."""
+
     summary: DataSummary
     shapes: list[str]
     notes: list[str]
@@ -32,7 +34,7 @@ class Survey:
         return list(self.lengths)[int(np.searchsorted(counts, share * counts[-1]))]
 
 
-def survey(train: Part, held_out: Part, tokenizer: Any) -> Survey:
+def survey(train: Part, held_out: Part, tokenizer: Tokenizer) -> Survey:
     lengths: Counter[int] = Counter()
     for part in (train, held_out):
         lengths.update(dict(part.select("uncut, count(*)", "GROUP BY uncut")))
@@ -45,14 +47,14 @@ def survey(train: Part, held_out: Part, tokenizer: Any) -> Survey:
     )
 
 
-def write_dump(train: Part, tokenizer: Any, path: Path) -> None:
+def write_dump(train: Part, tokenizer: Tokenizer, path: Path) -> None:
     with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
         for example in train.examples():
             line = json.dumps({"pieces": pieces(example, tokenizer)}, ensure_ascii=False)
             file.write(line.translate(_LINE_BREAKS) + "\n")
 
 
-def pieces(example: Example, tokenizer: Any) -> list[tuple[str, bool]]:
+def pieces(example: Example, tokenizer: Tokenizer) -> list[tuple[str, bool]]:
     """Each is what its tokens add to the text so far, since a token alone may lose its space."""
     found, end, shown = [], 0, 0
     for trained, run in groupby(example.trained.tolist()):

@@ -9,6 +9,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from sweeper.core.errors import InputError
+from sweeper.core.knob import label
 from sweeper.data.cells import as_text, cell, plain, text_cell
 from sweeper.data.chats.conversation import Conversation, as_json
 from sweeper.data.chats.reading import read_conversation, unused_keys
@@ -16,8 +18,6 @@ from sweeper.data.chats.values import decoded, listed
 from sweeper.data.formats import read_rows
 from sweeper.data.formats.row import MOST_CHARACTERS, Note, Row, is_blank, too_long
 from sweeper.data.shapes import ALPACA_INPUTS, Shape, Unclear, is_header, recognise, used
-from sweeper.errors import InputError
-from sweeper.knobs import label
 from sweeper.spec.schema import DataSpec
 from sweeper.spec.sources import Source
 from sweeper.spec.template import parse_template
@@ -49,7 +49,7 @@ def open_source(
     source: Source, spec: DataSpec, note: Note = lambda *_: None
 ) -> tuple[Shape, Iterator[Item]]:
     """The first row decides the shape."""
-    rows = (it for it in read_rows(source, spec, partial(is_header, spec=spec)) if it.cells)
+    rows = (row for row in read_rows(source, spec, partial(is_header, spec=spec)) if row.cells)
     if (first := next(rows, None)) is None:
         raise InputError(f"{Path(source).name} has no rows.")
     try:
@@ -80,12 +80,16 @@ def check_first_rows(spec: DataSpec) -> None:
 
 
 class _Reader:
+    """Reads every row of a source in the shape that its first row has."""
+
     def __init__(self, first: Row, spec: DataSpec, note: Note) -> None:
         shape = recognise(list(first.cells), spec)
         self._template = parse_template(spec.prompt_template) if spec.prompt_template else []
         self._chat, self._note = spec.chat, note
         self.used = used(shape, spec)
-        self._verdicts = [it for it in _VERDICTS if it not in self.used and shape.kind != "text"]
+        self._verdicts = [
+            name for name in _VERDICTS if name not in self.used and shape.kind != "text"
+        ]
         self._has_history = bool(shape.given) and "history" not in self.used
         self._known = self.used | set(map(plain, first.cells))
         self._strays: set[str] = set()
@@ -110,7 +114,9 @@ class _Reader:
     def read(self, row: Row) -> Text | Conversation:
         body = self._body(row)
         if isinstance(body, Conversation):
-            empty = any(it["role"] == "user" and is_blank(it["content"]) for it in body.messages)
+            empty = any(
+                turn["role"] == "user" and is_blank(turn["content"]) for turn in body.messages
+            )
         else:
             empty = bool(self.shape.given) and is_blank(body.prompt)
         if empty:
@@ -168,7 +174,9 @@ def _is_turns(value: Any) -> bool:
 
 
 def _is_pairs(value: object) -> bool:
-    return isinstance(value, list) and all(isinstance(it, list) and len(it) == 2 for it in value)
+    return isinstance(value, list) and all(
+        isinstance(pair, list) and len(pair) == 2 for pair in value
+    )
 
 
 def _verdict(value: object) -> str:

@@ -1,8 +1,12 @@
 """Tokenize no more of a text than can be kept, and without a space that was never written."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
+if TYPE_CHECKING:
+    from transformers import BatchEncoding, PreTrainedTokenizerBase
+
+Tokenizer: TypeAlias = "PreTrainedTokenizerBase"
 _PIECE = 2**16  # characters. A tokenizer holds about 100 bytes for each while it works.
 _MARGIN = 256  # tokens before the end of a piece, which the text after it could have changed
 _ANCHORS = ("\n", "0", "!")
@@ -16,7 +20,9 @@ class Tokens:
 
 
 class Tokenizing:
-    def __init__(self, tokenizer: Any, limit: int) -> None:
+    """A tokenizer that adds no special tokens, and takes long texts in pieces."""
+
+    def __init__(self, tokenizer: Tokenizer, limit: int) -> None:
         self._tokenizer, self._limit = tokenizer, limit
         apart = [token for ids in self._call(["\n", "a"])["input_ids"] for token in ids]
         self._adds_space = tokenizer.decode(apart, clean_up_tokenization_spaces=False).endswith(
@@ -61,12 +67,12 @@ class Tokenizing:
         rest = sum(len(self._call([piece])["input_ids"][0]) for piece in pieces)
         return Tokens(ids, found["offset_mapping"][0] if offsets else [], len(ids) + rest)
 
-    def _call(self, texts: list[str], offsets: bool = False) -> Any:
+    def _call(self, texts: list[str], offsets: bool = False) -> "BatchEncoding":
         settings = dict(add_special_tokens=False, return_attention_mask=False, verbose=False)
         return self._tokenizer(texts, **settings, return_offsets_mapping=offsets)
 
 
-def start_tokens(tokenizer: Any) -> list[int]:
+def start_tokens(tokenizer: Tokenizer) -> list[int]:
     """What the tokenizer itself puts before a text."""
     bare, full = (tokenizer("a", add_special_tokens=flag)["input_ids"] for flag in (False, True))
     return list(full[: full.index(bare[0])])

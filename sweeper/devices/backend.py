@@ -7,8 +7,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from sweeper.core.outcomes import OutOfMemory, Phase
 from sweeper.devices.device import Device
-from sweeper.trial import OutOfMemory, Phase
 
 
 class Meter(Protocol):
@@ -18,6 +18,8 @@ class Meter(Protocol):
 
 
 class Backend(Protocol):
+    """What training code may ask of the device that it runs on."""
+
     torch_device: str
 
     def open(self) -> Device:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from sweeper.core.files import Json
+
 
 @dataclass(frozen=True)
 class Device:
@@ -58,6 +60,6 @@ class Device:
         """The variables that confine a worker process to that slot."""
         return {}
 
-    def stored(self) -> dict[str, Any]:
+    def stored(self) -> Json:
         """The part that a study keeps."""
         return {key: getattr(self, key) for key in ("type", "name", "total_bytes", "capability")}

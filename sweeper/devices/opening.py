@@ -7,13 +7,13 @@ import platform
 from dataclasses import replace
 from importlib import metadata
 
+from sweeper.core.errors import InputError
 from sweeper.devices.backend import Backend
 from sweeper.devices.cpu.backend import CpuBackend
 from sweeper.devices.cuda import backend as cuda
 from sweeper.devices.cuda import installation
 from sweeper.devices.device import Device
 from sweeper.devices.kinds import GPU, HOST
-from sweeper.errors import InputError
 
 _LIBRARIES = ("sweeper", "torch", "transformers", "peft", "accelerate", "bitsandbytes", "triton")
 _BACKENDS: dict[str, Backend] = {HOST: CpuBackend(), GPU: cuda.CudaBackend()}

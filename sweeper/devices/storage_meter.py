@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from sweeper.units import format_size
+from sweeper.core.internals import Operator, TorchDispatchMode
+from sweeper.core.units import format_size
 
 
 class StorageMeter(TorchDispatchMode):
@@ -23,13 +22,15 @@ class StorageMeter(TorchDispatchMode):
         super().__init__()
         self.live_bytes = self.peak_bytes = 0
         self._limit_bytes = limit_bytes
-        self._live: dict[int, weakref.ref[Any]] = {}
+        self._live: dict[int, weakref.ref[torch.UntypedStorage]] = {}
         self.count(resident)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: Operator, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         result = func(*args, **(kwargs or {}))
         if func is not torch.ops.aten.lift_fresh.default:  # which only wraps the host's arrays
-            self.count([result] if isinstance(result, Tensor) else tree_leaves(result))
+            self.count(_flattened(result))
         return result
 
     def count(self, tensors: Iterable[object]) -> None:
@@ -53,3 +54,9 @@ class StorageMeter(TorchDispatchMode):
 
         self._live[key] = weakref.ref(storage, release)
         self.live_bytes += size
+
+
+def _flattened(result: object) -> list[object]:
+    if isinstance(result, tuple | list):
+        return [leaf for part in result for leaf in _flattened(part)]
+    return [result]

@@ -15,9 +15,9 @@ from importlib import import_module, metadata, util
 from pathlib import Path
 from typing import Any
 
+from sweeper.core.errors import InputError
 from sweeper.devices.device import Device
 from sweeper.devices.kinds import AUTO, HOST
-from sweeper.errors import InputError
 
 
 class Unavailable(Exception):
@@ -119,7 +119,7 @@ def triton() -> str:
     from sweeper_kernels import load_ops
 
     x = torch.randn(4, 64, device=_place())
-    torch.testing.assert_close(*(load_ops(it).glu(x, x, False) for it in ("triton", "torch")))
+    torch.testing.assert_close(*(load_ops(kind).glu(x, x, False) for kind in ("triton", "torch")))
     version = import_module("triton").__version__
     if not compiles:
         return f"{version} runs in its interpreter; without a GPU, kernels auto uses PyTorch"
@@ -147,13 +147,13 @@ def trainer() -> str:
     import numpy as np
     from transformers import AutoConfig
 
+    from sweeper.core.models import ModelSource
     from sweeper.data.example import Example
     from sweeper.spec.rules import Rules
     from sweeper.training.adapters import make_trainable
     from sweeper.training.loading import examine, make_ready, skeleton
     from sweeper.training.precision import weight_dtype
     from sweeper.training.trainer import Trainer
-    from sweeper.trial import ModelSource
 
     device = _device()
     with tempfile.TemporaryDirectory() as folder:
@@ -164,19 +164,18 @@ def trainer() -> str:
         assert config is not None
         empty = skeleton(facts.source, weight_dtype(config.precision))
     base = type(empty)(empty.config).to(_place(), empty.dtype)
-    steps = [([Example(np.arange(16, dtype=np.int32), np.arange(16) > 0)], 0.01)] * 4
-    losses = list(
-        Trainer(make_trainable(make_ready(base), config, 0), config, device, 16).train(steps)
-    )
+    examples = [Example(np.arange(16, dtype=np.int32), np.arange(16) > 0)]
+    tiny = Trainer(make_trainable(make_ready(base), config, 0), config, device, 16)
+    losses = [tiny.step(examples, 0.01) for _ in range(4)]
     assert losses[-1] < losses[0], f"the loss did not fall: {losses}"
-    versions = ", ".join(f"{it} {metadata.version(it)}" for it in ("transformers", "peft"))
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("transformers", "peft"))
     return f"trains a tiny model with kernels {config.kernels} in {config.precision} ({versions})"
 
 
 def tracking() -> str:
     import optuna
 
-    from sweeper.files import sqlite_url
+    from sweeper.core.files import sqlite_url
     from sweeper.tracking.client import connect
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

@@ -5,44 +5,45 @@ from dataclasses import replace
 
 from ruamel.yaml import YAML
 
+from sweeper.core.units import format_size
 from sweeper.devices.kinds import stored_device
 from sweeper.exporting.recipes import Recipe
-from sweeper.reporting.chosen import Chosen
-from sweeper.reporting.words import stored_numbers
-from sweeper.units import format_size
-from sweeper.workers.errand import Ask
-from sweeper.workers.messages import Predict, Prepare, WriteTokens
+from sweeper.reporting.words import labelled_numbers
+from sweeper.results.picked import PickedTrial
+from sweeper.workers.messages import Ask, Predict, PrepareSample, WriteTokens
 
 _COMMANDS = {"trl": "trl sft --config FILE", "axolotl": "axolotl train FILE"}
 
 
-def export(chosen: Chosen, tool: str, ask: Ask) -> str:
-    spec, config = chosen.spec, chosen.trial.config
-    facts, sample = ask(Prepare(spec, chosen.source))
-    data = chosen.folder.path.resolve() / f"tokens-{sample.summary.digest[:8]}"
+def export(picked: PickedTrial, tool: str, ask: Ask) -> str:
+    spec, config = picked.spec, picked.trial.config
+    facts, sample = ask(PrepareSample(spec.tokenization(picked.source), spec.sample_sizes()))
+    data = picked.folder.path.resolve() / f"tokens-{sample.summary.digest[:8]}"
     recipe = Recipe(config, facts, data, spec.data.max_length, spec.seed)
     settings = recipe.trl() if tool == "trl" else recipe.axolotl()
-    ask(WriteTokens(spec, chosen.source, data))
+    ask(WriteTokens(spec.tokenization(picked.source), data))
 
     stock = replace(config, kernels="none", padding_free=False)
     if config.checkpointing == "selective":
         stock = replace(stock, checkpointing=True)
-    device = stored_device(chosen.study.manifest.device)
+    device = stored_device(picked.study.manifest.device)
     rows = sample.longest, sample.eval
     prediction = ask(Predict(facts.source, stock, device, *rows, stock_optimizer=True))
-    peak = "at least " * prediction.lower_bound + format_size(prediction.total_bytes)
-    if prediction.total_bytes > (limit := chosen.study.manifest.memory_limit_bytes):
+    peak = format_size(prediction.total_bytes)
+    if prediction.lower_bound:
+        peak = f"at least {peak}"
+    if prediction.total_bytes > (limit := picked.study.manifest.memory_limit_bytes):
         recipe.notes.insert(0, f"That is above the study's limit of {format_size(limit)}.")
     if device.efficient_attention and not (device.flash_attention and config.precision != "fp32"):
         recipe.notes.append(
             "With grouped heads, stock attention here may also hold every pair of tokens' score."
         )
-    if sample.summary.digest != chosen.data["digest"]:
+    if sample.summary.digest != picked.data["digest"]:
         recipe.notes.append("The data has changed since the study.")
 
-    numbers = stored_numbers(chosen.study, chosen.trial)
+    numbers = labelled_numbers(picked.study, picked.trial)
     comments = [
-        f"Trial {chosen.trial.number}. Save this, and run: {_COMMANDS[tool]}",
+        f"Trial {picked.trial.number}. Save this, and run: {_COMMANDS[tool]}",
         f"Its {numbers['speed']} and {numbers['peak memory']} were measured on sweeper's trainer,",
         f"and do not carry over. On the stock transformers path the predicted peak is {peak}.",
         *recipe.notes,

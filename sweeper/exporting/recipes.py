@@ -4,11 +4,12 @@ import math
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from sweeper.errors import InputError
-from sweeper.knobs import TrialConfig
-from sweeper.trial import ModelFacts
+from sweeper.core.errors import InputError
+from sweeper.core.files import Json
+from sweeper.core.knob import label
+from sweeper.core.knobs import KNOBS, TrialConfig
+from sweeper.core.models import ModelFacts
 
 _OPTIMIZERS = {"adamw": "adamw_torch_fused", "adamw_foreach": "adamw_torch"}
 _OPTIMIZERS["adamw_8bit"] = "adamw_bnb_8bit"
@@ -17,6 +18,8 @@ _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 @dataclass
 class Recipe:
+    """Each knob goes under the name that it declares. Here are the values that need translating."""
+
     config: TrialConfig
     facts: ModelFacts
     data: Path  # a folder with train.jsonl and test.jsonl
@@ -24,7 +27,7 @@ class Recipe:
     seed: int
     notes: list[str] = field(default_factory=list)
 
-    def trl(self) -> dict[str, Any]:
+    def trl(self) -> Json:
         config = self.config
         if config.lora_init != "default":
             raise InputError(
@@ -38,28 +41,25 @@ class Recipe:
             "dataset_name": str(self.data),
             "max_length": self.max_length,
             "dtype": _DTYPES[weights],
-            "per_device_train_batch_size": config.batch_size,
             "per_device_eval_batch_size": config.batch_size,
-            "optim": _OPTIMIZERS.get(config.optimizer, config.optimizer),
-            "lr_scheduler_type": self._schedule(),
-            "warmup_steps": config.warmup,  # Below 1, it is a share.
             "num_train_epochs": 1,
             "eval_strategy": "epoch",
-            **self._common(),
+            **self._knobs("trl", method=config.method != "full" or None),
         }
         if config.method != "full":
-            settings |= {"use_peft": True, "use_dora": config.method == "dora", **self._lora()}
+            settings["use_dora"] = config.method == "dora"
         if config.quantization == "nf4":
             settings |= {"bnb_4bit_quant_type": "nf4", "use_bnb_nested_quant": True}
         return settings
 
-    def axolotl(self) -> dict[str, Any]:
+    def axolotl(self) -> Json:
         config = self.config
         # With no type, a data set is taken as already tokenized.
         train, test = (
             {"path": str(self.data / f"{name}.jsonl"), "ds_type": "json", "split": "train"}
             for name in ("train", "test")
         )
+        adapter = "qlora" if config.quantization == "nf4" else "lora"
         settings = {
             "base_model": self.facts.source.location,
             **self._source("revision_of_model"),
@@ -67,35 +67,45 @@ class Recipe:
             "test_datasets": [test],
             "sequence_len": self.max_length,
             "sample_packing": False,
-            "micro_batch_size": config.batch_size,
             "eval_batch_size": config.batch_size,
-            "optimizer": _OPTIMIZERS.get(config.optimizer, config.optimizer),
-            "lr_scheduler": self._schedule(),
-            "warmup_ratio": config.warmup,
             "num_epochs": 1,
-            **self._common(),
+            **self._knobs("axolotl", method=None if config.method == "full" else adapter),
         }
         if config.precision.endswith("mixed"):
             self.notes.append(f"The pick held fp32 weights ({config.precision}); this may not.")
-        if config.checkpointing == "offload":
-            settings["activation_offloading"] = True
         if config.method != "full":
-            settings |= {"adapter": "qlora" if config.quantization == "nf4" else "lora"}
-            settings |= {"peft_use_dora": config.method == "dora", **self._lora()}
-        if config.lora_init != "default":
-            settings["peft_init_lora_weights"] = config.lora_init
+            settings["peft_use_dora"] = config.method == "dora"
         return settings
 
-    def _source(self, revision_key: str) -> dict[str, Any]:
+    def _source(self, revision_key: str) -> Json:
         source = self.facts.source
         revision = {} if Path(source.location).is_absolute() else {revision_key: source.revision}
         return revision | ({"trust_remote_code": True} if source.trust_remote_code else {})
 
-    def _schedule(self) -> str:
-        schedule = self.config.schedule
-        return "constant_with_warmup" if schedule == "constant" else schedule
+    def _knobs(self, tool: str, method: object) -> Json:
+        """A knob that has no value here, or that does not apply, is not written."""
+        config, settings, left_out = self.config, {}, []
+        values: Json = config.values() | self._translated() | {"method": method}
+        for name, knob in KNOBS.items():
+            if values[name] is None:
+                continue
+            if key := getattr(knob, tool):
+                is_real = knob.number is float and name != "lora_alpha"
+                settings[key] = float(values[name]) if is_real else values[name]
+            else:
+                left_out.append(f"{name} {label(values[name])}")
+        if left_out:
+            self.notes.append(f"Left out, as it has no such setting: {', '.join(left_out)}.")
+        if config.checkpointing == "offload":
+            settings["activation_offloading"] = True
+        return settings | {
+            "fp16": config.precision.startswith("fp16"),
+            "load_in_8bit": config.quantization == "int8",
+            "seed": self.seed,
+            "output_dir": "exported-model",
+        }
 
-    def _common(self) -> dict[str, Any]:
+    def _translated(self) -> Json:
         config = self.config
         batches = math.ceil(config.effective_batch_size / config.batch_size)
         if (step := batches * config.batch_size) != config.effective_batch_size:
@@ -104,37 +114,32 @@ class Recipe:
             )
         if config.checkpointing == "selective":
             self.notes.append("checkpointing selective becomes checkpointing of whole layers.")
+        if config.attention == "flash":
+            self.notes.append("attention flash becomes sdpa, which picks that kernel where it can.")
         if config.method == "full" and config.precision == "bf16":
             self.notes.append(
                 "The pick rounded its bf16 updates stochastically. This rounds them to the nearest,"
                 " so at a low learning rate it learns far less. Prefer float32 weights here."
             )
         return {
-            "gradient_accumulation_steps": batches,
-            "learning_rate": float(config.learning_rate),
-            "weight_decay": float(config.weight_decay),
-            "max_grad_norm": float(config.max_grad_norm),
-            "gradient_checkpointing": bool(config.checkpointing),
-            "bf16": config.precision.startswith("bf16"),
-            "fp16": config.precision.startswith("fp16"),
-            "attn_implementation": "eager" if config.attention == "eager" else "sdpa",
-            "load_in_4bit": config.quantization == "nf4",
-            "load_in_8bit": config.quantization == "int8",
-            "seed": self.seed,
-            "output_dir": "exported-model",
-        }
+            "effective_batch_size": batches,
+            "optimizer": _OPTIMIZERS.get(config.optimizer, config.optimizer),
+            "schedule": "constant_with_warmup"
+            if config.schedule == "constant"
+            else config.schedule,
+            "checkpointing": bool(config.checkpointing),
+            "precision": config.precision.startswith("bf16"),
+            "attention": "eager" if config.attention == "eager" else "sdpa",
+            "quantization": config.quantization == "nf4",
+        } | ({} if config.method == "full" else self._translated_for_adapters())
 
-    def _lora(self) -> dict[str, Any]:
+    def _translated_for_adapters(self) -> Json:
         config = self.config
         alpha = max(1, round(config.lora_alpha))
         if alpha != config.lora_alpha:
             self.notes.append(f"lora_alpha was {config.lora_alpha:g}, and must be whole here.")
-        return {
-            "lora_r": config.lora_rank,
-            "lora_alpha": alpha,
-            "lora_dropout": float(config.lora_dropout),
-            "lora_target_modules": self._targets(),
-        }
+        start = None if config.lora_init == "default" else config.lora_init
+        return {"lora_alpha": alpha, "lora_targets": self._targets(), "lora_init": start}
 
     def _targets(self) -> list[str]:
         targets = self.config.lora_targets

@@ -2,40 +2,50 @@
 
 import gc
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-from sweeper.data.sample import draw_sample
+from transformers import PreTrainedModel
+
+from sweeper.core.errors import InputError, NoResultError
+from sweeper.core.files import Json
+from sweeper.core.knobs import TrialConfig
+from sweeper.core.stopping import Stop, StopSwitch
+from sweeper.core.units import format_size
 from sweeper.devices.device import Device
 from sweeper.devices.kinds import HOST
 from sweeper.devices.opening import backend_of
-from sweeper.errors import InputError, NoResultError
-from sweeper.finetune import merging, model_folder, samples, saving
-from sweeper.finetune.journal import Journal
-from sweeper.finetune.loop import Course, Loop
-from sweeper.finetune.replicated import Replicated
-from sweeper.finetune.sharded import Sharded, sharding
-from sweeper.finetune.team import Team
-from sweeper.knobs import TrialConfig
-from sweeper.reporting.chosen import Chosen
+from sweeper.finetune import checkpoints, merging, model_folder, samples, saving
+from sweeper.finetune.loop import CheckpointedTraining, DataSchedule
 from sweeper.reporting.terminal import Terminal
+from sweeper.results.picked import PickedTrial
+from sweeper.results.training_state import TrainingState
 from sweeper.spec.domains import Choice
 from sweeper.spec.rules import Rules
-from sweeper.tracking.training_run import TrainingRun
+from sweeper.tracking.background import BackgroundLogger
+from sweeper.tracking.training_run import deliver_training
 from sweeper.training.adapters import make_trainable
-from sweeper.training.exhaustion import out_of_memory_message
 from sweeper.training.loading import load_base
+from sweeper.training.loop import Diverged
+from sweeper.training.memory import PeakMeter
+from sweeper.training.out_of_memory import out_of_memory_message
+from sweeper.training.parallel.processes import ProcessGroup
+from sweeper.training.parallel.replicated import Replicated
+from sweeper.training.parallel.sharded import Sharded, sharding
 from sweeper.training.precision import weight_dtype
 from sweeper.training.preparation import prepare
 from sweeper.training.trainer import Trainer
-from sweeper.units import format_size
-from sweeper.workers.stopping import Stop, StopSwitch
+
+_MLFLOW_FAILED = "MLflow lacks this training until the same command runs again"
 
 
 @dataclass(frozen=True)
-class Order:
-    chosen: Chosen
+class TrainingOptions:
+    """What the command asks for."""
+
+    picked: PickedTrial
     folder: Path
     epochs: float
     merge: bool
@@ -43,32 +53,38 @@ class Order:
 
 
 class FinalTraining:
+    """Making one tokenizes the data and checks the settings. `run` does the rest."""
+
     def __init__(
-        self, order: Order, journal: Journal, team: Team, device: Device, terminal: Terminal
+        self,
+        options: TrainingOptions,
+        state: TrainingState,
+        group: ProcessGroup,
+        device: Device,
+        terminal: Terminal,
     ) -> None:
-        self._order, self._journal, self._team = order, journal, team
-        self._device, self._terminal, spec = device, terminal, order.chosen.spec
+        self._options, self._state, self._group = options, state, group
+        self._device, self._terminal, spec = device, terminal, options.picked.spec
         terminal.status("Tokenizing the data")
-        self._data = data = prepare(spec, order.chosen.source)
+        self._data = data = prepare(spec.tokenization(options.picked.source))
         self._source, self._sharding = data.facts.source, self._choose_sharding()
         self._config = config = self._settle_config()
-        sample = draw_sample(spec, data.train, data.held_out, data.tokenizer)
+        sample = data.sample(spec.sample_sizes())
         self._longest, self._prompts = len(sample.longest[0]), samples.prompts(sample.eval)
-        examples = max(1, round(order.epochs * len(data.train)))
-        step = config.effective_batch_size
-        self._course = Course(data.train, sample.eval, examples, step, spec.seed)
+        examples = max(1, round(options.epochs * len(data.train)))
+        self._schedule = DataSchedule(data.train, sample.eval, examples, config, spec.seed)
 
         for note in sample.notes:
             terminal.warn(note)
-        if sample.summary.digest != order.chosen.data["digest"]:
+        if sample.summary.digest != options.picked.data["digest"]:
             terminal.warn("The data gives other tokens than in the study, so the peak may differ.")
-        if self._source.revision != order.chosen.source.revision:
+        if self._source.revision != options.picked.source.revision:
             terminal.warn(f"{self._source.name} has changed since the study.")
         settings = {"revision": self._source.revision, "data digest": sample.summary.digest}
         settings |= {"precision": config.precision}
-        if not journal.saved:
-            settings["sharding"] = self._sharding and f"{self._sharding} over {team.size}"
-        journal.hold_to(settings, order.folder)
+        if not state.saved:
+            settings["sharding"] = self._sharding and f"{self._sharding} over {group.size}"
+        state.require_same(settings, options.folder)
 
     def _choose_sharding(self) -> str | None:
         if sharding() == "FSDP" and not self._device.runs_fsdp:
@@ -77,14 +93,14 @@ class FinalTraining:
         return sharding()
 
     def _settle_config(self) -> TrialConfig:
-        chosen, device = self._order.chosen, self._device
-        point = chosen.point(device.name)
-        if device.name != (measured_on := chosen.study.manifest.device["name"]):
+        picked, device = self._options.picked, self._device
+        point = picked.point(device.name)
+        if device.name != (measured_on := picked.study.manifest.device["name"]):
             self._terminal.warn(f"The study ran on {measured_on}, and this is {device.name}.")
         if self._sharding:
             if point["quantization"] != "none":
                 raise InputError(
-                    f"Trial {chosen.trial.number} is quantized, and sweeper does not shard that. "
+                    f"Trial {picked.trial.number} is quantized, and sweeper does not shard that. "
                     "Launch it with plain data parallelism, or pick an unquantized trial."
                 )
             self._terminal.warn(
@@ -99,106 +115,129 @@ class FinalTraining:
         return config
 
     def run(self, switch: StopSwitch) -> None:
-        order, journal = self._order, self._journal
-        tracking = TrainingRun(order.chosen, journal.id, self._terminal.warn, self._team.leads)
+        options, state = self._options, self._state
+        logger = BackgroundLogger(self._terminal.warn, _MLFLOW_FAILED)
+
+        def publish(status: str = "RUNNING") -> None:
+            if self._group.is_main:
+                logger.send(partial(deliver_training, options.picked, deepcopy(state), status))
+                logger.wait(switch)
+
         status = "FAILED"
         try:
-            if not journal.saved:
-                self._train(switch, lambda: tracking.send(journal, "RUNNING"))
-            self._team.part()
-            if self._team.leads:
+            if not state.saved:
+                self._train(switch, publish)
+            self._group.leave()
+            if self._group.is_main:
                 self._finish()
             status = "FINISHED"
         except Stop:
             status = "KILLED"
             raise
+        except Diverged as cause:
+            raise NoResultError(
+                f"The training diverged: {cause}. Short trials favour high learning rates, so pick "
+                "a trial with a lower one."
+            ) from None
         except (RuntimeError, OSError, MemoryError) as error:
             if not (message := out_of_memory_message(error)):
                 raise
-            needed = format_size(order.chosen.trial.numbers["peak_memory_bytes"])
+            needed = format_size(options.picked.trial.result.peak_memory_bytes)
             raise NoResultError(
                 f"Out of memory, where the study measured {needed}. If another process holds "
                 f"some, free it, and the same command goes on.\n{message}"
             ) from None
         finally:
-            tracking.send(journal, status)
+            publish(status)
+            logger.close(switch)
 
     def _train(self, switch: StopSwitch, publish: Callable[[], None]) -> None:
-        order, journal, team, config = self._order, self._journal, self._team, self._config
+        options, state, group, config = self._options, self._state, self._group, self._config
         self._terminal.status(f"Loading {self._source.name}")
         dtype = weight_dtype(config.precision)
-        base = load_base(self._source, config.quantization, dtype, str(team.device))
-        if team.leads and not journal.samples:
+        base = load_base(self._source, config.quantization, dtype, group.device)
+        if group.is_main and not state.samples:
             self._terminal.status("Sampling the untrained model")
             decode = self._data.tokenizer.decode
-            journal.samples = [
+            state.samples = [
                 {"prompt": decode(prompt), "expected": decode(expected), "before": answer}
                 for (prompt, expected), answer in zip(
                     self._prompts, self._answers(base), strict=True
                 )
             ]
-            journal.write(order.folder)
-        model = make_trainable(base, config, order.chosen.spec.seed)
+            state.write(options.folder)
+        model = make_trainable(base, config, options.picked.spec.seed)
         started = saving.starting_adapters(model, config)
         sharded = bool(self._sharding)
-        trainer = Trainer(model, config, self._device, self._longest, stock_optimizer=sharded)
-        engine = (
-            Sharded(trainer, team, self._terminal.warn) if sharded else Replicated(trainer, team)
+        parallelism = Sharded(group, self._terminal.warn) if sharded else Replicated(group)
+        trainer = Trainer(
+            model,
+            config,
+            self._device,
+            self._longest,
+            stock_optimizer=sharded,
+            parallelism=parallelism,
         )
-        course = self._course
+        meter = None
+        if self._device.counts_memory or not sharded:  # A CPU's meter cannot see into shards.
+            meter = PeakMeter(trainer, peak_bytes=state.peak_memory_bytes, heaviest=state.heaviest)
+        schedule = self._schedule
         self._terminal.say(
-            f"Training trial {order.chosen.trial.number} on {course.examples:,} examples in "
-            f"{course.steps:,} steps, on {team.size} x {self._device.name}"
+            f"Training trial {options.picked.trial.number} on {schedule.examples:,} examples in "
+            f"{schedule.steps:,} steps, on {group.size} x {self._device.name}"
         )
-        loop = Loop(engine, team, course, journal, order.folder, self._terminal, publish)
+        loop = CheckpointedTraining(
+            trainer, schedule, state, meter, options.folder, self._terminal, publish
+        )
         with switch.listening():
-            loop.run(switch, order.checkpoint_seconds)
+            loop.run(switch, options.checkpoint_seconds)
 
-        weights = engine.weights()
-        if team.leads:
-            self._terminal.status(f"Saving to {order.folder}")
+        weights = parallelism.weights(trainer)
+        if group.is_main:
+            self._terminal.status(f"Saving to {options.folder}")
             if config.method == "full":
-                saving.save_whole(weights, self._source, config, order.folder)
+                saving.save_whole(weights, self._source, config, options.folder)
             else:
-                saving.save_adapter(model, weights, started, self._source, order.folder)
-            self._data.tokenizer.save_pretrained(order.folder)
-            journal.usage = self._usage(model)
-            journal.saved = True
-            journal.write(order.folder)
+                saving.save_adapter(model, weights, started, self._source, options.folder)
+            self._data.tokenizer.save_pretrained(options.folder)
+            state.usage = self._usage(model)
+            state.saved = True
+            state.write(options.folder)
 
-    def _usage(self, model: Any) -> dict[str, Any]:
-        data = self._order.chosen.spec.data
-        usage: dict[str, Any] = {"prompt_template": data.prompt_template, "chat": data.chat}
+    def _usage(self, model: PreTrainedModel) -> Json:
+        data = self._options.picked.spec.data
+        usage: Json = {"prompt_template": data.prompt_template, "chat": data.chat}
         usual = model.generation_config.eos_token_id
         usual = set(usual if isinstance(usual, list) else [usual]) - {None}
-        taught = samples.stop_tokens(self._data.tokenizer, *(it for _, it in self._prompts))
+        taught = samples.stop_tokens(self._data.tokenizer, *(pair for _, pair in self._prompts))
         return usage | ({} if usual >= set(taught) else {"eos_token_id": sorted({*usual, *taught})})
 
     def _finish(self) -> None:
-        folder, journal = self._order.folder, self._journal
+        folder, state = self._options.folder, self._state
+        checkpoints.delete_all_but(None, folder)
         gc.collect()
         backend_of(self._device).release()
         model_folder.point_at_base(folder, self._source.location)
         if not (folder / "tokenizer_config.json").exists():
             self._data.tokenizer.save_pretrained(folder)
         # A sharding library may still hold its share of the GPU.
-        where = HOST if self._sharding else str(self._team.device)
-        if any("after" not in sample for sample in journal.samples):
+        where = HOST if self._sharding else self._group.device
+        if any("after" not in sample for sample in state.samples):
             self._terminal.status("Sampling the saved model")
             model = saving.load_saved(self._source, self._config, folder, where)
-            for sample, answer in zip(journal.samples, self._answers(model), strict=True):
+            for sample, answer in zip(state.samples, self._answers(model), strict=True):
                 sample["after"] = answer
             del model
-            journal.write(folder)
-        if self._order.merge and (folder / model_folder.ADAPTER_CONFIG).exists():
+            state.write(folder)
+        if self._options.merge and (folder / model_folder.ADAPTER_CONFIG).exists():
             self._terminal.status("Merging")
-            losses = merging.merge(self._source, self._config, folder, self._course.scored, where)
-            journal.usage["merged_eval_loss"] = losses
-            journal.write(folder)
+            losses = merging.merge(self._source, self._config, folder, self._schedule.scored, where)
+            state.usage["merged_eval_loss"] = losses
+            state.write(folder)
             merging.remove_adapter(folder)
-        if stops := journal.usage.get("eos_token_id"):
+        if stops := state.usage.get("eos_token_id"):
             saving.set_stops(folder, stops)
         model_folder.share_weights(folder)
 
-    def _answers(self, model: Any) -> list[str]:
-        return [samples.answer(model, self._data.tokenizer, *it) for it in self._prompts]
+    def _answers(self, model: PreTrainedModel) -> list[str]:
+        return [samples.answer(model, self._data.tokenizer, *pair) for pair in self._prompts]

@@ -9,19 +9,19 @@ import shutil
 from collections.abc import Sequence
 from copy import deepcopy
 from pathlib import Path
-from typing import Any
 
 import torch
 from accelerate import cpu_offload
 from peft import PeftModel
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from sweeper.core.knobs import TrialConfig
+from sweeper.core.models import ModelSource
 from sweeper.data.example import Example
 from sweeper.finetune.model_folder import ADAPTER_FILES, KEPT_ADAPTER
-from sweeper.knobs import TrialConfig
 from sweeper.training.loading import load_base
 from sweeper.training.precision import weight_dtype
-from sweeper.trial import ModelSource
 
 
 def merge(
@@ -50,7 +50,9 @@ def remove_adapter(folder: Path) -> None:
         (folder / name).unlink(missing_ok=True)
 
 
-def _round_as_trained(model: Any, source: ModelSource, config: TrialConfig, device: str) -> None:
+def _round_as_trained(
+    model: PreTrainedModel, source: ModelSource, config: TrialConfig, device: str
+) -> None:
     from bitsandbytes import functional, nn
 
     quantized = load_base(source, config.quantization, weight_dtype(config.precision), device)
@@ -66,7 +68,7 @@ def _round_as_trained(model: Any, source: ModelSource, config: TrialConfig, devi
         target.weight.data = weight.to("cpu", target.weight.dtype).contiguous()
 
 
-def _merged(base: Any, adapter: Path) -> Any:
+def _merged(base: PreTrainedModel, adapter: Path) -> PreTrainedModel:
     head, embedding = base.get_output_embeddings(), base.get_input_embeddings()
     model = PeftModel.from_pretrained(base, adapter)
     adapted = [layer.base_layer for layer in model.modules() if hasattr(layer, "base_layer")]
@@ -77,7 +79,7 @@ def _merged(base: Any, adapter: Path) -> Any:
 
 
 @torch.no_grad()
-def _eval_loss(model: Any, examples: Sequence[Example], device: str) -> float:
+def _eval_loss(model: PreTrainedModel, examples: Sequence[Example], device: str) -> float:
     """Each layer's weights go to the device as it runs, since the whole may not fit there."""
     shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
     streamed = cpu_offload(deepcopy(model, shared).eval(), torch.device(device))

@@ -4,8 +4,8 @@ import json
 import shutil
 from pathlib import Path
 
-from sweeper.errors import InputError
-from sweeper.files import write_text
+from sweeper.core.errors import InputError
+from sweeper.core.files import write_text
 
 ADAPTER_WEIGHTS, ADAPTER_CONFIG = ADAPTER_FILES = "adapter_model.safetensors", "adapter_config.json"
 KEPT_ADAPTER = "adapter"  # the subfolder that it moves to once it is merged

@@ -1,11 +1,12 @@
 """Greedy answers to a few held-out prompts."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from sweeper.data.example import Example
+from sweeper.data.tokenizing import Tokenizer
 
 _SAMPLES, _NEW_TOKENS = 3, 64
 
@@ -22,13 +23,15 @@ def prompts(examples: Sequence[Example]) -> list[tuple[list[int], list[int]]]:
     return [(list(prompt), expected) for prompt, expected in found.items()][:_SAMPLES]
 
 
-def stop_tokens(tokenizer: Any, *answers: list[int]) -> list[int]:
+def stop_tokens(tokenizer: Tokenizer, *answers: list[int]) -> list[int]:
     """A chat's turn may end with a token of its own."""
-    ends = {it[-1] for it in answers if it} & set(tokenizer.added_tokens_decoder)
+    ends = {tokens[-1] for tokens in answers if tokens} & set(tokenizer.added_tokens_decoder)
     return sorted({tokenizer.eos_token_id, *ends})
 
 
-def answer(model: Any, tokenizer: Any, prompt: list[int], expected: list[int]) -> str:
+def answer(
+    model: PreTrainedModel, tokenizer: Tokenizer, prompt: list[int], expected: list[int]
+) -> str:
     room = (getattr(model.config, "max_position_embeddings", None) or 2**31) - len(prompt)
     stops = stop_tokens(tokenizer, expected)
     tokens = torch.tensor([prompt], device=model.device)
@@ -42,4 +45,5 @@ def answer(model: Any, tokenizer: Any, prompt: list[int], expected: list[int]) -
         eos_token_id=stops,
         pad_token_id=tokenizer.eos_token_id,
     )[0, len(prompt) :]
-    return tokenizer.decode(new, skip_special_tokens=True) + "…" * (int(new[-1]) not in stops)
+    text = tokenizer.decode(new, skip_special_tokens=True)
+    return text if int(new[-1]) in stops else f"{text}…"

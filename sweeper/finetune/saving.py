@@ -2,25 +2,24 @@
 
 from copy import deepcopy
 from pathlib import Path
-from typing import Any
 
 import torch
 from peft import PeftModel, get_peft_model_state_dict
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel
 
+from sweeper.core.knobs import TrialConfig
+from sweeper.core.models import ModelSource
 from sweeper.finetune.model_folder import ADAPTER_WEIGHTS
-from sweeper.knobs import TrialConfig
 from sweeper.training.loading import load_base, make_ready
 from sweeper.training.precision import weight_dtype
-from sweeper.trial import ModelSource
 
 Weights = dict[str, Tensor]
 _SHARD_SIZE = "2GB"  # The host holds one shard at a time, and may have less memory than the GPU.
 
 
-def starting_adapters(model: Any, config: TrialConfig) -> Weights:
+def starting_adapters(model: PreTrainedModel, config: TrialConfig) -> Weights:
     """What PiSSA or OLoRA took out of the base."""
     named = model.named_parameters() if config.lora_init != "default" else ()
     return {k: v.detach().to("cpu", copy=True) for k, v in named if _factor(k)}
@@ -28,17 +27,17 @@ def starting_adapters(model: Any, config: TrialConfig) -> Weights:
 
 def _factor(name: str) -> str | None:
     parts = set(name.split("."))
-    return next((it for it in "AB" if {f"lora_{it}", f"lora_embedding_{it}"} & parts), None)
+    return next((side for side in "AB" if {f"lora_{side}", f"lora_embedding_{side}"} & parts), None)
 
 
 def save_adapter(
-    model: Any, weights: Weights, started: Weights, source: ModelSource, folder: Path
+    model: PreTrainedModel, weights: Weights, started: Weights, source: ModelSource, folder: Path
 ) -> None:
     settings = deepcopy(model.peft_config["default"])
     settings.base_model_name_or_path, settings.task_type = source.location, "CAUSAL_LM"
     settings.revision = None if Path(source.location).is_absolute() else source.revision
     settings.init_lora_weights, settings.inference_mode = True, True
-    weights = {name: it.cpu() for name, it in weights.items()}
+    weights = {name: weight.cpu() for name, weight in weights.items()}
     if started:
         # On the original base the change is B A - B0 A0, which is an adapter of twice the rank.
         settings.r, settings.lora_alpha = 2 * settings.r, 2 * settings.lora_alpha
@@ -46,7 +45,7 @@ def save_adapter(
             is_a = _factor(name) == "A"
             weights[name] = torch.cat([weights[name], first if is_a else -first], 0 if is_a else 1)
     named = get_peft_model_state_dict(model, weights, save_embedding_layers=False)
-    tensors = {f"base_model.model.{name}": it.contiguous() for name, it in named.items()}
+    tensors = {f"base_model.model.{name}": weight.contiguous() for name, weight in named.items()}
     save_file(tensors, folder / ADAPTER_WEIGHTS, {"format": "pt"})
     settings.save_pretrained(folder)
 
@@ -65,7 +64,9 @@ def set_stops(folder: Path, tokens: list[int]) -> None:
         GenerationConfig.from_pretrained(folder, eos_token_id=tokens).save_pretrained(folder)
 
 
-def load_saved(source: ModelSource, config: TrialConfig, folder: Path, device: str) -> Any:
+def load_saved(
+    source: ModelSource, config: TrialConfig, folder: Path, device: str
+) -> PreTrainedModel:
     """The saved model, the way that a user loads it."""
     dtype = weight_dtype(config.precision)
     if config.method == "full":

@@ -1,52 +1,52 @@
 """Predict the peak of every distinct memory configuration in a space."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any
 
 import numpy as np
 
+from sweeper.core.errors import InputError
+from sweeper.core.files import Json
+from sweeper.core.knob import label
+from sweeper.core.knobs import LEANEST, TrialConfig
+from sweeper.core.outcomes import Prediction
+from sweeper.core.sharing import EXECUTION, FAMILY, TUNING, cost_key
+from sweeper.core.units import format_size
 from sweeper.data.example import Example
 from sweeper.devices.device import Device
 from sweeper.devices.kinds import AUTO, HOST, planned_gpu
-from sweeper.errors import InputError
-from sweeper.knobs import TrialConfig, label
-from sweeper.search.sharing import EXECUTION, FAMILY, TUNING, cost_key
 from sweeper.spec.domains import Range, ends, landmarks
 from sweeper.spec.rules import Rules
 from sweeper.spec.schema import Spec
-from sweeper.trial import Prediction
-from sweeper.units import format_size
-from sweeper.workers.messages import Describe, Examine, Predict, Prepare, Request
+from sweeper.workers.messages import (
+    Ask,
+    DescribeDevice,
+    ExamineModel,
+    Predict,
+    PrepareSample,
+)
 
 MEMORY_KNOBS = [*FAMILY, *EXECUTION]
 _MOST_CONFIGURATIONS = 2000
-# Cheapest first, by what each costs in quality and speed.
-_LIGHTER: dict[str, Any] = {
-    "kernels": "auto",
-    "batch_size": 1,
-    "checkpointing": True,
-    "optimizer": "adamw_8bit",
-    "method": "lora",
-    "quantization": "nf4",
-    "lora_rank": 4,
-}
 
 
 @dataclass(frozen=True)
 class Entry:
+    """One memory configuration, and whether it fits."""
+
     config: TrialConfig
     prediction: Prediction
     fits: bool
 
 
 class Plan:
-    def __init__(self, spec: Spec, ask: Callable[[Request], Any]) -> None:
+    """A space's memory configurations, each of which is predicted when it is asked for."""
+
+    def __init__(self, spec: Spec, ask: Ask) -> None:
         self.spec, self._ask, self.notes = spec, ask, list[str]()
-        self.device, self.limit_bytes = _target(spec, ask(Describe()))
-        models = {source.name: ask(Examine(source)) for source in spec.sources}
+        self.device, self.limit_bytes = _target(spec, ask(DescribeDevice()))
+        models = {source.name: ask(ExamineModel(source)) for source in spec.sources}
         self._rules = Rules(self.device, models)
         self.notes += self._rules.review(spec.domains)
         self._rows = {name: self._measure_rows(name) for name in models}
@@ -61,24 +61,27 @@ class Plan:
     def tunings(self) -> float:
         """How many ways the knobs that change only the loss can be set."""
         domains = [self.spec.domains[name] for name in TUNING]
-        return math.prod(math.inf if isinstance(it, Range) else len(it.values) for it in domains)
+        return math.prod(
+            math.inf if isinstance(domain, Range) else len(domain.values) for domain in domains
+        )
 
     def remedies(self, smallest: Entry) -> list[str]:
         """Values outside the space that would make its smallest configuration fit."""
 
-        def attempt(changes: dict[str, Any]) -> Entry | None:
+        def attempt(changes: Json) -> Entry | None:
             config = self._rules.resolve(vars(smallest.config) | changes)
             return self.entry(config) if config else None
 
-        def sentence(changes: dict[str, Any], entry: Entry) -> str:
+        def sentence(changes: Json, entry: Entry) -> str:
             values = " and ".join(f"{knob}: {label(value)}" for knob, value in changes.items())
             return f"{values} ({format_size(entry.prediction.total_bytes)})"
 
-        singles = [({knob: value}, attempt({knob: value})) for knob, value in _LIGHTER.items()]
-        if enough := [sentence(change, it) for change, it in singles if it and it.fits]:
+        singles = [({knob: value}, attempt({knob: value})) for knob, value in LEANEST.items()]
+        if enough := [sentence(change, entry) for change, entry in singles if entry and entry.fits]:
             return enough
-        changes, best = dict[str, Any](), smallest
-        for knob, value in _LIGHTER.items():
+        changes: Json = {}
+        best = smallest
+        for knob, value in LEANEST.items():
             entry = attempt(changes | {knob: value})
             if entry and entry.prediction.total_bytes < 0.99 * best.prediction.total_bytes:
                 changes, best = changes | {knob: value}, entry
@@ -90,7 +93,8 @@ class Plan:
         """The longest rows to train on, and the held-out ones."""
         facts, length = self._rules.models[model], self.spec.data.max_length
         if self.spec.data.train and facts.has_tokenizer:
-            _, sample = self._ask(Prepare(self.spec, facts.source, read_weights=False))
+            tokenization = self.spec.tokenization(facts.source, read_weights=False)
+            _, sample = self._ask(PrepareSample(tokenization, self.spec.sample_sizes()))
             return sample.longest, sample.eval
         if self.spec.data.train:
             self.notes.append(
@@ -107,7 +111,9 @@ class Plan:
                 f"The space has {count:,} combinations of memory knobs, and a plan takes at most "
                 f"{_MOST_CONFIGURATIONS:,}. Shorten some lists; `sweeper run` has no such limit."
             )
-        points = (tuning | dict(zip(MEMORY_KNOBS, it, strict=True)) for it in product(*values))
+        points = (
+            tuning | dict(zip(MEMORY_KNOBS, point, strict=True)) for point in product(*values)
+        )
         configs = filter(None, map(self._rules.resolve, points))
         return list({cost_key(config): config for config in configs}.values())
 

@@ -2,17 +2,18 @@
 
 import math
 from collections import defaultdict
-from typing import Any
 
+from sweeper.core.files import Json
+from sweeper.core.knob import short_value
+from sweeper.core.knobs import describe, short_name
+from sweeper.core.units import format_size
 from sweeper.planning.plan import MEMORY_KNOBS, Entry, Plan
 from sweeper.reporting.summary import new_table, print_table
-from sweeper.reporting.words import describe, short_name, short_value
-from sweeper.units import format_size
 
 _PARTS = ("weights", "gradients", "optimizer", "activations")
 
 
-def as_json(entry: Entry) -> dict[str, Any]:
+def as_json(entry: Entry) -> Json:
     values = entry.config.values()
     return {knob: values[knob] for knob in MEMORY_KNOBS} | {
         "predicted_peak_memory_bytes": entry.prediction.total_bytes,
@@ -55,7 +56,7 @@ def nothing_fits(plan: Plan, entries: list[Entry]) -> str:
     text = f"Nothing fits. The smallest needs {format_size(smallest.prediction.total_bytes)}"
     text += f" ({which})." if which else "."
     if remedies := plan.remedies(smallest):
-        return f"{text} It would fit with:" + "".join(f"\n  - {it}" for it in remedies)
+        return f"{text} It would fit with:" + "".join(f"\n  - {remedy}" for remedy in remedies)
     return f"{text} No knob saves enough: lower data.max_length, or use a smaller model."
 
 
@@ -63,7 +64,7 @@ def _print_largest_batches(entries: list[Entry], knobs: list[str]) -> None:
     largest: dict[tuple[str, ...], int] = defaultdict(int)
     for entry in entries:
         key = _values(entry, knobs)
-        largest[key] = max(largest[key], entry.config.batch_size * entry.fits)
+        largest[key] = max(largest[key], entry.config.batch_size if entry.fits else 0)
     table = new_table([*map(short_name, knobs), "largest batch in the space that fits"])
     for key, batch in largest.items():
         table.add_row(*key, str(batch or "none"))

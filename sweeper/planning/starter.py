@@ -4,19 +4,18 @@ import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from sweeper.core.errors import NoResultError
+from sweeper.core.files import Json
+from sweeper.core.units import format_size
 from sweeper.data.shapes import Shape
 from sweeper.data.survey import Survey
 from sweeper.devices.device import Device
-from sweeper.errors import NoResultError
 from sweeper.planning.plan import Entry, Plan
 from sweeper.spec.load import spec_from_dict
-from sweeper.units import format_size
-from sweeper.workers.errand import Ask
-from sweeper.workers.messages import Describe, Examine, Glance, TakeSurvey
+from sweeper.workers.messages import Ask, DescribeDevice, ExamineModel, ReadShape, SurveyData
 
 _LONGEST = 4096
 _BATCHES = (1, 2, 4, 8, 16)
@@ -25,13 +24,15 @@ _CPU_TRIAL_TOKENS = 4000  # Learning rates part after 2,500 to 5,000, and a CPU 
 
 @dataclass(frozen=True)
 class _Findings:
-    written: dict[str, Any]
+    """The space so far, and what its comments will tell."""
+
+    written: Json
     device: Device
     survey: Survey
     smallest: Entry
 
 
-def starter_space(model: str, data: dict[str, Any], folder: Path, ask: Ask) -> str:
+def starter_space(model: str, data: Json, folder: Path, ask: Ask) -> str:
     """Paths are given from the working folder, and are written from `folder`."""
     found = _look(model, data, ask)
     written, survey = found.written, found.survey
@@ -72,16 +73,16 @@ def starter_space(model: str, data: dict[str, Any], folder: Path, ask: Ask) -> s
     )
 
 
-def _look(model: str, data: dict[str, Any], ask: Ask) -> _Findings:
-    written: dict[str, Any] = {"model": model, "data": dict(data)}
-    spec, device = spec_from_dict(written), ask(Describe())
-    facts = ask(Examine(source := spec.sources[0]))
+def _look(model: str, data: Json, ask: Ask) -> _Findings:
+    written: Json = {"model": model, "data": dict(data)}
+    spec, device = spec_from_dict(written), ask(DescribeDevice())
+    facts = ask(ExamineModel(source := spec.sources[0]))
     most = min(_LONGEST, facts.max_positions or _LONGEST)
-    shape, has_template = ask(Glance(spec, source))
+    shape, has_template = ask(ReadShape(spec.tokenization(source)))
     if not {"chat", "prompt_template"} & set(data):
         written["data"] |= _prompting(shape, has_template or "chat_template" in data)
     written["data"].setdefault("max_length", most)
-    survey = ask(TakeSurvey(spec_from_dict(written), source, read_weights=False))
+    survey = ask(SurveyData(spec_from_dict(written).tokenization(source, read_weights=False)))
     # Every row if that costs little. A few very long ones would set every trial's peak.
     length = min(survey.length_at(1), 2 * survey.length_at(0.99))
     written["data"]["max_length"] = min(most, 64 * math.ceil(length / 64))
@@ -101,7 +102,7 @@ def _look(model: str, data: dict[str, Any], ask: Ask) -> _Findings:
     )
     written["search"] = {"finalists": 3 if quick else 1}
     written["space"] = dict(
-        batch_size=[it for it in _BATCHES if it <= step],
+        batch_size=[size for size in _BATCHES if size <= step],
         effective_batch_size=step,
         lora_rank=[8, 16, 32],
         quantization=["none", "nf4"],
@@ -110,13 +111,13 @@ def _look(model: str, data: dict[str, Any], ask: Ask) -> _Findings:
     return _Findings(written, device, survey, _narrow(written, ask))
 
 
-def _narrow(written: dict[str, Any], ask: Ask) -> Entry:
+def _narrow(written: Json, ask: Ask) -> Entry:
     """Keep the batch sizes and the kinds of base that can fit. Returns the smallest trial."""
     space = written["space"]
     lightest = space | {"lora_rank": min(space["lora_rank"])}
     lightest["checkpointing"] = space["checkpointing"][-1]
     plan = Plan(spec_from_dict(written | {"space": lightest}), ask)
-    entries = sorted(map(plan.entry, plan.configs), key=lambda it: it.prediction.total_bytes)
+    entries = sorted(map(plan.entry, plan.configs), key=lambda entry: entry.prediction.total_bytes)
     if not (fitting := [entry for entry in entries if entry.fits]):
         raise NoResultError(
             f"Even in NF4 this model needs {format_size(entries[0].prediction.total_bytes)} on "
@@ -124,15 +125,15 @@ def _narrow(written: dict[str, Any], ask: Ask) -> Entry:
             "Choose a smaller model."
         )
     if not plan.device.accelerator:  # where NF4 is only slower
-        fitting = [it for it in fitting if it.config.quantization == "none"] or fitting
+        fitting = [entry for entry in fitting if entry.config.quantization == "none"] or fitting
     for knob in ("batch_size", "quantization"):
         space[knob] = [
-            v for v in space[knob] if any(getattr(it.config, knob) == v for it in fitting)
+            v for v in space[knob] if any(getattr(entry.config, knob) == v for entry in fitting)
         ]
     return fitting[0]
 
 
-def _prompting(shape: Shape, has_chat_template: bool) -> dict[str, Any]:
+def _prompting(shape: Shape, has_chat_template: bool) -> Json:
     """Without a separator, the completion would run straight on from the prompt."""
     if shape.kind in ("text", "messages"):
         return {}

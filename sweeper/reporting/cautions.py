@@ -2,38 +2,38 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
-from sweeper.knobs import KNOBS
-from sweeper.reporting.stored import StoredStudy, StoredTrial
-from sweeper.reporting.words import short_value
+from sweeper.core.knob import Point, short_value
+from sweeper.core.knobs import KNOBS
+from sweeper.results.study import Study
+from sweeper.results.trial import Trial
 from sweeper.spec.domains import Choice, Domain, Range, ends
 
 _EDGE = 0.1  # of a range
 
 
-def cautions(study: StoredStudy, picks: list[StoredTrial]) -> Iterator[str]:
+def cautions(study: Study, picks: list[Trial]) -> Iterator[str]:
     edges: dict[str, list[str]] = {}
     for trial in picks:
         for text in at_the_edge(study, trial):
             edges.setdefault(text, []).append(str(trial.number))
     for text, numbers in edges.items():
-        yield f"Trial{'s' * (len(numbers) > 1)} {', '.join(numbers)}: {text}"
+        yield f"{'Trials' if len(numbers) > 1 else 'Trial'} {', '.join(numbers)}: {text}"
     if untried := list(_untried(study)):
         yield f"No trial has tried {'; '.join(untried)}. More trials may find a better pick."
 
 
-def _untried(study: StoredStudy) -> Iterator[str]:
+def _untried(study: Study) -> Iterator[str]:
     for name, domain in study.searched.items():
         # The tables show `auto` and `2r` as what they came to, so those cannot be looked up.
         if isinstance(domain, Choice) and not {"auto", "r", "2r"} & set(domain.values):
-            tried = {trial.row[name] for trial in study.trials}
-            if left := [short_value(it) for it in domain.values if it not in tried]:
+            tried = {trial.config.values()[name] for trial in study.trials}
+            if left := [short_value(value) for value in domain.values if value not in tried]:
                 yield f"{name} {' or '.join(left)}"
 
 
-def at_the_edge(study: StoredStudy, trial: StoredTrial) -> Iterator[str]:
-    values: dict[str, Any] = trial.config.values()
+def at_the_edge(study: Study, trial: Trial) -> Iterator[str]:
+    values: Point = trial.config.values()
     for name, domain in study.searched.items():
         value = values[name]
         if name not in KNOBS or value is None or not _is_scale(name, domain):
@@ -51,7 +51,7 @@ def at_the_edge(study: StoredStudy, trial: StoredTrial) -> Iterator[str]:
 
 def _is_scale(name: str, domain: Domain) -> bool:
     """Of two values either is an edge, which says something only of the learning rate."""
-    numeric = KNOBS[name].number and not any(isinstance(it, str) for it in ends(domain))
+    numeric = KNOBS[name].number and not any(isinstance(value, str) for value in ends(domain))
     two = isinstance(domain, Choice) and len(domain.values) == 2
     return bool(numeric) and (name == "learning_rate" or not two)
 
@@ -60,5 +60,5 @@ def _place(value: float, domain: Domain) -> float:
     if isinstance(domain, Range):
         scale = math.log if domain.log else float
         return (scale(value) - scale(domain.low)) / (scale(domain.high) - scale(domain.low))
-    values: list[Any] = sorted(domain.values)
+    values = sorted(map(float, domain.values))
     return 0 if value <= values[0] else 1 if value >= values[-1] else 0.5

@@ -1,32 +1,32 @@
 """What changed between two studies, and whether it is a regression."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import combinations
 from statistics import fmean, median
-from typing import Any
 
-from sweeper.knobs import KNOBS, TrialConfig
-from sweeper.reporting.stored import StoredStudy, StoredTrial
-from sweeper.search.sharing import Key, cost_key, loss_key
+from sweeper.core.files import Json
+from sweeper.core.knob import Affects
+from sweeper.core.knobs import KNOBS
+from sweeper.core.measures import MEMORY, SPEED, Measure
+from sweeper.core.sharing import Key, cost_key, loss_key
+from sweeper.results.study import Study
+from sweeper.results.trial import Trial
 
 # In the mean, a speed weighs by its error, so one that was disturbed counts for little. None is
 # taken as more exact than this.
 _LEAST_ERROR = 0.03
+# Standard errors by which the mean change must differ from zero, and one configuration's change
+# must pass the threshold. Each configuration is one more chance of a false alarm, so it needs more.
+_ERRORS_FOR_MEAN, _ERRORS_FOR_ONE = 2.5, 4
+# On a GPU the limit binds reserved memory, so a peak above this share of it may or may not fit.
+_SURELY_FITS = 0.98
 
 
-@dataclass(frozen=True)
-class Measure:
-    name: str
-    column: str
-    worse: int  # the sign of a change for the worse
-    key: Callable[[TrialConfig], Key]  # trials with equal keys measure the same thing
-
-
-SPEED = Measure("speed", "tokens_per_second", -1, cost_key)
-MEMORY = Measure("memory", "peak_memory_bytes", +1, cost_key)
-LOSS = Measure("loss", "eval_loss", +1, loss_key)
+def key_of(trial: Trial, measure: Measure) -> Key:
+    """Trials with equal keys measure the same thing."""
+    return (loss_key if measure.depends_on == Affects.LOSS else cost_key)(trial.config)
 
 
 @dataclass(frozen=True)
@@ -44,34 +44,38 @@ class Change:
 
 @dataclass(frozen=True)
 class Changes:
+    """Of one measure: in each configuration that both studies have, and in their mean."""
+
     each: dict[Key, Change]
     overall: Change | None
 
 
-def as_written(study: StoredStudy, other: StoredStudy) -> StoredStudy:
+def as_written(study: Study, other: Study) -> Study:
     """With `auto` put back where both spaces say so. What it comes to may be the regression."""
-    spaces = [it.manifest.space["space"] for it in (study, other)]
-    auto: dict[str, Any] = {k: "auto" for k in KNOBS if all(it.get(k) == "auto" for it in spaces)}
-    trials = [replace(it, config=replace(it.config, **auto)) for it in study.trials]
+    spaces = [each.manifest.space["space"] for each in (study, other)]
+    auto: Json = {k: "auto" for k in KNOBS if all(space.get(k) == "auto" for space in spaces)}
+    trials = [replace(trial, config=replace(trial.config, **auto)) for trial in study.trials]
     return replace(study, trials=trials)
 
 
-def machine_change(old: StoredStudy, new: StoredStudy) -> float | None:
+def machine_change(old: Study, new: Study) -> float | None:
     """The later machine's speed over the earlier one's, if both studies have a yardstick."""
     before, after = (
-        [pace for it in study.trials if (pace := it.row["yardstick_seconds"])]
+        [pace for trial in study.complete if (pace := trial.result.yardstick_seconds)]
         for study in (old, new)
     )
     return median(before) / median(after) if before and after else None
 
 
-def same_yardstick(old: StoredStudy, new: StoredStudy) -> bool:
+def same_yardstick(old: Study, new: Study) -> bool:
     """The yardstick runs on torch and the device. If those changed, it is no longer a fixed one."""
     before, after = _facts(old), _facts(new)
-    return all(before.get(it) == after.get(it) for it in ("device", "torch", "cuda", "driver"))
+    return all(
+        before.get(name) == after.get(name) for name in ("device", "torch", "cuda", "driver")
+    )
 
 
-def scored_differently(old: StoredStudy, new: StoredStudy) -> list[str]:
+def scored_differently(old: Study, new: Study) -> list[str]:
     """The models whose losses were taken on other tokens in the two studies."""
 
     def is_same(name: str) -> bool:
@@ -88,11 +92,11 @@ def scored_differently(old: StoredStudy, new: StoredStudy) -> list[str]:
     ]
 
 
-def changes(old: StoredStudy, new: StoredStudy, measure: Measure, threshold: float) -> Changes:
+def changes(old: Study, new: Study, measure: Measure, threshold: float) -> Changes:
     """A regression is a change that passes the threshold and stands clear of the noise."""
     before, after = _by_key(old, measure), _by_key(new, measure)
     pairs = {key: (before[key], after[key]) for key in after if key in before}
-    if measure is LOSS:
+    if measure.depends_on == Affects.LOSS:
         rescored = scored_differently(old, new)
         pairs = {key: pair for key, pair in pairs.items() if pair[0].config.model not in rescored}
     if not pairs:
@@ -111,29 +115,28 @@ def changes(old: StoredStudy, new: StoredStudy, measure: Measure, threshold: flo
         squares = fmean([(ratio - mean) ** 2 for ratio in ratios.values()], weights)
         spread = math.sqrt(squares * len(pairs) / (len(pairs) - 1))
         floor = _spread_within_groups(list(ratios.values()))
-    own = median(errors.values())
-    limit = measure.worse * math.log1p(measure.worse * threshold)
+    own, worse = median(errors.values()), -measure.better
+    limit = worse * math.log1p(worse * threshold)
 
     def single(key: Key) -> Change:
-        # Each is one more chance of a false alarm, so alone it must stand out further.
         noise = max(errors[key], own, floor)
-        return Change(ratios[key], noise, measure.worse * ratios[key] - 4 * noise > limit)
+        return Change(ratios[key], noise, worse * ratios[key] - _ERRORS_FOR_ONE * noise > limit)
 
     noise = max(spread, own) / math.sqrt(len(pairs))
-    overall = Change(mean, noise, measure.worse * mean > max(limit, 2.5 * noise))
+    overall = Change(mean, noise, worse * mean > max(limit, _ERRORS_FOR_MEAN * noise))
     return Changes({key: single(key) for key in pairs}, overall)
 
 
-def _by_key(study: StoredStudy, measure: Measure) -> dict[Key, StoredTrial]:
+def _by_key(study: Study, measure: Measure) -> dict[Key, Trial]:
     """The first trial that measured each thing, or for a speed the one with the least error."""
-    trials = [trial for trial in study.trials if trial.numbers]
+    trials = study.complete
     if measure is SPEED:
         trials.sort(key=_speed_error)
-    return {measure.key(trial.config): trial for trial in reversed(trials)}
+    return {key_of(trial, measure): trial for trial in reversed(trials)}
 
 
-def _log_slowing(old: StoredTrial, new: StoredTrial) -> float:
-    before, after = (trial.row["yardstick_seconds"] for trial in (old, new))
+def _log_slowing(old: Trial, new: Trial) -> float:
+    before, after = (trial.result.yardstick_seconds for trial in (old, new))
     return math.log(after / before) if before and after else 0.0
 
 
@@ -143,35 +146,29 @@ def _spread_within_groups(values: list[float]) -> float:
     return 2.22 * gaps[math.comb(len(values) // 2 + 1, 2) - 1]
 
 
-def _log(trial: StoredTrial, measure: Measure) -> float:
-    return math.log(max(trial.numbers[measure.column], 1e-9))
+def _log(trial: Trial, measure: Measure) -> float:
+    return math.log(max(measure.of(trial.result), 1e-9))
 
 
-def _speed_error(trial: StoredTrial) -> float:
-    return trial.numbers["tokens_per_second_error"] / trial.numbers["tokens_per_second"]
+def _speed_error(trial: Trial) -> float:
+    return SPEED.error_of(trial.result) / SPEED.of(trial.result)
 
 
-def broken(old: StoredStudy, new: StoredStudy) -> list[StoredTrial]:
+def broken(old: Study, new: Study) -> list[Trial]:
     """Configurations that used to complete, and that now crash, diverge or outgrow the limit."""
-    limit = new.manifest.memory_limit_bytes
-    # On a GPU the limit binds reserved memory, so a peak just under it may or may not fit.
-    fitted = {
-        cost_key(it.config)
-        for it in old.trials
-        if it.numbers and it.numbers[MEMORY.column] <= limit * 0.98
-    }
-    still = {cost_key(it.config) for it in new.trials if it.numbers}
-    faults = ("oom", "predicted_oom", "failed")
-    converged = {loss_key(it.config) for it in old.trials if it.numbers}
+    room = _SURELY_FITS * new.manifest.memory_limit_bytes
+    fitted = {cost_key(trial.config) for trial in old.complete if MEMORY.of(trial.result) <= room}
+    lost = fitted - {cost_key(trial.config) for trial in new.complete}
+    converged = {loss_key(trial.config) for trial in old.complete}
     return [
-        it
-        for it in new.trials
-        if (it.state in faults and cost_key(it.config) in fitted - still)
-        or (it.reason.startswith("diverged") and loss_key(it.config) in converged)
+        trial
+        for trial in new.trials
+        if (trial.state in ("oom", "predicted_oom", "failed") and cost_key(trial.config) in lost)
+        or (trial.outcome.reason.startswith("diverged") and loss_key(trial.config) in converged)
     ]
 
 
-def circumstances(old: StoredStudy, new: StoredStudy) -> Iterator[str]:
+def circumstances(old: Study, new: Study) -> Iterator[str]:
     before, after = _facts(old), _facts(new)
     if not scored_differently(old, new):
         del before["held-out rows"], after["held-out rows"]
@@ -180,7 +177,7 @@ def circumstances(old: StoredStudy, new: StoredStudy) -> Iterator[str]:
             yield f"{name}: {before.get(name, 'absent')} -> {after.get(name, 'absent')}"
 
 
-def _facts(study: StoredStudy) -> dict[str, Any]:
+def _facts(study: Study) -> Json:
     manifest = study.manifest
     facts = {"device": manifest.device["name"], **manifest.versions, "seed": manifest.space["seed"]}
     facts["memory_limit"] = manifest.space["device"].get("memory_limit", "what was free")

@@ -19,7 +19,7 @@ def print_survey(model: str, survey: Survey, max_length: int) -> None:
     console.print(f"Trained tokens are {'highlighted' if coloured else 'in [[double brackets]]'}.")
     for number, example in enumerate(survey.examples, start=1):
         console.print(f"\nExample {number}", style="bold")
-        console.print(Text().join(_piece(*it, coloured) for it in example))
+        console.print(Text().join(_piece(*piece, coloured) for piece in example))
     spread = {"median": 0.5, "90%": 0.9, "99%": 0.99, "longest": 1}
     lengths = ", ".join(f"{name} {survey.length_at(share):,}" for name, share in spread.items())
     console.print(f"\nTokens in a row: {lengths}; max_length is {max_length:,}", style="bold")
@@ -35,7 +35,7 @@ def print_survey(model: str, survey: Survey, max_length: int) -> None:
 def _piece(text: str, trained: bool, coloured: bool) -> Text:
     if len(text) > _SHOWN:
         text = f"{text[: _SHOWN // 2]} … {text[-_SHOWN // 2 :]}"
-    text = _CONTROL.sub(lambda it: ascii(it[0])[1:-1], text)  # or the terminal would obey it
+    text = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)  # or the terminal would obey it
     if not trained:
         return Text(text)
     return Text(text, "black on green") if coloured else Text(f"[[{text}]]")

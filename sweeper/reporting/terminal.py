@@ -9,13 +9,12 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.table import Column
 
-from sweeper import trial
-from sweeper.knobs import TrialConfig
-from sweeper.masking import redact
-from sweeper.record import Record
-from sweeper.reporting.words import describe, result
-from sweeper.spec.schema import Spec
-from sweeper.units import format_duration
+from sweeper.core import outcomes
+from sweeper.core.knobs import TrialConfig, describe
+from sweeper.core.masking import redact
+from sweeper.core.units import format_duration
+from sweeper.reporting.words import result
+from sweeper.results.trial import Trial
 
 T = TypeVar("T")
 _LINE_SECONDS = 60
@@ -23,6 +22,8 @@ _STYLES = {"complete": "", "failed": "red"}
 
 
 class Terminal:
+    """All that a command says while it works."""
+
     def __init__(self, quiet: bool = False) -> None:
         self._console = Console(
             stderr=True, markup=False, highlight=False, emoji=False, quiet=quiet
@@ -81,13 +82,11 @@ class Terminal:
             self._next_line = time.monotonic() + _LINE_SECONDS
             self.say(f"Step {done:,} of {total:,}: {text}")
 
-    def begin_study(self, spec: Spec, records: Sequence[Record], deadline: float) -> None:
-        self._searched, self._total, self._deadline = (
-            list(spec.searched),
-            spec.budget.trials,
-            deadline,
-        )
-        self._seconds = [record.seconds for record in records if record.uses_budget]
+    def begin_study(
+        self, searched: list[str], total: int, trials: Sequence[Trial], deadline: float
+    ) -> None:
+        self._searched, self._total, self._deadline = searched, total, deadline
+        self._seconds = [trial.seconds for trial in trials if trial.uses_budget]
         self._bar.update(self._task, total=self._total, completed=len(self._seconds))
         if self._seconds:
             self.say(
@@ -98,7 +97,7 @@ class Terminal:
         self._trial_start = time.monotonic()
         self._bar.update(self._task, description=f"#{number} {describe(config, self._searched)}")
 
-    def advance(self, progress: trial.Progress) -> None:
+    def advance(self, progress: outcomes.Progress) -> None:
         done, now = len(self._seconds) + progress.done, time.monotonic()
         left = f"{len(self._seconds)}/{self._total}"
         if done:
@@ -107,10 +106,10 @@ class Terminal:
             left += f", {format_duration(max(0, seconds))} left"
         self._bar.update(self._task, completed=done, left=left)
 
-    def end_trial(self, record: Record) -> None:
-        if record.uses_budget:
-            self._seconds.append(record.seconds)
-        what = f"#{record.number:<2} {describe(record.config, self._searched)}"
-        took = f" in {format_duration(record.seconds)}" if record.seconds >= 0.5 else ""
-        line = f"{what} -> {result(record)}{took}"
-        self.say(line, _STYLES.get(record.state, "dim"))
+    def end_trial(self, trial: Trial) -> None:
+        if trial.uses_budget:
+            self._seconds.append(trial.seconds)
+        what = f"#{trial.number:<2} {describe(trial.config, self._searched)}"
+        took = f" in {format_duration(trial.seconds)}" if trial.seconds >= 0.5 else ""
+        line = f"{what} -> {result(trial)}{took}"
+        self.say(line, _STYLES.get(trial.state, "dim"))

@@ -1,22 +1,16 @@
-"""Configurations and results in a few words."""
+"""Results in a few words."""
 
 import shlex
 from collections.abc import Iterable
 
-from sweeper.knobs import TrialConfig, label
-from sweeper.record import Record
-from sweeper.reporting.stored import StoredStudy, StoredTrial
-from sweeper.search.sharing import loss_key
-from sweeper.trial import Completed
-from sweeper.units import format_duration, format_size
-
-_SHORT = {
-    "batch_size": "batch",
-    "effective_batch_size": "step",
-    "learning_rate": "lr",
-    "quantization": "quant",
-    "checkpointing": "ckpt",
-}
+from sweeper.core.knob import short_value
+from sweeper.core.knobs import TrialConfig
+from sweeper.core.measures import EVAL_LOSS, MEMORY, SPEED
+from sweeper.core.outcomes import Completed
+from sweeper.core.sharing import loss_key
+from sweeper.core.units import format_duration
+from sweeper.results.study import Study
+from sweeper.results.trial import Trial
 
 
 def command(*arguments: object) -> str:
@@ -24,39 +18,13 @@ def command(*arguments: object) -> str:
     return shlex.join(["sweeper", *map(str, arguments)])
 
 
-def short_name(knob: str) -> str:
-    return _SHORT.get(knob, knob.removeprefix("lora_"))
-
-
-def short_value(value: object) -> str:
-    return "-" if value is None else f"{value:.3g}" if isinstance(value, float) else label(value)
-
-
-def describe(config: TrialConfig, knobs: Iterable[str]) -> str:
-    values = config.values()
-    return " ".join(
-        f"{short_name(knob)}={short_value(values[knob])}"
-        for knob in knobs
-        if values[knob] is not None
-    )
-
-
-def result(record: Record) -> str:
-    outcome = record.outcome
+def result(trial: Trial) -> str:
+    outcome = trial.outcome
     if not isinstance(outcome, Completed):
-        return str(record.reason) if record.state == "oom" else f"{record.state}: {record.reason}"
-    memory = format_size(outcome.peak_memory_bytes)
+        return outcome.reason if trial.state == "oom" else f"{trial.state}: {outcome.reason}"
+    speed, memory, loss = (measure.text(outcome) for measure in (SPEED, MEMORY, EVAL_LOSS))
     shared = "" if outcome.loss_from_trial is None else f" (from #{outcome.loss_from_trial})"
-    return f"{speed(outcome)} tokens/s, {memory}, loss {outcome.eval_loss:.4f}{shared}"
-
-
-def speed(outcome: Completed) -> str:
-    return _with_error(outcome.tokens_per_second, outcome.tokens_per_second_error)
-
-
-def _with_error(speed: float, error: float) -> str:
-    digits = int(speed < 100)
-    return f"{speed:,.{digits}f} +/- {error:,.{digits}f}"
+    return f"{speed}{SPEED.unit}, {memory}, loss {loss}{shared}"
 
 
 def settings(config: TrialConfig, knobs: Iterable[str]) -> dict[str, str]:
@@ -64,19 +32,14 @@ def settings(config: TrialConfig, knobs: Iterable[str]) -> dict[str, str]:
     return {knob: short_value(values[knob]) for knob in knobs if values[knob] is not None}
 
 
-def stored_numbers(study: StoredStudy, trial: StoredTrial) -> dict[str, str]:
-    numbers, loss = trial.numbers, study.manifest.loss_name
-    pace = _with_error(numbers["tokens_per_second"], numbers["tokens_per_second_error"])
-    lines = {
-        "speed": f"{pace} tokens/s",
-        "peak memory": format_size(numbers["peak_memory_bytes"]),
-        loss.replace("_", " "): f"{numbers[loss]:.4f}",
-    }
-    if baseline := study.manifest.baselines.get(trial.config.model):
-        lines["untrained"] = f"{baseline[loss]:.4f}"
+def labelled_numbers(study: Study, trial: Trial) -> dict[str, str]:
+    loss = study.manifest.loss
+    lines = {each.label: each.text(trial.result) + each.unit for each in study.manifest.objectives}
+    if untrained := study.manifest.baselines.get(trial.config.model):
+        lines["untrained"] = loss.format(untrained[loss.name])
     for finalist in study.finalists:
         if loss_key(finalist.config) == loss_key(trial.config):
             lines["as a finalist"] = (
-                f"{finalist.numbers[loss]:.4f}" if finalist.numbers else finalist.state
+                loss.text(finalist.result) if finalist.is_complete else finalist.state
             )
     return lines | {"one epoch": f"about {format_duration(study.epoch_seconds(trial))}"}

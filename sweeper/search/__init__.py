@@ -1,1 +1,1 @@
-"""The coordinator: it owns the study, and asks, runs, records and tells."""
+"""`sweeper run`. Start with `run.py`, and then `loop.py`."""

@@ -4,40 +4,45 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from sweeper.core.measures import SPEED
+from sweeper.core.sharing import loss_key
 from sweeper.reporting.terminal import Terminal
 from sweeper.reporting.words import result
-from sweeper.search.ledger import Ledger
+from sweeper.results.trial import Trial
 from sweeper.search.setup import Setup
-from sweeper.search.sharing import Key, Known, loss_key
+from sweeper.search.store import StudyStore
+from sweeper.spec.schema import FINALIST_LENGTH
 from sweeper.workers.messages import RunTrial
-from sweeper.workers.pool import Pool
+from sweeper.workers.pool import WorkerPool
 
 
 def train_finalists(
-    setup: Setup, ledger: Ledger, pool: Pool, terminal: Terminal, publish: Callable[[], None]
+    setup: Setup,
+    store: StudyStore,
+    pool: WorkerPool,
+    terminal: Terminal,
+    publish: Callable[[], None],
 ) -> None:
-    numbers = ledger.frontier()
-    on_frontier = [pair for pair in Known(ledger.records).complete if pair[0].number in numbers]
-    on_frontier.sort(
-        key=lambda pair: (getattr(pair[1], ledger.loss_name), -pair[1].tokens_per_second)
-    )
-    # Trials that share a loss would train alike, so one of each kind goes first.
-    firsts: dict[Key, int] = {}
-    for record, _ in on_frontier:
-        firsts.setdefault(loss_key(record.config), record.number)
-    on_frontier.sort(key=lambda pair: pair[0].number not in firsts.values())
+    def rank(trial: Trial) -> tuple[float, float]:
+        return store.manifest.loss.badness(trial.result), SPEED.badness(trial.result)
 
-    for record, outcome in on_frontier[: setup.spec.search.finalists]:
-        if any(it.number == record.number and it.state != "failed" for it in ledger.finalists):
+    # Trials that share a loss would train alike, so one of each kind goes first.
+    best_first = sorted(store.snapshot().frontier, key=rank)
+    firsts = {loss_key(trial.config): trial.number for trial in reversed(best_first)}
+    best_first.sort(key=lambda trial: trial.number not in firsts.values())
+
+    examples = FINALIST_LENGTH * setup.budget.train_examples
+    done = {finalist.number for finalist in store.finalists if finalist.state != "failed"}
+    for trial in best_first[: setup.search.finalists]:
+        if trial.number in done:
             continue
-        examples = setup.spec.finalist_examples
-        terminal.status(f"Training finalist #{record.number} on {examples:,} examples")
+        terminal.status(f"Training finalist #{trial.number} on {examples:,} examples")
         job = replace(
-            setup.job(record.config), train_examples=examples, cost=outcome.cost(record.number)
+            setup.job(trial.config), train_examples=examples, cost=trial.result.cost(trial.number)
         )
         started = time.time()
         longer = pool.call(RunTrial(job))
-        finalist = replace(record, outcome=longer, started=started, seconds=time.time() - started)
-        ledger.add_finalist(finalist)
-        terminal.say(f"Finalist #{record.number} -> {result(finalist)}")
+        finalist = replace(trial, outcome=longer, started=started, seconds=time.time() - started)
+        store.add_finalist(finalist)
+        terminal.say(f"Finalist #{trial.number} -> {result(finalist)}")
         publish()

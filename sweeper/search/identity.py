@@ -3,18 +3,18 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 from uuid import uuid4
 
+from sweeper.core.errors import InputError
+from sweeper.core.files import Json
+from sweeper.core.knobs import KNOBS
 from sweeper.data.example import Sample
-from sweeper.errors import InputError
-from sweeper.folder import Manifest
-from sweeper.knobs import KNOBS
+from sweeper.results.manifest import Manifest
 from sweeper.spec.rules import Rules
 from sweeper.spec.schema import Spec, dated
 
 
-def resolved_space(spec: Spec) -> dict[str, Any]:
+def resolved_space(spec: Spec) -> Json:
     """The space with its defaults filled in and its paths absolute. It holds no passwords."""
     data = {k: _written(v) if isinstance(v, tuple) else v for k, v in spec.data if v is not None}
     top = spec.model_dump(
@@ -59,7 +59,7 @@ def new_manifest(spec: Spec, rules: Rules, samples: Mapping[str, Sample]) -> Man
 def check_same_space(old: Manifest, spec: Spec, folder: Path) -> None:
     """The part of the check that needs no model or data, so that it can come first."""
 
-    def settings(space: dict[str, Any]) -> dict[str, Any]:
+    def settings(space: Json) -> Json:
         return {
             "seed": space["seed"],
             "device.memory_limit": space["device"].get("memory_limit"),
@@ -95,10 +95,10 @@ def _other_tokens(old: Manifest) -> str:
     return cause
 
 
-def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
+def _differences(old: Mapping[str, object], new: Mapping[str, object]) -> Iterator[str]:
     for key, value in old.items():
         if value != new[key]:
-            before, after = ("unset" if it is None else it for it in (value, new[key]))
+            before, after = ("unset" if side is None else side for side in (value, new[key]))
             yield f"{key} was {before} and is now {after}"
 
 

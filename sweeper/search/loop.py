@@ -6,18 +6,18 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import cast
 
-from sweeper.errors import InputError
-from sweeper.knobs import TrialConfig
-from sweeper.record import Record
+from sweeper.core.errors import InputError
+from sweeper.core.knobs import TrialConfig
+from sweeper.core.outcomes import Completed, Failed, Interrupted, Outcome, OutOfMemory, Prediction
 from sweeper.reporting.terminal import Terminal
-from sweeper.search.ledger import Ledger
+from sweeper.results.trial import Trial
 from sweeper.search.planner import Planner, Proposal
 from sweeper.search.setup import Setup
-from sweeper.trial import Completed, Failed, Interrupted, Outcome, OutOfMemory, Prediction
+from sweeper.search.store import StudyStore
 from sweeper.workers.messages import Predict, RunTrial
-from sweeper.workers.pool import Pool, Worker
+from sweeper.workers.pool import Worker, WorkerPool
 
 _SAME_FAILURES = 3
 
@@ -27,7 +27,9 @@ class RepeatedFailure(Exception):
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _Running:
+    """A trial that a worker has."""
+
     number: int
     proposal: Proposal
     worker: Worker
@@ -35,18 +37,20 @@ class _Trial:
 
 
 class TrialLoop:
+    """Ask the planner for a trial, run it on a worker, tell the store, and publish."""
+
     def __init__(
         self,
         setup: Setup,
-        ledger: Ledger,
-        pool: Pool,
+        store: StudyStore,
+        pool: WorkerPool,
         terminal: Terminal,
         publish: Callable[[], None],
     ) -> None:
-        self._setup, self._ledger, self._pool = setup, ledger, pool
+        self._setup, self._store, self._pool = setup, store, pool
         self._terminal, self._publish = terminal, publish
-        self._planner = Planner(setup, ledger, terminal.end_trial)
-        self._running: dict[Future[Any], _Trial] = {}
+        self._planner = Planner(setup, store, terminal.end_trial)
+        self._running: dict[Future[Outcome], _Running] = {}
         self._failures: list[str] = []
         self._lost: set[TrialConfig] = set()
 
@@ -60,33 +64,34 @@ class TrialLoop:
                 self._notice_failures(outcome)
         finally:
             for future, trial in self._running.items():
-                finished = future.done() and not future.exception()
-                self._finish(trial, future.result() if finished else Interrupted())
-        if self._ledger.used < self._setup.spec.budget.trials:
+                has_ended = future.done() and not future.exception()
+                self._finish(trial, future.result() if has_ended else Interrupted())
+        if self._store.used < self._setup.budget.trials:
             self._terminal.say("Every configuration that might fit has been tried.")
 
     def _start_trials(self) -> bool:
         """False once nothing is running and nothing is left to start."""
-        while self._ledger.used + len(self._running) < self._setup.spec.budget.trials:
+        while self._store.used + len(self._running) < self._setup.budget.trials:
             self._pool.switch.check()
             busy = [trial.worker for trial in self._running.values()]
-            if not (worker := next((it for it in self._pool.workers if it not in busy), None)):
+            if not (
+                worker := next((each for each in self._pool.workers if each not in busy), None)
+            ):
                 break
             configs = [trial.proposal.job.config for trial in self._running.values()]
             if not (proposal := self._planner.propose(configs, partial(self._predict, worker))):
                 break
             job = proposal.job
-            trial = _Trial(
-                self._ledger.begin(proposal.point, job.config), proposal, worker, time.time()
+            trial = _Running(
+                self._store.begin(proposal.point, job.config), proposal, worker, time.time()
             )
             self._terminal.begin_trial(trial.number, job.config)
             if job.cost and job.loss:
                 self._finish(trial, Completed.of(job.cost, job.loss))
                 self._publish()
             else:
-                self._running[
-                    self._pool.start(worker.call, RunTrial(job), self._terminal.advance)
-                ] = trial
+                future = self._pool.send(RunTrial(job), worker, self._terminal.advance)
+                self._running[cast(Future[Outcome], future)] = trial
         return bool(self._running)
 
     def _predict(self, worker: Worker, config: TrialConfig) -> int | None:
@@ -96,7 +101,7 @@ class TrialLoop:
         prediction = self._pool.call(request, worker)
         return prediction.total_bytes if isinstance(prediction, Prediction) else None
 
-    def _outcome(self, future: Future[Any]) -> Outcome:
+    def _outcome(self, future: Future[Outcome]) -> Outcome:
         """Nothing here is retried for ever, or one configuration would block the study."""
         if isinstance(error := future.exception(), InputError):
             return Failed(str(error))
@@ -107,12 +112,12 @@ class TrialLoop:
             self._lost.add(config)
         return outcome
 
-    def _finish(self, trial: _Trial, outcome: Outcome) -> None:
+    def _finish(self, trial: _Running, outcome: Outcome) -> None:
         config, predicted = trial.proposal.job.config, trial.proposal.predicted_bytes
         seconds = time.time() - trial.started
-        record = Record(trial.number, config, outcome, trial.started, seconds, predicted)
-        self._ledger.finish(record)
-        self._terminal.end_trial(record)
+        finished = Trial(trial.number, config, outcome, trial.started, seconds, predicted)
+        self._store.finish(finished)
+        self._terminal.end_trial(finished)
 
     def _notice_failures(self, outcome: Outcome) -> None:
         if isinstance(outcome, Failed):

@@ -4,13 +4,14 @@ import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
-from typing import Any
 
 import optuna
 
-from sweeper.search.ledger import Ledger
+from sweeper.core.files import Json
+from sweeper.core.knob import Point, Value
+from sweeper.core.knobs import KNOBS
+from sweeper.search.store import StudyStore
 from sweeper.spec.domains import Choice, Domain, ends
-from sweeper.spec.rules import Point
 
 _RANDOM_START = 6  # Trials are dear, so TPE takes over sooner than Optuna's ten.
 _TPE_DRAWS = 8
@@ -18,22 +19,22 @@ _RANDOM_DRAWS = 200
 
 
 def candidates(
-    ledger: Ledger, domains: Mapping[str, Domain], sampler: str, seed: int
+    store: StudyStore, domains: Mapping[str, Domain], sampler: str, seed: int
 ) -> Iterator[Point]:
     """Ends only after offering every combination, so an exhausted space is known for certain."""
     # Seeded by the trial's number too, or a resumed study would replay its first draws.
-    rng = random.Random(f"{seed} {len(ledger.params)}")
+    rng = random.Random(f"{seed} {len(store.params)}")
     if sampler == "tpe":
-        yield from _tpe(ledger, domains, rng)
+        yield from _tpe(store, domains, rng)
     if sampler != "grid":
         yield from (_draw(domains, rng) for _ in range(_RANDOM_DRAWS))
     # The knobs that decide which base is loaded change most slowly.
-    names = sorted(domains, key=lambda name: name not in ("model", "quantization", "precision"))
+    names = sorted(domains, key=lambda name: name != "model" and not KNOBS[name].reloads_base)
     for values in product(*(_every_value(domains[name], rng) for name in names)):
         yield dict(zip(names, values, strict=True))
 
 
-def _tpe(ledger: Ledger, domains: Mapping[str, Domain], rng: random.Random) -> Iterator[Point]:
+def _tpe(store: StudyStore, domains: Mapping[str, Domain], rng: random.Random) -> Iterator[Point]:
     tpe = optuna.samplers.TPESampler(
         seed=rng.getrandbits(32),
         n_startup_trials=_RANDOM_START,
@@ -41,23 +42,24 @@ def _tpe(ledger: Ledger, domains: Mapping[str, Domain], rng: random.Random) -> I
         constant_liar=False,
     )
     unsaved = optuna.trial.create_trial(state=optuna.trial.TrialState.RUNNING)
-    free = {name: it for name, it in ledger.distributions.items() if len(ends(domains[name])) > 1}
+    free = {
+        name: spread for name, spread in store.distributions.items() if len(ends(domains[name])) > 1
+    }
     for _ in range(_TPE_DRAWS):
-        if not (params := tpe.sample_relative(ledger.study, unsaved, free)):
+        if not (params := tpe.sample_relative(store.study, unsaved, free)):
             return
         yield _draw(domains, rng) | params
 
 
-def _draw(domains: Mapping[str, Domain], rng: random.Random) -> dict[str, Any]:
+def _draw(domains: Mapping[str, Domain], rng: random.Random) -> Json:
     return {name: _random_value(domain, rng) for name, domain in domains.items()}
 
 
-def _random_value(domain: Domain, rng: random.Random) -> Any:
+def _random_value(domain: Domain, rng: random.Random) -> Value:
     if isinstance(domain, Choice):
         return rng.choice(domain.values)
-    low, high = (
-        (domain.low - 0.49, domain.high + 0.49) if domain.whole else (domain.low, domain.high)
-    )
+    margin = 0.49 if domain.whole else 0  # Or rounding would give each end half its chance.
+    low, high = domain.low - margin, domain.high + margin
     if domain.log:
         value = math.exp(rng.uniform(math.log(low), math.log(high)))
     else:
@@ -65,7 +67,7 @@ def _random_value(domain: Domain, rng: random.Random) -> Any:
     return round(value) if domain.whole else min(max(value, low), high)
 
 
-def _every_value(domain: Domain, rng: random.Random) -> Sequence[Any]:
+def _every_value(domain: Domain, rng: random.Random) -> Sequence[Value]:
     if isinstance(domain, Choice):
         return domain.values
     if domain.whole:

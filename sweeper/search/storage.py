@@ -3,26 +3,24 @@
 import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from optuna.exceptions import StorageInternalError
 from optuna.storages import RDBStorage
 from sqlalchemy.exc import SQLAlchemyError
 
-from sweeper.errors import InputError, SweeperError
-from sweeper.files import replacing, sqlite_url
-from sweeper.folder import StudyFolder
-from sweeper.masking import redact_url
-from sweeper.spec.schema import Spec
+from sweeper.core.errors import InputError, SweeperError
+from sweeper.core.files import replacing, sqlite_url
+from sweeper.core.masking import redact_url
+from sweeper.results.folder import StudyFolder
 
 
-def open_storage(spec: Spec, folder: StudyFolder) -> RDBStorage:
-    if not spec.storage:
+def open_storage(server: str | None, folder: StudyFolder) -> RDBStorage:
+    if not server:
         if not folder.database.exists():
             with replacing(folder.database) as partial:  # A kill must not leave half a schema.
                 _connect(sqlite_url(partial)).engine.dispose()
         return _connect(sqlite_url(folder.database))
-    scheme, _, rest = spec.storage.partition("://")
+    scheme, _, rest = server.partition("://")
     # SQLAlchemy would end a password at its first @, and quote the rest of it as the host's name.
     rest = rest.replace("@", "%40", max(0, rest.partition("/")[0].count("@") - 1))
     url = f"{scheme if '+' in scheme else 'postgresql+psycopg'}://{rest}"
@@ -33,11 +31,11 @@ def open_storage(spec: Spec, folder: StudyFolder) -> RDBStorage:
     except ImportError:
         raise InputError("storage needs a driver. Install sweeper's `postgres` extra.") from None
     except (SQLAlchemyError, ValueError) as error:
-        shown = redact_url(spec.storage)
+        shown = redact_url(server)
         raise InputError(f"storage: cannot open {shown}: {_cause(error)}") from None
 
 
-def _connect(url: str, **engine: Any) -> RDBStorage:
+def _connect(url: str, **engine: object) -> RDBStorage:
     return RDBStorage(url.replace("{", "{{").replace("}", "}}"), engine)  # Optuna formats its URL.
 
 

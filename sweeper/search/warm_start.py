@@ -1,19 +1,21 @@
 """Find another study's frontier in this study's space."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 
-from sweeper.knobs import TrialConfig
-from sweeper.spec.domains import Choice
-from sweeper.spec.rules import Point, Rules
-from sweeper.spec.schema import Spec
+from sweeper.core.knob import Point
+from sweeper.core.knobs import TrialConfig
+from sweeper.spec.domains import Choice, Domain, searched
+from sweeper.spec.rules import Rules
 
 
-def points_of(configs: Sequence[TrialConfig], spec: Spec, rules: Rules) -> Iterator[Point]:
+def points_of(
+    configs: Sequence[TrialConfig], domains: Mapping[str, Domain], rules: Rules
+) -> Iterator[Point]:
     """A point for each configuration whose searched knobs this space can still reach."""
     for config in configs:
         options = {}
-        for name, domain in spec.domains.items():
+        for name, domain in domains.items():
             value = getattr(config, name)
             if isinstance(domain, Choice):
                 # If it is not listed, it may be what `auto` or `2r` comes to.
@@ -24,7 +26,7 @@ def points_of(configs: Sequence[TrialConfig], spec: Spec, rules: Rules) -> Itera
             point = dict(zip(options, values, strict=True))
             found = rules.resolve(point)
             if found and all(
-                getattr(found, name) == getattr(config, name) for name in spec.searched
+                getattr(found, name) == getattr(config, name) for name in searched(domains)
             ):
                 yield point
                 break

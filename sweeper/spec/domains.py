@@ -1,13 +1,17 @@
 """The values that a space allows each knob."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from sweeper.errors import suggest
-from sweeper.knobs import KNOBS, Knob, Value
+from sweeper.core.errors import suggest
+from sweeper.core.knob import Knob, Value
+from sweeper.core.knobs import KNOBS
 
 
 @dataclass(frozen=True)
 class Choice:
+    """A list of values, or one fixed value."""
+
     values: tuple[Value, ...]
 
     def written(self) -> object:
@@ -16,6 +20,8 @@ class Choice:
 
 @dataclass(frozen=True)
 class Range:
+    """Every number from `low` to `high`."""
+
     low: float
     high: float
     log: bool
@@ -77,3 +83,8 @@ def _parse_range(knob: Knob, written: dict[str, object]) -> Domain:
     if log and low == 0:
         raise ValueError("has log: true, so low must be above 0")
     return Choice((low,)) if low == high else Range(low, high, log, knob.number is int)
+
+
+def searched(domains: Mapping[str, Domain]) -> dict[str, Domain]:
+    """Those that leave a choice."""
+    return {name: domain for name, domain in domains.items() if len(ends(domain)) > 1}

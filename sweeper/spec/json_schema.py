@@ -7,10 +7,12 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema
 
-from sweeper.knobs import KNOBS, Knob
+from sweeper.core.files import Json
+from sweeper.core.knob import Knob
+from sweeper.core.knobs import KNOBS
 from sweeper.spec.schema import Spec
 
-Schema = dict[str, Any]
+Schema = Json
 _TEXT: Schema = {"type": "string"}
 _NAMES: Schema = {"anyOf": [_TEXT, {"type": "array", "items": _TEXT, "minItems": 1}]}
 # The keys that are written differently from how they are held.
@@ -37,7 +39,7 @@ class _Generator(GenerateJsonSchema):
 
 def schema_text() -> str:
     schema = {"$schema": "http://json-schema.org/draft-07/schema#", **_section(Spec)}
-    schema["properties"]["space"] = _closed({name: _domain(it) for name, it in KNOBS.items()})
+    schema["properties"]["space"] = _closed({name: _domain(knob) for name, knob in KNOBS.items()})
     return json.dumps(schema | {"required": ["model"]}, indent=1) + "\n"
 
 
@@ -58,9 +60,8 @@ def _closed(properties: dict[str, Schema]) -> Schema:
 
 
 def _domain(knob: Knob) -> Schema:
-    values: list[Schema] = [{"enum": list(knob.words)}] * bool(knob.words) + [
-        _TEXT
-    ] * knob.free_text
+    values: list[Schema] = [{"enum": list(knob.words)}] if knob.words else []
+    values += [_TEXT] if knob.free_text else []
     forms = []
     if knob.number:
         number: Schema = {"type": "integer" if knob.number is int else "number"}

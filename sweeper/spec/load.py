@@ -1,30 +1,33 @@
 """Read a space, and refuse a wrong one with its file, line and cause."""
 
 from collections.abc import Callable, Mapping, Sequence
-from itertools import product
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from sweeper.errors import InputError, suggest
-from sweeper.knobs import KNOBS, TrialConfig
+from sweeper.core.errors import InputError, suggest
+from sweeper.core.files import Json
+from sweeper.core.knob import Point
+from sweeper.core.knobs import KNOBS, TrialConfig
 from sweeper.spec.domains import Range, ends, parse_domain
-from sweeper.spec.rules import contradiction
+from sweeper.spec.rules import contradiction, ruled_points
 from sweeper.spec.schema import Spec
 from sweeper.spec.yaml_file import line_of, read_yaml
 
-Key = Sequence[str | int]
+_Key = Sequence[str | int]
 
 
 class _Mistake(Exception):
-    def __init__(self, key: Key, message: str) -> None:
+    """A fault at a key, whose line is looked up later."""
+
+    def __init__(self, key: _Key, message: str) -> None:
         self.key, self.message = key, message
 
 
 def load_spec(
-    path: Path, needs_data: bool = True, edit: Callable[[dict[str, Any]], None] | None = None
+    path: Path, needs_data: bool = True, edit: Callable[[Json], None] | None = None
 ) -> Spec:
     """`edit` may change what is written before it is checked."""
     written, text = read_yaml(path)
@@ -46,12 +49,12 @@ def spec_from_dict(written: Mapping[str, Any], needs_data: bool = True) -> Spec:
         raise InputError(_sentence(mistake)) from None
 
 
-def _check(written: dict[str, Any], folder: Path, needs_data: bool) -> Spec:
+def _check(written: Json, folder: Path, needs_data: bool) -> Spec:
     try:
         spec = Spec.model_validate(written, context={"folder": folder})
     except ValidationError as error:
         # A misspelt key explains a missing one, so it goes first.
-        first = min(error.errors(), key=lambda it: it["type"] != "extra_forbidden")
+        first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
         raise _Mistake(first["loc"], _explain(first)) from None
     if needs_data and not spec.data.train:
         raise _Mistake(["data", "train"], "is missing. Name the file to train on.")
@@ -67,7 +70,7 @@ def _check(written: dict[str, Any], folder: Path, needs_data: bool) -> Spec:
 
 
 def _check_combinations(spec: Spec) -> None:
-    values: dict[str, Any] = {name: ends(domain) for name, domain in spec.domains.items()}
+    values: Point = {name: ends(domain) for name, domain in spec.domains.items()}
     for name, domain in spec.space.items():
         if spec.search.sampler == "grid" and isinstance(domain, Range) and not domain.whole:
             raise _Mistake(["space", name], "is a range, and the grid sampler needs a list.")
@@ -78,13 +81,9 @@ def _check_combinations(spec: Spec) -> None:
             f"{batch} is above effective_batch_size ({step}), the examples per optimizer step. "
             f"Raise effective_batch_size to {batch} or more.",
         )
-    names = ["method", "quantization", "precision", "lora_init"]
-    combinations = product(*(values[name] for name in names))
-    reasons = [
-        contradiction(TrialConfig("", **dict(zip(names, it, strict=True)))) for it in combinations
-    ]
-    if all(reasons):
-        raise _Mistake(["space"], f"has no combination that can exist: {reasons[0]}")
+    reasons = (contradiction(TrialConfig(**point)) for point in ruled_points(spec.domains))
+    if (first := next(reasons)) and all(reasons):
+        raise _Mistake(["space"], f"has no combination that can exist: {first}")
 
 
 def _explain(error: ErrorDetails) -> str:

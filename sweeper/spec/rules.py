@@ -1,23 +1,28 @@
 """Which combinations of knobs can exist, and what `auto` means for a device and a model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any
 
+from sweeper.core.errors import InputError, suggest
+from sweeper.core.files import Json
+from sweeper.core.knob import Affects, Point
+from sweeper.core.knobs import ADAPTER_KNOBS, KNOBS, TrialConfig, defaults
+from sweeper.core.models import ModelFacts
 from sweeper.devices.device import Device
-from sweeper.errors import InputError, suggest
-from sweeper.knobs import KNOBS, TrialConfig
 from sweeper.spec.domains import Domain, ends
-from sweeper.trial import ModelFacts
 
-Point = Mapping[str, Any]  # knob values as the space writes them
+# The rules look only at the model, and at the knobs that bear on cost and are not counts.
+_RULED = [
+    name for name, knob in KNOBS.items() if Affects.COST in knob.affects and knob.number is not int
+]
 
-# The knobs that the rules below look at.
-_RULED = (
-    *("model", "method", "quantization", "precision", "attention", "kernels"),
-    *("checkpointing", "optimizer", "lora_targets", "lora_init", "lora_dropout"),
-)
+
+def ruled_points(domains: Mapping[str, Domain]) -> Iterator[Point]:
+    """Each combination that the rules can tell from the others."""
+    names = ["model", *_RULED]
+    for values in product(*(ends(domains[name]) for name in names)):
+        yield dict(zip(names, values, strict=True))
 
 
 def contradiction(config: TrialConfig) -> str | None:
@@ -41,6 +46,8 @@ def _needs_stock_layers(config: TrialConfig) -> str | None:
 
 @dataclass(frozen=True)
 class Rules:
+    """Turns points of a space into what would run on this device, with these models."""
+
     device: Device
     models: Mapping[str, ModelFacts]
 
@@ -55,8 +62,7 @@ class Rules:
         """What the user should know before the study starts. Raises if nothing can run."""
         notes: dict[str, None] = {}
         obstacles = []
-        for values in product(*(ends(domains[name]) for name in _RULED)):
-            point: dict[str, Any] = dict(zip(_RULED, values, strict=True))
+        for point in ruled_points(domains):
             if contradiction(written := TrialConfig(**point)):
                 continue
             config = self._settle(written)
@@ -72,9 +78,9 @@ class Rules:
 
     def _settle(self, config: TrialConfig) -> TrialConfig:
         facts, device = self.models[config.model], self.device
-        changes: dict[str, Any] = {}
+        changes: Json = {}
         if config.method == "full":
-            changes |= {name: k.default for name, k in KNOBS.items() if name.startswith("lora_")}
+            changes |= defaults(ADAPTER_KNOBS)
         elif (times := {"r": 1, "2r": 2}.get(str(config.lora_alpha))) is not None:
             changes["lora_alpha"] = times * config.lora_rank
 
@@ -146,11 +152,11 @@ class Rules:
                 f"{config.model} ({facts.architecture}) has no tested fused layers, so it trains "
                 "on the stock path: kernels none, padding_free false."
             )
-        elif config.kernels == "none" != point["kernels"]:
+        elif config.kernels == "none" and point["kernels"] != "none":
             notes.append(f"Trials with {_needs_stock_layers(config)} train on the stock path.")
         elif point["kernels"] == "auto" and device.compiles_triton and device.triton_fault:
             notes.append(f"kernels auto uses PyTorch, as Triton fails: {device.triton_fault}")
-        if config.attention == "eager" != point["attention"]:
+        if config.attention == "eager" and point["attention"] != "eager":
             notes.append(
                 f"{config.model} uses attention eager, the only kind that is exact for it."
             )

@@ -27,7 +27,9 @@ def _find(name: object, folder: Path) -> list[Source]:
     # A link's own name tells the format, where its target's may not.
     path = folder / Path(name).expanduser()
     path = path.parent.resolve() / path.name
-    if path.is_file() or any((path / it).exists() for it in ("state.json", "dataset_dict.json")):
+    if path.is_file() or any(
+        (path / marker).exists() for marker in ("state.json", "dataset_dict.json")
+    ):
         return [path]
     if path.is_dir():
         raise ValueError(

@@ -11,7 +11,7 @@ from typing import Any
 from ruamel.yaml import YAML, YAMLError, events
 from ruamel.yaml.constructor import SafeConstructor
 
-from sweeper.errors import InputError
+from sweeper.core.errors import InputError
 
 _MOST_CHARACTERS, _MOST_VALUES, _MOST_LEVELS = 200_000, 10_000, 20
 # Where a no-break space, as pasted from a web page, can only mean a space.
@@ -38,7 +38,7 @@ def read_yaml(path: Path) -> tuple[Any, str]:
             text = file.read(_MOST_CHARACTERS + 1)
         if len(text) > _MOST_CHARACTERS:
             raise InputError(f"{path}: a space may have at most {_MOST_CHARACTERS:,} characters.")
-        text = _LAYOUT.sub(lambda it: it[0].replace("\xa0", " "), text)
+        text = _LAYOUT.sub(lambda found: found[0].replace("\xa0", " "), text)
         _check_size(text, path)
         return _parser().load(text), text
     except OSError as error:

@@ -1,1 +1,1 @@
-"""MLflow: one parent run per study, and one child run per trial."""
+"""Log studies and trainings to MLflow, and serve its UI."""

@@ -3,28 +3,34 @@
 import logging
 import os
 import sqlite3
+from collections.abc import Iterable, Mapping
 from contextlib import closing, suppress
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from filelock import FileLock
 
-from sweeper.errors import InputError
-from sweeper.files import release, replacing, sqlite_url
+from sweeper.core.errors import InputError
+from sweeper.core.files import release, replacing, sqlite_url
+from sweeper.core.knob import label
 from sweeper.tracking.location import sqlite_path
 
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+Metric = tuple[str, float, int]  # a name, a value and a step
 _ARTIFACTS = "mlartifacts"  # the folder beside a SQLite database
 _LONGEST_RUN_NAME = 250  # MLflow's column, which PostgreSQL and MySQL enforce
 _POOL = "MLFLOW_SQLALCHEMYSTORE_POOLCLASS"
 
 
-def connect(uri: str) -> Any:
+def connect(uri: str) -> "MlflowClient":
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
-    # By default an unreachable server blocks each call for minutes. The courier does the retrying.
+    # By default an unreachable server blocks each call for minutes. BackgroundLogger retries.
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
     from mlflow import MlflowClient
@@ -82,7 +88,7 @@ def _follow_move(path: Path) -> None:
                 )
 
 
-def experiment_id(client: Any, uri: str, name: str) -> str:
+def experiment_id(client: "MlflowClient", uri: str, name: str) -> str:
     if uri.startswith("databricks") and not name.startswith("/"):
         raise InputError(
             f"Databricks names an experiment by its path. Set tracking.experiment to one such as "
@@ -107,3 +113,26 @@ def experiment_id(client: Any, uri: str, name: str) -> str:
 def run_name(text: str) -> str:
     text = text.strip()
     return text if len(text) <= _LONGEST_RUN_NAME else text[: _LONGEST_RUN_NAME - 1] + "…"
+
+
+def log(
+    client: "MlflowClient",
+    run: str,
+    time_ms: int,
+    params: Mapping[str, object],
+    metrics: Iterable[Metric],
+    tags: Mapping[str, object] = {},
+) -> None:
+    """Logging the same again changes nothing, if the time is the same too."""
+    from mlflow import entities
+
+    client.log_batch(
+        run,
+        metrics=[entities.Metric(name, value, time_ms, step) for name, value, step in metrics],
+        params=[entities.Param(*pair) for pair in _as_text(params)],
+        tags=[entities.RunTag(*pair) for pair in _as_text(tags)],
+    )
+
+
+def _as_text(values: Mapping[str, object]) -> list[tuple[str, str]]:
+    return [(name, label(value)) for name, value in values.items() if value is not None]

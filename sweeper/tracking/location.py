@@ -5,19 +5,18 @@ import re
 from pathlib import Path
 from urllib.parse import unquote
 
-from sweeper.errors import InputError
-from sweeper.files import sqlite_url
-from sweeper.masking import MASK, redact_url
-from sweeper.spec.schema import Spec
-from sweeper.whereabouts import Whereabouts
+from sweeper.core.errors import InputError
+from sweeper.core.files import sqlite_url
+from sweeper.core.masking import MASK, redact_url
+from sweeper.results.location import StudyLocation
 
 _DEFAULT = "sqlite:///mlflow.db"
 _SQLITE = re.compile(r"sqlite(?:\+\w+)?:///(?P<path>[^?]*)(?P<query>.*)")
 _MANAGED = re.compile(r"databricks(-uc)?(://.*)?|arn:aws[\w-]*:sagemaker:.+")
 
 
-def tracking_uri(spec: Spec) -> str:
-    return _checked(spec.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI") or _DEFAULT)
+def tracking_uri(written: str | None) -> str:
+    return _checked(written or os.environ.get("MLFLOW_TRACKING_URI") or _DEFAULT)
 
 
 def is_managed(uri: str) -> bool:
@@ -45,7 +44,7 @@ def _with_path(uri: str, path: Path) -> str:
     return sqlite_url(path) + mark + query
 
 
-def stored_uri(study: Whereabouts | None) -> str:
+def stored_uri(study: StudyLocation | None) -> str:
     """Where a study's runs went. A password was never stored, so the environment must give it."""
     given = os.environ.get("MLFLOW_TRACKING_URI")
     uri = study.manifest.tracking.get("uri") if study else None

@@ -12,8 +12,8 @@ from http.client import HTTPConnection, HTTPException
 
 import psutil
 
-from sweeper.errors import InputError, SweeperError
-from sweeper.masking import redact
+from sweeper.core.errors import InputError, SweeperError
+from sweeper.core.masking import redact
 
 _HOST, _USUAL_PORT = "127.0.0.1", 5000
 

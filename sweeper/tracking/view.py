@@ -1,19 +1,23 @@
 """How the MLflow UI first shows a study: its columns, its charts, and the link that opens them."""
 
 import json
-from typing import Any
+from typing import TYPE_CHECKING
 from urllib.parse import quote, urlencode
 
-from sweeper.folder import Manifest
+from sweeper.core.measures import MEMORY, SPEED
+from sweeper.results.manifest import Manifest
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
 
 _TAG = "mlflow.sharedViewState."
 
 
 def save_view(
-    client: Any, experiment: str, manifest: Manifest, searched: list[str], parent: str
+    client: "MlflowClient", experiment: str, manifest: Manifest, searched: list[str], parent: str
 ) -> None:
     """As the UI's own Share button does, in a tag of the experiment."""
-    speed, memory, loss = "tokens_per_second", "peak_memory_bytes", manifest.loss_name
+    speed, memory, loss = SPEED.name, MEMORY.name, manifest.loss.name
     charts = [
         {
             "uuid": f"{x}-{y}",
@@ -25,7 +29,7 @@ def save_view(
         }
         for x, y in ((memory, speed), (memory, loss), (speed, loss))
     ]
-    columns = [f"metrics.`{name}`" for name in (speed, memory, loss)]
+    columns = [f"metrics.`{measure.name}`" for measure in manifest.objectives]
     columns += [f"params.`{name}`" for name in searched] + ["tags.`state`", "tags.`pareto`"]
     view = {
         "orderByKey": f"metrics.`{loss}`",
@@ -41,7 +45,7 @@ def save_view(
         client.set_experiment_tag(experiment, _TAG + key, state)
 
 
-def links(client: Any, server: str, manifest: Manifest) -> dict[str, str]:
+def links(client: "MlflowClient", server: str, manifest: Manifest) -> dict[str, str]:
     """Only to what MLflow has, so nothing if the study's runs are missing or deleted."""
     experiment = client.get_experiment_by_name(manifest.experiment)
     if experiment is None or experiment.lifecycle_stage == "deleted":

@@ -1,16 +1,16 @@
 """A trial's own model: new modules and adapters around a base's shared, frozen tensors."""
 
 from copy import deepcopy
-from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from sweeper.knobs import TrialConfig
+from sweeper.core.knobs import TrialConfig
+from sweeper.core.models import is_attention
 from sweeper.training.loading import resident_tensors
 from sweeper.training.precision import compute_dtype
-from sweeper.trial import is_attention
 
 # PiSSA's exact SVD takes many minutes on a large model, and the randomised one seconds.
 _INITS = {"default": True, "olora": "olora", "pissa": "pissa_niter_16"}
@@ -20,7 +20,7 @@ def alters_base(config: TrialConfig) -> bool:
     return config.method == "full" or config.lora_init != "default"
 
 
-def make_trainable(base: Any, config: TrialConfig, seed: int) -> Any:
+def make_trainable(base: PreTrainedModel, config: TrialConfig, seed: int) -> PreTrainedModel:
     """The model to train. Unless `alters_base`, the base is untouched and can serve again."""
     torch.manual_seed(seed)
     if config.method == "full":
@@ -35,7 +35,7 @@ def make_trainable(base: Any, config: TrialConfig, seed: int) -> Any:
     return get_peft_model(model, lora_config(model, config)).get_base_model().train()
 
 
-def lora_config(model: Any, config: TrialConfig) -> Any:
+def lora_config(model: PreTrainedModel, config: TrialConfig) -> LoraConfig:
     targets: str | list[str] = config.lora_targets
     if targets == "attention":
         targets = [
@@ -50,6 +50,7 @@ def lora_config(model: Any, config: TrialConfig) -> Any:
         lora_alpha=config.lora_alpha,
         lora_dropout=config.lora_dropout,
         target_modules=targets,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         use_dora=config.method == "dora",
         init_lora_weights=_INITS[config.lora_init],
     )

@@ -4,11 +4,14 @@ Norm variants and soft-capping go wrong silently, so any other model takes the s
 """
 
 from dataclasses import dataclass
-from typing import Any
+
+from transformers import PreTrainedConfig, PreTrainedModel
 
 
 @dataclass(frozen=True)
 class Architecture:
+    """How a family differs from Llama."""
+
     norm_offset: float = 0.0  # a norm multiplies by this plus its weight
     sandwich_norms: bool = False  # a block's output is normalised too
     window_in_config: bool = False  # one sliding window for all layers, not one per layer
@@ -29,11 +32,11 @@ OVERFLOW_FP16 = ("gemma3_text", "gemma3n_text")
 SILU, GELU = "silu", "gelu_pytorch_tanh"
 
 
-def activation(config: Any) -> str | None:
+def activation(config: PreTrainedConfig) -> str | None:
     return getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", None)
 
 
-def is_tested(model: Any) -> bool:
+def is_tested(model: PreTrainedModel) -> bool:
     config = model.config
     return (
         config.model_type in ARCHITECTURES

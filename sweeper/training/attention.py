@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from sweeper.core.internals import EFFICIENT_ATTENTION, FLASH_ATTENTION
 from sweeper.devices.device import Device
 from sweeper.training.batch import Batch
 
@@ -18,6 +19,8 @@ _WIDTH_MULTIPLE, _WIDEST_FLASH_HEAD = 8, 256  # what the GPU's kernels ask of a 
 
 @dataclass(frozen=True)
 class AttentionRule:
+    """How one layer scores and masks."""
+
     scale: float
     window: int | None = None  # a token sees this many, itself included
     softcap: float | None = None
@@ -60,8 +63,12 @@ class Attention:
             with sdpa_kernel(backends, set_priority=True):
                 return self._dense(q, k, v, self._longest, AttentionRule(scale))
         sides = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
-        return torch.ops.aten._flash_attention_forward(
-            *(q, k, v, self._offsets, self._offsets, self._longest, self._longest),
+        return FLASH_ATTENTION(
+            *(q, k, v),
+            cum_seq_q=self._offsets,
+            cum_seq_k=self._offsets,
+            max_q=self._longest,
+            max_k=self._longest,
             dropout_p=0.0,
             is_causal=True,
             return_debug_mask=False,
@@ -71,9 +78,13 @@ class Attention:
 
     def _memory_efficient(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         """The variable-length kernel for fp32, and for cards older than Ampere."""
-        return torch.ops.aten._efficient_attention_forward(
-            *(q[None], k[None], v[None], None),
-            *(self._offsets, self._offsets, self._longest, self._longest),
+        return EFFICIENT_ATTENTION(
+            *(q[None], k[None], v[None]),
+            bias=None,
+            cu_seqlens_q=self._offsets,
+            cu_seqlens_k=self._offsets,
+            max_seqlen_q=self._longest,
+            max_seqlen_k=self._longest,
             dropout_p=0.0,
             custom_mask_type=1,  # causal
             compute_log_sumexp=torch.is_grad_enabled(),

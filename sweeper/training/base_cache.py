@@ -2,29 +2,32 @@
 
 import gc
 import sys
-from typing import Any
 
+from transformers import PreTrainedModel
+
+from sweeper.core.knobs import TrialConfig
+from sweeper.core.models import ModelSource
 from sweeper.devices.device import Device
 from sweeper.devices.opening import backend_of
-from sweeper.knobs import TrialConfig
 from sweeper.training.adapters import alters_base
 from sweeper.training.loading import load_base
 from sweeper.training.precision import weight_dtype
 from sweeper.training.yardstick import Yardstick
-from sweeper.trial import ModelSource
 
 _BNB = "bitsandbytes.functional"
 
 
 class BaseCache:
+    """Loads a base only when the next trial needs another."""
+
     def __init__(self, device: Device) -> None:
         self.device, self.backend = device, backend_of(device)
         self.yardstick = Yardstick(self.backend)
-        self._base: Any = None
+        self._base: PreTrainedModel | None = None
         self._key: object = None
         self._idle_bytes = self._base_bytes = self.backend.held_bytes()
 
-    def base(self, source: ModelSource, config: TrialConfig) -> Any:
+    def base(self, source: ModelSource, config: TrialConfig) -> PreTrainedModel:
         dtype = weight_dtype(config.precision)
         # bitsandbytes rounds a layer's bias to the compute type for good.
         key = (

@@ -19,6 +19,9 @@ class Batch:
     lengths: tuple[int, ...]  # padding included
     n_trained: int
     full_length: bool  # every row is just as long as the data's longest, so this shape will recur
+    is_filler: bool = (
+        False  # It runs only to keep in step with other processes, and counts for nothing.
+    )
 
     @classmethod
     def of(cls, examples: Sequence[Example], padded: bool, longest: int) -> "Batch":

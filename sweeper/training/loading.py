@@ -15,15 +15,23 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    PreTrainedModel,
+)
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file
 
-from sweeper.errors import InputError
-from sweeper.model_files import fingerprint
+from sweeper.core.errors import InputError
+from sweeper.core.files import Json
+from sweeper.core.internals import has_sdpa
+from sweeper.core.models import ModelFacts, ModelSource, fingerprint
+from sweeper.data.tokenizing import Tokenizer
 from sweeper.training.architectures import OVERFLOW_FP16, is_tested
-from sweeper.training.exhaustion import out_of_memory_message
-from sweeper.trial import ModelFacts, ModelSource
+from sweeper.training.out_of_memory import out_of_memory_message
 
 
 def examine(source: ModelSource) -> ModelFacts:
@@ -42,7 +50,7 @@ def examine(source: ModelSource) -> ModelFacts:
         architecture=model.config.model_type,
         fused=is_tested(model),
         softcapped_attention=bool(getattr(config, "attn_logit_softcapping", None)),
-        has_sdpa=model._supports_sdpa,
+        has_sdpa=has_sdpa(model),
         can_checkpoint=model.supports_gradient_checkpointing,
         max_positions=getattr(config, "max_position_embeddings", None),
         vocabulary_size=len(model.get_input_embeddings().weight),
@@ -59,7 +67,7 @@ def examine(source: ModelSource) -> ModelFacts:
     )
 
 
-def skeleton(source: ModelSource, dtype: torch.dtype) -> Any:
+def skeleton(source: ModelSource, dtype: torch.dtype) -> PreTrainedModel:
     """The model on the meta device: every module and shape, and no weights."""
     with _explained(source):
         config = AutoConfig.from_pretrained(source.location, **_options(source))
@@ -74,7 +82,7 @@ def skeleton(source: ModelSource, dtype: torch.dtype) -> Any:
         )
 
 
-def load_tokenizer(source: ModelSource) -> Any:
+def load_tokenizer(source: ModelSource) -> Tokenizer:
     with _explained(source):
         tokenizer = AutoTokenizer.from_pretrained(source.location, **_options(source))
     # Given a config.json alone, transformers builds a tokenizer that knows only special tokens.
@@ -85,7 +93,9 @@ def load_tokenizer(source: ModelSource) -> Any:
     return tokenizer
 
 
-def load_base(source: ModelSource, quantization: str, dtype: torch.dtype, device: str) -> Any:
+def load_base(
+    source: ModelSource, quantization: str, dtype: torch.dtype, device: str
+) -> PreTrainedModel:
     """The frozen model on the device, ready to train."""
     with _explained(source):
         model, report = AutoModelForCausalLM.from_pretrained(
@@ -104,7 +114,7 @@ def load_base(source: ModelSource, quantization: str, dtype: torch.dtype, device
     return make_ready(model)
 
 
-def quantization_config(quantization: str, dtype: torch.dtype) -> Any:
+def quantization_config(quantization: str, dtype: torch.dtype) -> BitsAndBytesConfig | None:
     if quantization == "nf4":
         return BitsAndBytesConfig(
             load_in_4bit=True,
@@ -115,7 +125,7 @@ def quantization_config(quantization: str, dtype: torch.dtype) -> Any:
     return BitsAndBytesConfig(load_in_8bit=True) if quantization == "int8" else None
 
 
-def make_ready(model: Any) -> Any:
+def make_ready(model: PreTrainedModel) -> PreTrainedModel:
     for module in model.modules():
         if hasattr(module, "init_8bit_state") and module.state.CB is None:
             module.init_8bit_state()  # Or the first trial's copy would take the state with it.
@@ -129,7 +139,7 @@ def make_ready(model: Any) -> Any:
     return model.requires_grad_(False).train()
 
 
-def resident_tensors(model: Any) -> Iterator[Tensor]:
+def resident_tensors(model: PreTrainedModel) -> Iterator[Tensor]:
     """A model's weights and buffers, with the scales that bitsandbytes keeps beside them."""
     yield from model.parameters()
     yield from model.buffers()
@@ -145,7 +155,7 @@ def _keep_int8_state(module: Any, _: object) -> None:
     module.weight.CB = None
 
 
-def _options(source: ModelSource) -> dict[str, Any]:
+def _options(source: ModelSource) -> Json:
     return {"revision": source.revision, "trust_remote_code": source.trust_remote_code}
 
 

@@ -1,13 +1,13 @@
 """The optimizer and its learning-rate schedule."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from sweeper.core.files import Json
+from sweeper.core.knobs import TrialConfig
 from sweeper.devices.device import Device
-from sweeper.knobs import TrialConfig
 from sweeper.training.rounding import Rounding, RoundingAdamW
 from sweeper_kernels import load_ops
 
@@ -20,7 +20,7 @@ def build_optimizer(
     parameters: list[Tensor], config: TrialConfig, device: Device, stock: bool = False
 ) -> torch.optim.Optimizer:
     """bf16 weights are rounded stochastically, unless the `stock` optimizer is asked for."""
-    groups: list[dict[str, Any]] = [
+    groups: list[Json] = [
         {"params": [p for p in parameters if p.ndim > 1], "weight_decay": config.weight_decay},
         {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
     ]
@@ -34,7 +34,7 @@ def build_optimizer(
     return Rounding(_stock_optimizer(groups, config), ops)
 
 
-def _stock_optimizer(groups: list[dict[str, Any]], config: TrialConfig) -> torch.optim.Optimizer:
+def _stock_optimizer(groups: list[Json], config: TrialConfig) -> torch.optim.Optimizer:
     rate = float(config.learning_rate)
     if config.optimizer == "adamw":
         return torch.optim.AdamW(groups, rate, fused=True)

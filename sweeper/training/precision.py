@@ -2,6 +2,8 @@
 
 import torch
 
+# torch starts at 65,536 and halves it on each overflow, which would skip a short trial's steps.
+INITIAL_LOSS_SCALE = 1024.0
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 

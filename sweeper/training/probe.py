@@ -21,11 +21,13 @@ def probe(trainer: Trainer, longest: list[Example], held_out: list[Example]) -> 
     (batch,) = trainer.micro_batches(worst)
     trainer.accumulate(batch, batch.n_trained)
     trainer.optimizer.zero_grad(set_to_none=False)  # Zero times an overflowed gradient is NaN.
-    trainer.update(rate=0.0)
+    trainer.update()
 
     # Evaluating needs less than training on as many tokens, so only a larger batch is worth trying.
     worst_held_out = sorted(held_out, key=len, reverse=True)[: config.batch_size]
-    most_trained = sorted((it.n_trained for it in held_out), reverse=True)[: config.batch_size]
+    most_trained = sorted((example.n_trained for example in held_out), reverse=True)[
+        : config.batch_size
+    ]
     longer = any(len(ours) > len(its) for ours, its in zip(worst_held_out, worst, strict=False))
     if longer or sum(most_trained) > batch.n_trained:
         trainer.evaluate(worst_held_out)

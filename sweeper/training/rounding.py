@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sweeper.core.files import Json
 from sweeper_kernels.adamw import AdamWStep
 
-Group = dict[str, Any]
+Group = Json
 
 
 class RoundingAdamW(torch.optim.Optimizer):

@@ -1,5 +1,6 @@
 """A batch's loss through the model's own forward pass: `kernels: none`, and any untested model."""
 
+from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -8,11 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
+from sweeper.core.internals import set_attention, set_checkpointing, takes_any_attention
+from sweeper.core.knobs import TrialConfig
 from sweeper.devices.backend import Backend
 from sweeper.devices.device import Device
-from sweeper.knobs import TrialConfig
 from sweeper.training.architectures import is_tested
 from sweeper.training.attention import Attention, AttentionRule, join
 from sweeper.training.batch import Batch
@@ -23,12 +25,16 @@ _FLAT_ATTENTION, _UNGROUPED_ATTENTION = "sweeper_flat", "sweeper_ungrouped_sdpa"
 
 
 class StockLoss:
-    def __init__(self, model: Any, config: TrialConfig, device: Device, backend: Backend) -> None:
+    """Making one sets the model's attention and checkpointing."""
+
+    def __init__(
+        self, model: PreTrainedModel, config: TrialConfig, device: Device, backend: Backend
+    ) -> None:
         self.forward, self._config, self._device = model, config, device
         # Elsewhere a flat row could leak between examples, through recurrence or position biases.
         self._flat = is_tested(model)
-        model.config._attn_implementation = (
-            _FLAT_ATTENTION if self._flat else _padded_attention(model, config, device)
+        set_attention(
+            model, _FLAT_ATTENTION if self._flat else _padded_attention(model, config, device)
         )
         self.working_tensors: list[Tensor] = []
         self._offloader = Offloader(backend)
@@ -40,14 +46,13 @@ class StockLoss:
             wrap = partial(checkpoint, use_reentrant=False)
             if config.checkpointing == "offload":
                 wrap = partial(_offloaded, self._offloader)
-            # The public switch is named differently across the supported transformers versions.
-            model._set_gradient_checkpointing(True, wrap)
+            set_checkpointing(model, wrap)
 
     def __call__(self, batch: Batch, hits: Tensor | None = None) -> Tensor:
         """The sum of the loss over the batch's trained tokens. `hits` counts those guessed."""
         self._offloader.begin_batch()
         rows = 1 if self._flat else len(batch.lengths)
-        inputs: dict[str, Any] = {"input_ids": batch.tokens.view(rows, -1)}
+        inputs: dict[str, object] = {"input_ids": batch.tokens.view(rows, -1)}
         if self._flat:
             inputs["position_ids"] = batch.positions[None]
             inputs["flat_attention"] = Attention(batch, self._config.attention, self._device)
@@ -60,35 +65,43 @@ class StockLoss:
         return F.cross_entropy(logits.flatten(0, 1).float(), labels, reduction="sum")
 
 
-def _padded_attention(model: Any, config: TrialConfig, device: Device) -> str:
+def _padded_attention(model: PreTrainedModel, config: TrialConfig, device: Device) -> str:
     """Of a GPU's lean kernels only flash attention takes grouped heads.
 
     transformers leaves them grouped all the same, and torch then holds every pair of tokens' score.
     """
     flash = device.flash_attention and config.precision != "fp32"
     grouped = any(getattr(module, "num_key_value_groups", 1) > 1 for module in model.modules())
-    replaceable = config.attention == "sdpa" and model._can_set_attn_implementation()
+    replaceable = config.attention == "sdpa" and takes_any_attention(model)
     if device.efficient_attention and grouped and replaceable and not flash:
         return _UNGROUPED_ATTENTION
     return config.attention
 
 
 def _attend_ungrouped(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, *arguments: Any, **keywords: Any
-) -> Any:
+    module: object, q: Tensor, k: Tensor, v: Tensor, *arguments: object, **keywords: object
+) -> object:
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     # Of the module, transformers reads only this and the number of groups.
     ungrouped = SimpleNamespace(is_causal=getattr(module, "is_causal", True))
     return AttentionInterface()["sdpa"](ungrouped, q, k, v, *arguments, **keywords)
 
 
-def _offloaded(offloader: Offloader, function: Any, *arguments: Any, **keywords: Any) -> Any:
+def _offloaded(
+    offloader: Offloader, function: Callable[..., object], *arguments: object, **keywords: Any
+) -> object:
     with offloader.saving():
         return checkpoint(function, *arguments, use_reentrant=False, **keywords)
 
 
 def _attend(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, flat_attention: Attention, **rule: Any
+    module: object,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: None,
+    flat_attention: Attention,
+    **rule: Any,
 ) -> tuple[Tensor, None]:
     # Under autocast the rotation, and quantized layers, leave these in fp32.
     autocast = torch.is_autocast_enabled(q.device.type)

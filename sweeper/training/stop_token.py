@@ -8,23 +8,23 @@ them apart.
 import json
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel
 from transformers.utils import cached_file
 
+from sweeper.core.models import ModelSource
+from sweeper.data.tokenizing import Tokenizer
 from sweeper.training.loading import skeleton
-from sweeper.trial import ModelSource
 
 # A token is untrained if its row has this cosine with the rows of so many other reserved tokens.
 _LEAST_COSINE, _LEAST_LOOKALIKES = 0.98, 2
 _MOST_COMPARED = 512
 
 
-def substitute_for(stop: str, source: ModelSource, tokenizer: Any) -> str | None:
+def substitute_for(stop: str, source: ModelSource, tokenizer: Tokenizer) -> str | None:
     """The model's own end-of-text token, if it never learnt `stop`."""
     model, token = skeleton(source, torch.float32), tokenizer.convert_tokens_to_ids(stop)
     own = _own_stops(model, source) or [tokenizer.eos_token_id]
@@ -43,7 +43,7 @@ def substitute_for(stop: str, source: ModelSource, tokenizer: Any) -> str | None
     return str(tokenizer.convert_ids_to_tokens(substitute))
 
 
-def _own_stops(model: Any, source: ModelSource) -> list[int]:
+def _own_stops(model: PreTrainedModel, source: ModelSource) -> list[int]:
     settings = model.generation_config
     with suppress(OSError):  # Many models have no generation_config.json.
         settings = GenerationConfig.from_pretrained(source.location, revision=source.revision)
@@ -51,7 +51,7 @@ def _own_stops(model: Any, source: ModelSource) -> list[int]:
     return [stops] if isinstance(stops, int) else list(stops or [])
 
 
-def _output_rows(model: Any, source: ModelSource, tokens: list[int]) -> Tensor | None:
+def _output_rows(model: PreTrainedModel, source: ModelSource, tokens: list[int]) -> Tensor | None:
     """Read from the checkpoint, which must be in safetensors, without loading the rest of it."""
     names = {module: name for name, module in model.named_modules()}
     for layer in (model.get_output_embeddings(), model.get_input_embeddings()):  # if they are tied

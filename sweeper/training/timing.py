@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import mean, median_low, stdev
 
+from sweeper.core.measures import Speed
+from sweeper.core.outcomes import Phase
 from sweeper.data.example import Example
 from sweeper.training.trainer import Trainer, chunks
 from sweeper.training.yardstick import CALM, Yardstick
-from sweeper.trial import Phase, Speed
 
 _AGREEMENT = 0.02  # Timing stops once the standard error of the passes that count is this small.
 # The passes that count: two, and more for short ones, which are mostly noise, until they fill this.
@@ -28,6 +29,8 @@ _UNCORRECTED_SHARE = 0.3
 
 @dataclass(frozen=True)
 class Pass:
+    """One timing of the steps, with the yardstick's time during it."""
+
     seconds: float
     yardstick_seconds: float
 
@@ -46,7 +49,7 @@ def time_steps(
     passes = [_time_pass(trainer, steps, yardstick, yardstick.read())]
     start = time.monotonic()  # The first pass may have had to load kernels.
     while True:
-        patience = min(_PATIENCE_SECONDS, _PATIENCE_PASSES * min(it.seconds for it in passes))
+        patience = min(_PATIENCE_SECONDS, _PATIENCE_PASSES * min(timed.seconds for timed in passes))
         left = start + patience - time.monotonic()
         if is_settled(passes, yardstick.best_seconds, out_of_time=left <= 0):
             tokens = sum(map(len, examples))
@@ -61,14 +64,17 @@ def is_settled(passes: Sequence[Pass], best_seconds: float, out_of_time: bool) -
     counted = _counted(passes)
     if len(passes) < _wanted(passes) or _relative_error(counted) > _AGREEMENT:
         return False
-    return out_of_time or mean(it.yardstick_seconds for it in counted) <= CALM * best_seconds
+    return out_of_time or mean(timed.yardstick_seconds for timed in counted) <= CALM * best_seconds
 
 
 def speed_of(
     passes: Sequence[Pass], tokens: int, best_seconds: float, reference_seconds: float | None
 ) -> Speed:
     counted = _counted(passes)
-    seconds, pace = mean(it.seconds for it in counted), mean(it.yardstick_seconds for it in counted)
+    seconds, pace = (
+        mean(timed.seconds for timed in counted),
+        mean(timed.yardstick_seconds for timed in counted),
+    )
     reference_seconds = reference_seconds or pace
     disturbance = max(0.0, math.log(pace / best_seconds / CALM))
     speed = tokens / seconds * pace / reference_seconds
@@ -82,18 +88,18 @@ def speed_of(
 
 
 def _wanted(passes: Sequence[Pass]) -> int:
-    fill = math.ceil(_COUNTED_SECONDS / min(it.seconds for it in passes))
+    fill = math.ceil(_COUNTED_SECONDS / min(timed.seconds for timed in passes))
     return max(_LEAST_COUNTED, min(_MOST_COUNTED, fill))
 
 
 def _counted(passes: Sequence[Pass]) -> list[Pass]:
     """The fastest. If timing ended without agreement, the slower half never counts."""
     count = max(_LEAST_COUNTED, min(_wanted(passes), len(passes) // 2))
-    return sorted(passes, key=lambda it: it.seconds)[:count]
+    return sorted(passes, key=lambda timed: timed.seconds)[:count]
 
 
 def _relative_error(passes: Sequence[Pass]) -> float:
-    corrected = [it.seconds / it.yardstick_seconds for it in passes]
+    corrected = [timed.seconds / timed.yardstick_seconds for timed in passes]
     return stdev(corrected) / mean(corrected) / math.sqrt(len(corrected))
 
 
@@ -117,7 +123,8 @@ def _time_pass(
 
     trainer.on_phase = on_phase
     try:
-        list(trainer.train((step, 0.0) for step in steps))
+        for step in steps:
+            trainer.step(step, rate=0.0)
     finally:
         trainer.on_phase = report
     stop_and_read()

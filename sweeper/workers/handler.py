@@ -2,72 +2,94 @@
 
 import gc
 import traceback
-from collections.abc import Callable
+from functools import singledispatchmethod
+from typing import cast
 
+from sweeper.core.models import ModelFacts
+from sweeper.core.outcomes import Outcome, Prediction, UntrainedLoss
+from sweeper.data.example import Sample
 from sweeper.data.pretokenized import write_pretokenized
-from sweeper.data.sample import draw_sample
-from sweeper.data.survey import survey, write_dump
+from sweeper.data.shapes import Shape
+from sweeper.data.survey import Survey, survey, write_dump
 from sweeper.data.texts import open_source
 from sweeper.devices.device import Device
 from sweeper.training.base_cache import BaseCache
-from sweeper.training.exhaustion import explain, out_of_memory_message
 from sweeper.training.loading import examine, load_tokenizer
-from sweeper.training.measure import Measurement
+from sweeper.training.out_of_memory import explain, out_of_memory_message
 from sweeper.training.prediction.predictor import Predictor
 from sweeper.training.preparation import prepare
-from sweeper.trial import Progress
+from sweeper.training.trial import TrialRun
 from sweeper.workers.messages import (
-    Examine,
-    Glance,
+    Answer,
+    ExamineModel,
+    OnProgress,
     Predict,
-    Prepare,
+    PrepareSample,
+    ReadShape,
     Reply,
+    Request,
     RunTrial,
-    TakeSurvey,
-    Task,
+    ScoreUntrained,
+    SurveyData,
     WriteTokens,
 )
 
 
 class Handler:
-    def __init__(self, device: Device, report: Callable[[Progress], None]) -> None:
+    """It lives as long as its worker, and keeps the loaded base from one trial to the next."""
+
+    def __init__(self, device: Device, report: OnProgress) -> None:
         self._bases, self._report = BaseCache(device), report
         self._predictor = Predictor()
         gc.freeze()  # Collecting after each trial then skips the libraries' million objects.
 
-    def handle(self, request: Task) -> Reply:
-        if isinstance(request, Examine):
-            return Reply(examine(request.source))
-        if isinstance(request, Glance | Prepare | TakeSurvey | WriteTokens):
-            return Reply(_read_data(request))
-        if isinstance(request, Predict):
-            return Reply(self._predictor.predict(**vars(request)))
-        measurement = Measurement(request.job, self._bases, self._report)
-        value: object
+    def handle(self, request: Request[Answer]) -> Reply[Answer]:
+        value = cast(Answer, self._answer(request))
+        # An error's traceback references every activation, so memory is freed only out here.
+        has_trained = isinstance(request, RunTrial | ScoreUntrained)
+        return Reply(value, healthy=self._bases.tidy() if has_trained else True)
+
+    @singledispatchmethod
+    def _answer(self, request: object) -> object:
+        raise NotImplementedError(request)
+
+    @_answer.register
+    def _examine(self, request: ExamineModel) -> ModelFacts:
+        return examine(request.source)
+
+    @_answer.register
+    def _read_shape(self, request: ReadShape) -> tuple[Shape, bool]:
+        data, model = request.tokenization.data, request.tokenization.model
+        return open_source(data.train[0], data)[0], bool(load_tokenizer(model).chat_template)
+
+    @_answer.register
+    def _prepare(self, request: PrepareSample) -> tuple[ModelFacts, Sample]:
+        data = prepare(request.tokenization)
+        return data.facts, data.sample(request.sizes)
+
+    @_answer.register
+    def _survey(self, request: SurveyData) -> Survey:
+        data = prepare(request.tokenization)
+        if request.dump:
+            write_dump(data.train, data.tokenizer, request.dump)
+        return survey(data.train, data.held_out, data.tokenizer)
+
+    @_answer.register
+    def _write_tokens(self, request: WriteTokens) -> None:
+        data = prepare(request.tokenization)
+        write_pretokenized(data.train, data.held_out, request.folder)
+
+    @_answer.register
+    def _predict(self, request: Predict) -> Prediction:
+        return self._predictor.predict(**vars(request))
+
+    @_answer.register
+    def _run(self, request: RunTrial | ScoreUntrained) -> Outcome | UntrainedLoss:
+        run = TrialRun(request.job, self._bases, self._report)
         try:
-            value = measurement.trial() if isinstance(request, RunTrial) else measurement.baseline()
+            return run.trial() if isinstance(request, RunTrial) else run.untrained_loss()
         except Exception as error:
             if not (message := out_of_memory_message(error)):
                 raise
             traceback.print_exc(limit=-1)
-            limit_bytes = request.job.memory_limit_bytes
-            value = explain(message, measurement.phase, limit_bytes, self._bases.backend)
-        # The traceback references every activation, so memory is freed only after that block.
-        return Reply(value, healthy=self._bases.tidy())
-
-
-def _read_data(request: Glance | Prepare | TakeSurvey | WriteTokens) -> object:
-    spec = request.spec
-    if isinstance(request, Glance):
-        shape, _ = open_source(spec.data.train[0], spec.data)
-        return shape, bool(load_tokenizer(request.source).chat_template)
-    data = prepare(spec, request.source, isinstance(request, WriteTokens) or request.read_weights)
-    parts = data.train, data.held_out
-    if isinstance(request, Prepare):
-        return data.facts, draw_sample(spec, *parts, data.tokenizer, request.timed_steps)
-    if isinstance(request, TakeSurvey):
-        if request.dump:
-            write_dump(data.train, data.tokenizer, request.dump)
-        return survey(*parts, data.tokenizer)
-    write_pretokenized(*parts, request.folder)
-    return None
+            return explain(message, run.phase, request.job.memory_limit_bytes, self._bases.backend)

@@ -6,17 +6,16 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
+from sweeper.core.errors import InputError
+from sweeper.core.outcomes import Failed, Fault, Interrupted, OutOfMemory, Phase
+from sweeper.core.stopping import stop_signals
+from sweeper.core.units import format_duration
 from sweeper.devices.device import Device
-from sweeper.errors import InputError
-from sweeper.trial import Failed, Interrupted, Outcome, OutOfMemory, Phase, Progress
-from sweeper.units import format_duration
-from sweeper.workers.messages import Prepare, Reply, Request
-from sweeper.workers.stopping import stop_signals
+from sweeper.workers.messages import Answer, OnProgress, PrepareSample, Reply, Request
 
 # Downloading, loading and tokenizing report nothing for long, and a new process has its imports.
 _LOADING_SECONDS, _STARTING_SECONDS = 2 * 3600, 300
@@ -33,6 +32,8 @@ def trainer_environment() -> dict[str, str]:
 
 
 class LocalWorker:
+    """Its process starts with the first request."""
+
     def __init__(
         self,
         device_type: str,
@@ -47,10 +48,9 @@ class LocalWorker:
         self._cold, self.alive = True, True
 
     def call(
-        self, request: Request, on_progress: Callable[[Progress], None] = lambda _: None
-    ) -> Any:
-        """The reply's value, or the `Outcome` that says why there is none."""
-        patience = self._patience(loading=isinstance(request, Prepare))
+        self, request: Request[Answer], on_progress: OnProgress = lambda _: None
+    ) -> Answer | Fault:
+        patience = self._patience(loading=isinstance(request, PrepareSample))
         with self._lock:
             if not self.alive:
                 return Interrupted()
@@ -59,7 +59,7 @@ class LocalWorker:
             process = self._process
         assert process.stdin and process.stdout
         phase: Phase = "load"
-        watchdog = _Watchdog(process, patience + _STARTING_SECONDS * self._cold)
+        watchdog = _Watchdog(process, patience + (_STARTING_SECONDS if self._cold else 0))
         try:
             pickle.dump(request, process.stdin)
             process.stdin.flush()
@@ -95,7 +95,7 @@ class LocalWorker:
                 self._process.wait()
 
     def _patience(self, loading: bool) -> float:
-        return max(self._hang_seconds, _LOADING_SECONDS * loading)
+        return max(self._hang_seconds, _LOADING_SECONDS) if loading else self._hang_seconds
 
     def _start(self) -> "subprocess.Popen[bytes]":
         environment = {**trainer_environment(), **self._environment}
@@ -109,7 +109,7 @@ class LocalWorker:
                 start_new_session=True,  # Ctrl-C is for the coordinator to handle.
             )
 
-    def _death(self, code: int | None, phase: Phase, hung_seconds: float | None) -> Outcome:
+    def _death(self, code: int | None, phase: Phase, hung_seconds: float | None) -> Fault:
         if not self.alive:
             return Interrupted()
         # Slurm and systemd signal a job's every process, so the worker may hear of a stop first.

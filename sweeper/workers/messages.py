@@ -1,67 +1,68 @@
-"""The requests that a worker serves, and the envelope of its replies."""
+"""The requests that a worker serves. Each names the type of its answer."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Generic, Protocol, TypeVar
 
-from sweeper.data.example import Example
+from sweeper.core.errors import InputError
+from sweeper.core.knobs import TrialConfig
+from sweeper.core.models import ModelFacts, ModelSource
+from sweeper.core.outcomes import Completed, Fault, Prediction, Progress, Stopped, UntrainedLoss
+from sweeper.data.example import Example, Sample
+from sweeper.data.shapes import Shape
+from sweeper.data.survey import Survey
 from sweeper.devices.device import Device
-from sweeper.knobs import TrialConfig
-from sweeper.spec.schema import Spec
-from sweeper.trial import Job, ModelSource
+from sweeper.spec.schema import SampleSizes, Tokenization
+from sweeper.training.job import Job
+
+Answer = TypeVar("Answer")
+
+
+class Request(Generic[Answer]):
+    """`Handler` has a method for each kind."""
 
 
 @dataclass(frozen=True)
-class Describe:
-    """Replies with the `Device`."""
+class DescribeDevice(Request[Device]):
+    """What the worker runs on."""
 
 
 @dataclass(frozen=True)
-class Prepare:
-    """Replies with the model's `ModelFacts` and the `Sample` in its tokens."""
-
-    spec: Spec
-    source: ModelSource
-    timed_steps: int = 1
-    read_weights: bool = True  # to see whether the model has learnt the token that ends a turn
-
-
-@dataclass(frozen=True)
-class Glance:
-    """Replies with the first source's `Shape`, and whether the model has a chat template."""
-
-    spec: Spec
+class ExamineModel(Request[ModelFacts]):
     source: ModelSource
 
 
 @dataclass(frozen=True)
-class TakeSurvey:
-    """Replies with a `Survey` of the data in the model's tokens."""
+class ReadShape(Request[tuple[Shape, bool]]):
+    """The shape of the data's first file, and whether the model has a chat template."""
 
-    spec: Spec
-    source: ModelSource
+    tokenization: Tokenization
+
+
+@dataclass(frozen=True)
+class PrepareSample(Request[tuple[ModelFacts, Sample]]):
+    tokenization: Tokenization
+    sizes: SampleSizes
+
+
+@dataclass(frozen=True)
+class SurveyData(Request[Survey]):
+    tokenization: Tokenization
     dump: Path | None = None  # a file to write every train example to
-    read_weights: bool = True
 
 
 @dataclass(frozen=True)
-class WriteTokens:
-    """Writes the tokenized data into the folder, for another trainer."""
+class WriteTokens(Request[None]):
+    """Write the tokenized data into the folder, for another trainer."""
 
-    spec: Spec
-    source: ModelSource
+    tokenization: Tokenization
     folder: Path
 
 
 @dataclass(frozen=True)
-class Examine:
-    """Replies with the `ModelFacts`."""
-
-    source: ModelSource
-
-
-@dataclass(frozen=True)
-class Predict:
-    """Replies with a `Prediction` for the device, which need not be the worker's own."""
+class Predict(Request[Prediction]):
+    """A configuration's peak memory on that device, which need not be the worker's own."""
 
     source: ModelSource
     config: TrialConfig
@@ -72,24 +73,27 @@ class Predict:
 
 
 @dataclass(frozen=True)
-class RunTrial:
-    """Replies with an `Outcome`."""
-
+class RunTrial(Request[Completed | Stopped]):
     job: Job
 
 
 @dataclass(frozen=True)
-class RunBaseline:
-    """Replies with a `Baseline`, or the `Outcome` that prevented one."""
-
+class ScoreUntrained(Request[UntrainedLoss]):
     job: Job
 
 
-Task = Examine | Glance | Prepare | TakeSurvey | WriteTokens | Predict | RunTrial | RunBaseline
-Request = Describe | Task
-
-
 @dataclass(frozen=True)
-class Reply:
-    value: object
+class Reply(Generic[Answer]):
+    """The envelope of an answer, or of the reason why there is none."""
+
+    value: Answer | Fault | InputError
     healthy: bool = True  # if not, the process is replaced before its next request
+
+
+OnProgress = Callable[[Progress], None]
+
+
+class Ask(Protocol):
+    """Gets the answer to a request, or raises."""
+
+    def __call__(self, request: Request[Answer]) -> Answer: ...

@@ -4,25 +4,29 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol, TypeVar
 
-from sweeper.errors import SweeperError
-from sweeper.trial import Failed, Interrupted, OutOfMemory, Progress
-from sweeper.workers.messages import Request
-from sweeper.workers.stopping import StopSwitch
+from sweeper.core.errors import SweeperError
+from sweeper.core.outcomes import Failed, Fault, Interrupted, OutOfMemory
+from sweeper.core.stopping import StopSwitch
+from sweeper.workers.messages import Answer, OnProgress, Request
 
-OnProgress = Callable[[Progress], None]
+Result = TypeVar("Result")
 
 
 class Worker(Protocol):
+    """A process on this machine or another, which serves one request at a time."""
+
     alive: bool
 
-    def call(self, request: Request, on_progress: OnProgress) -> Any: ...
+    def call(self, request: Request[Answer], on_progress: OnProgress) -> Answer | Fault: ...
 
     def close(self) -> None: ...
 
 
-class Pool:
+class WorkerPool:
+    """Every wait in here ends with `Stop` once the switch is set."""
+
     def __init__(self, log: Path, switch: StopSwitch) -> None:
         self.log, self.switch = log, switch
         self._workers: list[Worker] = []
@@ -37,32 +41,38 @@ class Pool:
             raise SweeperError("Every worker is lost. The same command goes on with the study.")
         return alive
 
-    def start(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+    def start(self, function: Callable[[], Result]) -> Future[Result]:
         """On a daemon thread. An executor's would hold up the exit while, say, Ray connects."""
-        future: Future[Any] = Future()
+        future: Future[Result] = Future()
 
         def run() -> None:
             try:
-                future.set_result(function(*arguments))
+                future.set_result(function())
             except Exception as error:  # noqa: BLE001 - raised again by future.result()
                 future.set_exception(error)
 
         threading.Thread(target=run, daemon=True).start()
         return future
 
-    def wait(self, future: Future[Any]) -> Any:
+    def send(
+        self, request: Request[Answer], worker: Worker, on_progress: OnProgress = lambda _: None
+    ) -> Future[Answer | Fault]:
+        return self.start(lambda: worker.call(request, on_progress))
+
+    def wait(self, future: Future[Result]) -> Result:
         return self.switch.first_done([future]).result()
 
-    def call(self, request: Request, worker: Worker | None = None) -> Any:
+    def call(self, request: Request[Answer], worker: Worker | None = None) -> Answer | Fault:
         """A call to that worker, or else to any that stays alive to answer."""
         for _ in range(len(self._workers) + 1):
-            value = self.wait(self.start((worker or self.workers[0]).call, request, lambda _: None))
+            value = self.wait(self.send(request, worker or self.workers[0]))
             if worker or not isinstance(value, Interrupted):
                 return value
             self.switch.check()
-        return Failed(value.reason)
+            reason = value.reason
+        return Failed(reason)
 
-    def ask(self, request: Request, worker: Worker | None = None) -> Any:
+    def ask(self, request: Request[Answer], worker: Worker | None = None) -> Answer:
         """A call whose failure leaves nothing to go on with."""
         value = self.call(request, worker)
         if isinstance(value, Failed | OutOfMemory | Interrupted):

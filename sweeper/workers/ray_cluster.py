@@ -11,16 +11,14 @@ import tempfile
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
+from sweeper.core.errors import InputError
+from sweeper.core.models import ModelSource, model_files
+from sweeper.core.outcomes import Failed, Fault, Interrupted, OutOfMemory, Progress
 from sweeper.devices.kinds import AUTO, GPU, HOST
-from sweeper.errors import InputError
-from sweeper.model_files import model_files
-from sweeper.spec.schema import Spec
-from sweeper.trial import Failed, Interrupted, ModelSource, OutOfMemory, Progress
+from sweeper.spec.schema import DeviceSpec
 from sweeper.workers.local import LocalWorker
-from sweeper.workers.messages import Predict, Request, RunBaseline, RunTrial
-from sweeper.workers.pool import OnProgress
+from sweeper.workers.messages import Answer, OnProgress, Predict, Request, RunTrial, ScoreUntrained
 
 try:
     import ray
@@ -33,17 +31,17 @@ _PLACEMENT_SECONDS = 120
 _PIECE_BYTES = 64 * 2**20
 
 
-def ray_workers(spec: Spec) -> list["RayWorker"]:
+def ray_workers(address: str, wanted: DeviceSpec, hang_seconds: float) -> list["RayWorker"]:
     """One for each free GPU of the cluster, or on CPUs one for the free cores of each node."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
         if not ray.is_initialized():
-            ray.init(spec.cluster.ray, logging_level=logging.ERROR, log_to_driver=False)
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, ValueError) as error:
-        raise InputError(f"cluster.ray: cannot reach {spec.cluster.ray}: {error}") from None
+        raise InputError(f"cluster.ray: cannot reach {address}: {error}") from None
     nodes = available_resources_per_node()
     gpus = [node for node, has in nodes.items() for _ in range(int(has.get("GPU", 0)))]
-    if spec.device.type == GPU or (spec.device.type == AUTO and "GPU" in ray.cluster_resources()):
+    if wanted.type == GPU or (wanted.type == AUTO and "GPU" in ray.cluster_resources()):
         device_type, places = GPU, [(node, {"num_gpus": 1, "num_cpus": 0}) for node in gpus]
     else:
         device_type = HOST
@@ -51,20 +49,22 @@ def ray_workers(spec: Spec) -> list["RayWorker"]:
         places = [(node, {"num_cpus": count}) for node, count in cores.items() if count]
     if not places:
         raise InputError(f"cluster.ray: the cluster has no free {device_type} device.")
-    settings = device_type, spec.budget.hang_timeout
-    return [RayWorker(node, needs, settings) for node, needs in places[: spec.device.workers]]
+    settings = device_type, hang_seconds
+    return [RayWorker(node, needs, settings) for node, needs in places[: wanted.workers]]
 
 
 class RayWorker:
+    """The coordinator's end of one actor."""
+
     def __init__(self, node: str, needs: dict[str, int], settings: tuple[str, float]) -> None:
         placement = NodeAffinitySchedulingStrategy(node, soft=False)
         options = needs | {"scheduling_strategy": placement, "max_concurrency": 2}
         self._start = partial(ray.remote(_Host).options(**options).remote, *settings)
-        self._actor: Any = self._start()
+        self._actor = self._start()
         self._folders: dict[ModelSource, str] = {}
         self._placed, self.alive = False, True
 
-    def call(self, request: Request, on_progress: OnProgress) -> Any:
+    def call(self, request: Request[Answer], on_progress: OnProgress) -> Answer | Fault:
         try:
             if not self._placed:
                 ray.get(self._actor.progress.remote(), timeout=_PLACEMENT_SECONDS)
@@ -98,8 +98,8 @@ class RayWorker:
             self.alive = False
             ray.kill(self._actor)
 
-    def _for_node(self, request: Request) -> Request:
-        if isinstance(request, RunTrial | RunBaseline):
+    def _for_node(self, request: Request[Answer]) -> object:
+        if isinstance(request, RunTrial | ScoreUntrained):
             return replace(request, job=replace(request.job, source=self._copy(request.job.source)))
         if isinstance(request, Predict):
             return replace(request, source=self._copy(request.source))
@@ -128,7 +128,7 @@ class _Host:
         self._incoming: Path | None = None
         self._progress: Progress | None = None
 
-    def call(self, request: Request) -> Any:
+    def call(self, request: Request[Answer]) -> Answer | Fault | InputError:
         self._progress = None
         try:
             return self._worker.call(request, lambda progress: setattr(self, "_progress", progress))

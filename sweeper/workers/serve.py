@@ -9,9 +9,9 @@ import threading
 import traceback
 from typing import BinaryIO
 
-from sweeper.errors import InputError
-from sweeper.trial import Failed
-from sweeper.workers.messages import Describe, Reply, Request
+from sweeper.core.errors import InputError
+from sweeper.core.outcomes import Failed
+from sweeper.workers.messages import DescribeDevice, Reply, Request
 
 
 def main(device_type: str) -> None:
@@ -20,7 +20,7 @@ def main(device_type: str) -> None:
     source, sink = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
+    requests: queue.SimpleQueue[Request[object]] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(source, requests), daemon=True).start()
 
     def send(message: object) -> None:
@@ -34,7 +34,7 @@ def main(device_type: str) -> None:
             from sweeper.devices.opening import open_device
 
             device = device or open_device(device_type)
-            if isinstance(request, Describe):
+            if isinstance(request, DescribeDevice):
                 send(Reply(device))
                 continue
             from sweeper.workers.handler import Handler
@@ -49,7 +49,7 @@ def main(device_type: str) -> None:
             send(Reply(Failed(reason), healthy=False))
 
 
-def _listen(source: BinaryIO, requests: "queue.SimpleQueue[Request]") -> None:
+def _listen(source: BinaryIO, requests: "queue.SimpleQueue[Request[object]]") -> None:
     try:
         while True:
             requests.put(pickle.load(source))

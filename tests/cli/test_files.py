@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 from peft import AutoPeftModelForCausalLM
 
-from sweeper.errors import InputError
+from sweeper.core.errors import InputError
 from sweeper.finetune import checkpoints
-from sweeper.reporting.chosen import Chosen
-from sweeper.reporting.pick import Pick
+from sweeper.results.pick import Pick
+from sweeper.results.picked import PickedTrial
 from tests import tiny
 from tests.studies import (
     COMMAND,
@@ -87,7 +87,7 @@ def test_a_file_that_did_not_come_along_is_named(project):
     space = project / "reports/space/space.resolved.yaml"
     space.write_text(space.read_text().replace("sums.jsonl", "gone.jsonl"))
     with pytest.raises(InputError, match=r"needs .*gone\.jsonl, which is missing\. Copy it"):
-        Chosen.open(space.parent, Pick())
+        PickedTrial.open(space.parent, Pick())
 
 
 @pytest.mark.parametrize("name", ["report.html", "trials.csv", "optuna.db", "frontier.png"])
@@ -187,7 +187,7 @@ def test_remote_code_needs_consent_once_a_study_has_left_its_place(original, tmp
     try:
         for name, text in edited(study).items():
             (study / name).write_text(text)
-        assert Chosen.open(study, Pick()).source.trust_remote_code
+        assert PickedTrial.open(study, Pick()).source.trust_remote_code
         copy = shutil.copytree(study, tmp_path / "download")
     finally:
         for name, text in before.items():
@@ -195,7 +195,7 @@ def test_remote_code_needs_consent_once_a_study_has_left_its_place(original, tmp
     assert (
         "--trust-remote-code" in sweeper(tmp_path, "export", copy, "--to", "trl", expect=2).stderr
     )
-    assert Chosen.open(copy, Pick(), trust_remote_code=True).source.trust_remote_code
+    assert PickedTrial.open(copy, Pick(), trust_remote_code=True).source.trust_remote_code
 
 
 def test_the_dump_holds_every_train_example_and_overwrites_no_other_file(project):
@@ -211,8 +211,8 @@ def test_the_dump_holds_every_train_example_and_overwrites_no_other_file(project
 
 def stored_project(home, version):
     """With its model made anew, and this machine's processor in place of the one that it ran on."""
+    from sweeper.core.models import fingerprint
     from sweeper.devices.cpu.backend import CpuBackend
-    from sweeper.model_files import fingerprint
 
     shutil.copytree(STORED / f"format-{version}", home, dirs_exist_ok=True)
     tiny.save_model(home / "model", "llama")

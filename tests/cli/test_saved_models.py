@@ -53,7 +53,7 @@ def test_a_base_that_never_learnt_its_turns_end_still_stops(home):
 @pytest.mark.parametrize(("knows", "method"), [(True, "lora"), (False, "full")])
 def test_a_stop_that_can_be_learnt_is_left_alone(tmp_path, knows, method):
     spec = load_spec(write_colours(tmp_path, save_base(tmp_path / "base", knows), method=method))
-    data = prepare(spec, spec.sources[0])
+    data = prepare(spec.tokenization(spec.sources[0]))
     assert data.tokenizer.decode(next(data.train.examples()).tokens).endswith("<end>")
 
 
@@ -67,7 +67,7 @@ def test_the_better_merge_is_saved_and_its_own_loss_is_shown(
     (line,) = [line for line in done.stdout.splitlines() if line.startswith("Merged:")]
     saved, other = map(float, re.findall(r"\d\.\d+", line))
     spec = load_spec(space)
-    scored = list(prepare(spec, spec.sources[0]).held_out.examples("key", 6))
+    scored = list(prepare(spec.tokenization(spec.sources[0])).held_out.examples("key", 6))
     with torch.no_grad():
         loss = tiny.stock_loss(AutoModelForCausalLM.from_pretrained(home / "tuned"), scored)
     assert loss.item() == pytest.approx(saved, abs=1e-4)

@@ -17,7 +17,7 @@ from sweeper.data.split import split
 from sweeper.spec.load import load_spec
 from tests import tiny
 from tests.services import free_port
-from tests.studies import mlflow_runs, start, sweeper, trials, wait_until, write_space
+from tests.studies import mlflow_runs, optuna_study, start, sweeper, trials, wait_until, write_space
 
 pytestmark = pytest.mark.xdist_group("one trained study")
 
@@ -46,7 +46,7 @@ def journal(folder):
 
 
 def held_out_loss(home, model):
-    _, held_out = split(load_spec(home / "space.yaml"), tiny.byte_tokenizer())
+    _, held_out = split(load_spec(home / "space.yaml").data, 0, tiny.byte_tokenizer())
     return tiny.stock_loss(model.eval(), list(held_out.examples("key", 5))).item()
 
 
@@ -154,3 +154,16 @@ def test_trl_trains_the_export(home):
     loss = held_out_loss(home, model)
     with model.disable_adapter():
         assert loss < held_out_loss(home, model) - 0.1
+
+
+def test_a_trial_is_the_very_training_that_train_does_at_that_length(tmp_path, home, tiny_model):
+    shutil.copy(home / "mlflow.db", tmp_path)
+    write_space(tmp_path, tiny_model(), {"lora_dropout": 0.2}, {"train_examples": 108})
+    sweeper(tmp_path, "run", "space.yaml")
+    sweeper(tmp_path, "train", "reports/space", "--out", "model", "--epochs", 108 / 48)
+    (trial,), final = optuna_study(tmp_path).trials, journal(tmp_path / "model")
+    outcome, rounding = trial.user_attrs["record"]["outcome"], 1e-4 * torch.cuda.is_available()
+    assert final["train_losses"] == pytest.approx(outcome["train_losses"], abs=rounding, rel=0)
+    assert final["evaluations"][-1]["eval_loss"] == pytest.approx(
+        outcome["eval_loss"], abs=rounding, rel=0
+    )

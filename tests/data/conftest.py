@@ -17,7 +17,7 @@ class Reader:
         if content is not None:
             path.write_bytes(content if isinstance(content, bytes) else content.encode())
         spec = spec_from_dict({"model": "m", "data": {"train": path, "eval": path} | data})
-        train, _ = split(spec, tokenizer)
+        train, _ = split(spec.data, 0, tokenizer)
         self.notes = "\n".join(train.corpus.notes)
         self.pieces = [pieces(example, tokenizer) for example in train.examples()]
         self.texts = ["".join(text for text, _ in example) for example in self.pieces]

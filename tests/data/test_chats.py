@@ -9,9 +9,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
+from sweeper.core.errors import InputError
 from sweeper.data.split import split
 from sweeper.data.survey import pieces
-from sweeper.errors import InputError
 from sweeper.spec.load import spec_from_dict
 from tests import tiny
 
@@ -188,7 +188,7 @@ def test_public_files_train_on_their_answers(name, data, answers):
         readers = {".csv": csv.DictReader, ".json": json.load, ".jsonl": partial(map, json.loads)}
         rows = list(readers[path.suffix](file))
     data = data | {"train": path, "eval": path, "max_length": 8000}
-    train, _ = split(spec_from_dict({"model": "m", "data": data}), tokenizer)
+    train, _ = split(spec_from_dict({"model": "m", "data": data}).data, 0, tokenizer)
     for row, example in zip(rows, train.examples(), strict=True):
         trained = [text for text, is_trained in pieces(example, tokenizer) if is_trained]
         assert trained == [f"{answer}<|im_end|>" for answer in answers(row)]

@@ -9,7 +9,7 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from sweeper.errors import InputError
+from sweeper.core.errors import InputError
 from tests import tiny
 
 PAIRS = [("None", "NA"), ("007", "1.50"), ('a, "b"; c', "two\nlines"), ("한국어 ✓", " 2024-01-02 ")]

@@ -8,7 +8,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from sweeper.errors import InputError
+from sweeper.core.errors import InputError
 from tests import tiny
 from tests.data import templates
 from tests.data.test_chats import WITH_TOOLS, chat

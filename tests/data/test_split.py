@@ -25,6 +25,10 @@ def spec_of(folder, rows, seed=0, **data):
     return spec_from_dict({"model": "m", "seed": seed} | written)
 
 
+def parts_of(spec, tokenizer):
+    return split(spec.data, spec.seed, tokenizer)
+
+
 def texts(examples):
     return [TOKENIZER.decode(it.tokens, skip_special_tokens=True) for it in examples]
 
@@ -39,7 +43,7 @@ def test_a_split_loses_nothing_parts_no_repeats_and_ignores_the_order(rows, shar
     def parts(rows):
         with tempfile.TemporaryDirectory() as folder:
             spec = spec_of(folder, rows, seed, eval=share)
-            return [sorted(texts(part.examples())) for part in split(spec, TOKENIZER)]
+            return [sorted(texts(part.examples())) for part in parts_of(spec, TOKENIZER)]
 
     train, held_out = parts(rows)
     assert train and held_out
@@ -51,14 +55,14 @@ def test_a_split_loses_nothing_parts_no_repeats_and_ignores_the_order(rows, shar
 
 def test_appended_rows_move_few_across_the_split(tmp_path):
     before, after = (
-        set(texts(split(spec_of(tmp_path, range(count), eval=0.1), TOKENIZER)[1].examples()))
+        set(texts(parts_of(spec_of(tmp_path, range(count), eval=0.1), TOKENIZER)[1].examples()))
         for count in (2000, 2200)
     )
     assert len(before & after) > 0.9 * len(before)
 
 
 def test_each_epoch_has_its_own_order_and_can_start_anywhere(tmp_path):
-    train, _ = split(spec_of(tmp_path, range(100)), TOKENIZER)
+    train, _ = parts_of(spec_of(tmp_path, range(100)), TOKENIZER)
     first, second = (texts(train.shuffled(0, epoch)) for epoch in (0, 1))
     assert first != second
     assert sorted(first) == sorted(second) == sorted(texts(train.examples()))
@@ -70,7 +74,7 @@ def test_unusable_rows_are_counted_and_named(tmp_path):
     rows += [{"prompt": "p" * 9, "completion": "c"}, {"prompt": "p", "completion": " "}]
     rows += [{"prompt": "p", "completion": "c" * 9}]
     spec = spec_of(tmp_path, rows, max_length=8, eval=0.1)
-    sample = draw_sample(spec, *split(spec, TOKENIZER), TOKENIZER)
+    sample = draw_sample(*parts_of(spec, TOKENIZER), TOKENIZER, spec.sample_sizes(), spec.seed)
     summary = sample.summary
     assert (summary.dropped, summary.truncated, len(sample.notes)) == (2, 1, 3)
     assert summary.train_examples + summary.eval_examples == 61
@@ -79,13 +83,13 @@ def test_unusable_rows_are_counted_and_named(tmp_path):
 
 def test_an_eval_file_that_repeats_training_rows_is_named(tmp_path):
     (tmp_path / "b.txt").write_text("1\n2\nother\n")
-    parts = split(spec_of(tmp_path, range(9), eval=tmp_path / "b.txt"), TOKENIZER)
+    parts = parts_of(spec_of(tmp_path, range(9), eval=tmp_path / "b.txt"), TOKENIZER)
     assert "2 held-out rows are also trained on" in notes(*parts)[0]
 
 
 def test_the_cache_serves_only_the_same_rows_settings_and_tokenizer(tmp_path, monkeypatch):
     def digest(rows=range(10, 19), tokenizer=TOKENIZER, **data):
-        return summarise(*split(spec_of(tmp_path, rows, **data), tokenizer)).digest
+        return summarise(*parts_of(spec_of(tmp_path, rows, **data), tokenizer)).digest
 
     other = tiny.byte_tokenizer()
     other.add_tokens(["12"])
@@ -108,7 +112,7 @@ def test_the_same_rows_are_held_out_however_they_are_written(tmp_path, change):
     rows = [dict(prompt="p" * (1 + n % 20), other=f"o{n}", completion=f"#{n}#") for n in range(200)]
 
     def parts(**data):
-        found = split(spec_of(tmp_path, rows, eval=0.2, **data), TOKENIZER)
+        found = parts_of(spec_of(tmp_path, rows, eval=0.2, **data), TOKENIZER)
         return [set(re.findall(r"#\d+#", " ".join(texts(part.examples())))) for part in found]
 
     for before, after in zip(parts(), parts(**change), strict=True):

@@ -63,7 +63,7 @@ def test_a_lost_ray_node_costs_its_trial_which_is_run_again(home, tiny_model, mo
 def test_ray_workers_take_only_the_cores_that_are_free(home, monkeypatch):
     import ray
 
-    from sweeper.spec.load import spec_from_dict
+    from sweeper.spec.schema import DeviceSpec
     from sweeper.workers.ray_cluster import ray_workers
 
     with services.ray_cluster(monkeypatch, home, cpus=[2]) as (cluster, _):
@@ -71,8 +71,7 @@ def test_ray_workers_take_only_the_cores_that_are_free(home, monkeypatch):
         try:
             ray.get(ray.util.placement_group([{"CPU": 1}]).ready())  # someone else's job
             wait_until(lambda: ray.available_resources().get("CPU") == 1)
-            written = {"model": "m", "cluster": {"ray": cluster.address}}
-            (worker,) = ray_workers(spec_from_dict(written, needs_data=False))
+            (worker,) = ray_workers(cluster.address, DeviceSpec(), hang_seconds=600)
             wait_until(lambda: "CPU" not in ray.available_resources(), 60)
             worker.close()
         finally:

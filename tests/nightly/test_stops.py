@@ -13,8 +13,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from benchmarks import kills
 from tests import tiny
+from tests.nightly import kills
 from tests.studies import assert_all_agree, start, sweeper, trials, wait_until, write_space
 
 RATES = {"learning_rate": {"low": 1e-4, "high": 1e-2, "log": True}}
@@ -32,7 +32,8 @@ def test_a_hang_costs_one_trial_a_second_run_is_refused_and_ctrl_c_keeps_the_res
     process = start(home, "run", "space.yaml")
     try:
         wait_until(lambda: len(trials(home)) >= 1)
-        (worker,) = psutil.Process(process.pid).children()
+        children = psutil.Process(process.pid).children()  # A warm start has idle spares too.
+        worker = max(children, key=lambda child: child.cpu_times().user)
         busy = sum(worker.cpu_times()[:2]) + 0.5
         wait_until(lambda: sum(worker.cpu_times()[:2]) > busy)
         worker.suspend()
@@ -65,9 +66,7 @@ def test_the_same_failure_three_times_stops_the_study(home, tiny_model):
         "        return super().forward(**inputs)\n"
     )
     write_space(home, model, RATES, trust_remote_code=True)
-    done = sweeper(
-        home, "run", "space.yaml", expect=3, env={"HF_MODULES_CACHE": str(home / "code")}
-    )
+    done = sweeper(home, "run", "space.yaml", expect=3)
     assert "3 trials in a row failed: AssertionError: cannot be trained" in done.stderr
     assert list(trials(home).state) == ["failed"] * 3
 

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from pathlib import Path
 
-from sweeper.folder import StudyFolder
-from sweeper.frontier import frontier
-from sweeper.knobs import TrialConfig
-from sweeper.record import Record
-from sweeper.reporting.tables import write_tables
-from sweeper.trial import Completed
+from sweeper.core.knobs import TrialConfig
+from sweeper.core.outcomes import Completed
+from sweeper.results.folder import StudyFolder
+from sweeper.results.study import Study
+from sweeper.results.tables import write_tables
+from sweeper.results.trial import Trial
 
 STORED = StudyFolder(Path(__file__).parents[1] / "stored/format-1/reports/space")
 
@@ -33,12 +33,12 @@ def write_study(path, trials, finalists=None, space=None):
     manifest.space["space"] |= space or {}
     folder.write_manifest(manifest)
     records = [
-        Record(number, TrialConfig(model, **knobs), outcome, 0, 1)
+        Trial(number, TrialConfig(model, **knobs), outcome, 0, 1)
         for number, (knobs, outcome) in enumerate(trials)
     ]
     longer = [
         replace(records[number], outcome=replace(records[number].outcome, eval_loss=loss))
         for number, loss in (finalists or {}).items()
     ]
-    write_tables(folder, records, frontier(records, "eval_loss"), longer)
+    write_tables(folder, Study(manifest, records, longer))
     return path

@@ -3,10 +3,10 @@ import json
 import pytest
 
 import sweeper
+from sweeper.core.outcomes import OutOfMemory
 from sweeper.reporting.cautions import cautions
 from sweeper.reporting.report.effects import effects
-from sweeper.reporting.stored import open_study
-from sweeper.trial import OutOfMemory
+from sweeper.results.tables import open_study
 from tests.reporting.made_up import trial
 from tests.studies import sweeper as command
 

@@ -2,10 +2,10 @@ import random
 
 import pytest
 
-from sweeper.folder import StudyFolder
+from sweeper.core.outcomes import OutOfMemory
 from sweeper.reporting.report.page import write_report
-from sweeper.reporting.stored import open_study
-from sweeper.trial import OutOfMemory
+from sweeper.results.folder import StudyFolder
+from sweeper.results.tables import open_study
 from tests.reporting.made_up import trial
 from tests.services import browser_page
 
@@ -27,7 +27,7 @@ def test_the_report_draws_and_sorts_offline(made_up, count):
     folder = StudyFolder(made_up(random_trials(count), space=SPACE))
     write_report(folder)
     assert folder.picture.read_bytes().startswith(b"\x89PNG")
-    complete = [it for it in open_study(folder.path).trials if it.numbers]
+    complete = open_study(folder.path).complete
     with browser_page() as (page, faults):
         page.goto(folder.report.as_uri())
         page.wait_for_selector("#curves .js-line", state="attached")
@@ -41,7 +41,7 @@ def test_the_report_draws_and_sorts_offline(made_up, count):
         page.get_by_role("button", name="peak memory").click()
         page.get_by_role("button", name="peak memory").click()
         first = int(page.inner_text("#trials tbody td"))
-        peaks = {it.number: it.numbers["peak_memory_bytes"] for it in complete}
+        peaks = {it.number: it.result.peak_memory_bytes for it in complete}
         assert peaks[first] == max(peaks.values())
     assert not faults
 

@@ -1,21 +1,27 @@
-"""The real planner and Optuna, over a made-up trainer whose numbers are known."""
+"""The real loop, planner and Optuna, over a made-up worker whose numbers are known."""
 
 import math
 from collections import Counter
 from itertools import groupby
+from pathlib import Path
 
 import pytest
+from optuna.storages import InMemoryStorage
 
+from sweeper.core.measures import Cost, Loss
+from sweeper.core.outcomes import Completed, OutOfMemory, Prediction
+from sweeper.core.stopping import StopSwitch
 from sweeper.data.example import DataSummary, Sample
-from sweeper.early_stop import is_hopeless
-from sweeper.record import Record
+from sweeper.reporting.terminal import Terminal
 from sweeper.search.identity import new_manifest
-from sweeper.search.ledger import Ledger
-from sweeper.search.planner import Planner
+from sweeper.search.loop import TrialLoop
 from sweeper.search.setup import Setup
+from sweeper.search.store import StudyStore
 from sweeper.spec.load import spec_from_dict
 from sweeper.spec.rules import Rules
-from sweeper.trial import Completed, Cost, Loss, OutOfMemory
+from sweeper.training.early_stop import is_hopeless
+from sweeper.workers.messages import Predict
+from sweeper.workers.pool import WorkerPool
 from tests.spec.test_rules import CPU, LLAMA
 
 MB = 10**6
@@ -27,30 +33,43 @@ def memory(config):
     return MB * (100 + config.lora_rank + config.batch_size * (10 if config.checkpointing else 100))
 
 
+class MadeUpWorker:
+    alive = True
+
+    def __init__(self, store, bias, errors):
+        self._store, self._bias, self._errors = store, bias, dict(errors)
+
+    def call(self, request, on_progress):
+        if isinstance(request, Predict):
+            return Prediction(memory(request.config) * self._bias, 0, 0, 0, lower_bound=False)
+        job, config, number = request.job, request.job.config, len(self._store.trials)
+        if memory(config) > job.memory_limit_bytes:
+            return OutOfMemory("forward", "")
+        speed = (50 + config.batch_size) * (0.7 if config.checkpointing else 1)
+        cost = Cost(
+            tokens_per_second=speed,
+            tokens_per_second_error=speed * self._errors.get(number, 0),
+            peak_memory_bytes=memory(config),
+            yardstick_seconds=job.yardstick_seconds or 1 + number,
+        )
+        value = 1 + abs(math.log10(config.learning_rate) + 3) + 1 / config.lora_rank
+        return Completed.of(
+            job.cost or cost, job.loss or Loss(eval_loss=value, bits_per_byte=value)
+        )
+
+
 def study(space, trials=100, limit=10**4, bias=1.0, seed=0, model="m", errors=(), **search):
     written = dict(model=model, space=space, search=search, seed=seed, budget={"trials": trials})
     spec = spec_from_dict(written | {"device": {"memory_limit": limit * MB}}, needs_data=False)
     rules = Rules(CPU, {source.name: LLAMA for source in spec.model})
     samples = dict.fromkeys(rules.models, Sample([], [], [], 1, [], DataSummary(*[0] * 6, "")))
-    ledger = Ledger("sqlite:///:memory:", "s", spec, "eval_loss")
-    planner = Planner(Setup(spec, rules, samples, new_manifest(spec, rules, samples)), ledger, id)
-    while ledger.used < trials and (next_ := planner.propose([], lambda it: memory(it) * bias)):
-        job, config = next_.job, next_.job.config
-        speed = (50 + config.batch_size) * (0.7 if config.checkpointing else 1)
-        cost = Cost(
-            tokens_per_second=speed,
-            tokens_per_second_error=speed * dict(errors).get(len(ledger.records), 0),
-            peak_memory_bytes=memory(config),
-            yardstick_seconds=job.yardstick_seconds or 1 + len(ledger.records),
-        )
-        value = 1 + abs(math.log10(config.learning_rate) + 3) + 1 / config.lora_rank
-        loss = Loss(eval_loss=value, bits_per_byte=value, train_losses=[])
-        outcome = Completed.of(job.cost or cost, job.loss or loss)
-        outcome = outcome if memory(config) <= limit * MB else OutOfMemory("forward", "")
-        ledger.finish(
-            Record(ledger.begin(next_.point, config), config, outcome, 0, 0, next_.predicted_bytes)
-        )
-    return ledger.records
+    manifest = new_manifest(spec, rules, samples)
+    setup = Setup(spec.domains, spec.budget, spec.search, seed, rules, samples, manifest)
+    store = StudyStore(InMemoryStorage(), "s", spec.domains, manifest)
+    pool = WorkerPool(Path("unused"), StopSwitch(None))
+    pool.add(MadeUpWorker(store, bias, errors))
+    TrialLoop(setup, store, pool, Terminal(quiet=True), publish=lambda: None).run()
+    return store.trials
 
 
 def states(records):

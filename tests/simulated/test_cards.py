@@ -36,8 +36,8 @@ AUTO = {"T4": ("fp16", "sdpa", torch.float16), "A100": ("bf16", "flash", torch.b
 # The GPU's lines that no simulated run reaches, and why that is acceptable.
 EXCUSED = {
     "recipe.notes.append(": "A comment in an export, which needs no card.",
-    "warn(": "tests/workers/test_crew.py has a card that another process holds.",
-    'listed = os.environ.get("CUDA_VISIBLE_DEVICES")': "test_crew.py has several cards.",
+    "warn(": "tests/workers/test_group.py has a card that another process holds.",
+    'listed = os.environ.get("CUDA_VISIBLE_DEVICES")': "test_group.py has several cards.",
     'return {"CUDA_VISIBLE_DEVICES": listed.split(",")[slot] if listed else str(slot)}': "(same)",
 }
 
@@ -147,7 +147,7 @@ def test_the_pick_trains_on_the_card(swept, on, card):
         "--trial=0",
         "--out=model",
         f"--epochs={epochs}",
-        env=on(card),
+        env=on(card, recorded=card == "T4"),
     )
     journal = json.loads((home / "model/training.json").read_text())
     assert journal["settings"]["precision"] == AUTO[card][0]

@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from sweeper.core.errors import InputError
 from sweeper.devices.cuda import backend
 from sweeper.devices.opening import choose_backend
 from sweeper.doctor.remedies import remedy
-from sweeper.errors import InputError
 from tests.simulated.card import Cuda
 from tests.simulated.machines import Machine
 

@@ -7,13 +7,14 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
-from sweeper.errors import InputError
-from sweeper.knobs import KNOBS, label
+from sweeper.core.errors import InputError
+from sweeper.core.knob import label
+from sweeper.core.knobs import KNOBS
+from sweeper.core.units import parse_duration, parse_size
 from sweeper.spec.domains import Choice, Range
 from sweeper.spec.json_schema import schema_text
 from sweeper.spec.load import load_spec
 from sweeper.spec.schema import Spec
-from sweeper.units import parse_duration, parse_size
 
 SPACES = Path(__file__).parents[2] / "search_spaces"
 seeded = settings(derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))

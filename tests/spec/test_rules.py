@@ -2,13 +2,13 @@ from dataclasses import replace
 
 import pytest
 
+from sweeper.core.errors import InputError
+from sweeper.core.models import ModelFacts, ModelSource
 from sweeper.devices.cpu.description import Cpu
 from sweeper.devices.cuda.description import CudaGpu
-from sweeper.errors import InputError
 from sweeper.spec.load import spec_from_dict
 from sweeper.spec.rules import Rules
 from sweeper.training.loading import examine
-from sweeper.trial import ModelFacts, ModelSource
 
 CPU = Cpu("cpu", 1, 1)
 V100 = CudaGpu.of("V100", 1, 7.0)

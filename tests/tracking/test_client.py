@@ -3,27 +3,22 @@ import shutil
 import psutil
 import pytest
 
-from sweeper.errors import InputError
-from sweeper.folder import StudyFolder
-from sweeper.knobs import TrialConfig
-from sweeper.record import Record
-from sweeper.spec.load import spec_from_dict
+from sweeper.core.errors import InputError
+from sweeper.core.knobs import TrialConfig
+from sweeper.results.folder import StudyFolder
+from sweeper.results.study import Study
+from sweeper.results.trial import Trial
 from sweeper.tracking.client import connect, experiment_id
 from sweeper.tracking.location import sqlite_path, tracking_uri
-from sweeper.tracking.tracker import Tracker
+from sweeper.tracking.study_runs import StudyRuns
 from sweeper.tracking.view import links
 from tests.reporting.made_up import STORED, trial
 
 SAGEMAKER = "arn:aws:sagemaker:eu-west-1:123456789012:mlflow-tracking-server/mine"
 
 
-def spec_with(uri, **more):
-    written = {"name": "space", "model": "m", "tracking": {"uri": uri}} | more
-    return spec_from_dict(written, needs_data=False)
-
-
 def test_a_new_database_is_closed_when_it_is_renamed_and_keeps_its_options(tmp_path):
-    uri = tracking_uri(spec_with(f"sqlite:///{tmp_path}/a.db?timeout=30"))
+    uri = tracking_uri(f"sqlite:///{tmp_path}/a.db?timeout=30")
     assert (uri.endswith("/a.db?timeout=30"), sqlite_path(uri)) == (True, tmp_path / "a.db")
     open_at_rename, replace = [], type(tmp_path).replace
 
@@ -40,7 +35,7 @@ def test_a_new_database_is_closed_when_it_is_renamed_and_keeps_its_options(tmp_p
 
 @pytest.mark.parametrize("uri", [SAGEMAKER, "databricks", "databricks://profile"])
 def test_a_managed_server_is_not_taken_for_a_folder(uri):
-    assert tracking_uri(spec_with(uri)) == uri
+    assert tracking_uri(uri) == uri
 
 
 def test_what_a_managed_server_needs_is_named():
@@ -56,12 +51,13 @@ def tracked(home):
     uri, model = f"sqlite:///{home}/mlflow.db", "m" * 300
     folder = StudyFolder(shutil.copytree(STORED.path, home / "study"))
     folder.report.write_text("report")
-    spec = spec_with(uri, model=["m" * 200, "other"], space={"lora_targets": [f"{model},a", "b,c"]})
+    manifest = folder.manifest()
+    manifest.space["space"]["lora_targets"] = [f"{model},a", "b,c"]
+    config = TrialConfig("model", lora_targets=model)
 
     def deliver():
-        tracker = Tracker(uri, spec, folder.manifest(), folder)
-        tracker.deliver([Record(0, TrialConfig(model), trial(1, 1, 1)[1], 0, 1)], [])
-        tracker.finish("FINISHED")
+        study = Study(manifest, [Trial(0, config, trial(1, 1, 1)[1], 0, 1)])
+        StudyRuns(uri, folder).deliver(study, "FINISHED")
 
     deliver()
     return connect(uri), folder.manifest(), deliver

@@ -5,13 +5,13 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
+from sweeper.core.knobs import TrialConfig
+from sweeper.core.models import ModelSource
 from sweeper.devices.opening import backend_of
-from sweeper.knobs import TrialConfig
 from sweeper.training.adapters import make_trainable
 from sweeper.training.loading import load_base, quantization_config
 from sweeper.training.precision import compute_dtype, weight_dtype
 from sweeper.training.trainer import Trainer
-from sweeper.trial import ModelSource
 from tests import tiny
 from tests.jobs import needs
 
@@ -163,7 +163,7 @@ def test_fifty_steps_follow_stock_peft(tiny_model, device, architecture, quantiz
     for step in range(50):
         examples = tiny.examples(3, seed=step % 10)
         torch.manual_seed(step)
-        ours.append(trainer.step(trainer.micro_batches(examples), 2e-3).item())
+        ours.append(trainer.step(examples, 2e-3))
         torch.manual_seed(step)
         loss = tiny.stock_loss(stock, examples)
         loss.backward()

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from sweeper.core.knobs import TrialConfig
 from sweeper.devices.opening import backend_of
-from sweeper.knobs import TrialConfig
 from sweeper.training.optimizers import build_optimizer
 from tests.jobs import needs
 

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import torch
 
+from sweeper.core.outcomes import OutOfMemory
 from sweeper.data.example import Example
 from sweeper.devices.opening import backend_of, open_device
 from sweeper.training.attention import Attention, AttentionRule, join
 from sweeper.training.batch import Batch
 from sweeper.training.prediction.predictor import Predictor
-from sweeper.trial import OutOfMemory
 from tests import tiny
 from tests.jobs import Bench, needs
 from tests.training.test_against_stock import gradient_error, our_trainer
@@ -89,7 +89,7 @@ def test_offloading_pins_one_buffer_a_layer_and_frees_it(tiny_model, device, ker
     monkeypatch.setattr(backend, "host_buffer", watched)
     trainer = our_trainer(tiny_model(), device, kernels=kernels, checkpointing="offload")
     for longest in (200, 60, 20, 9):
-        trainer.step(trainer.micro_batches(tiny.examples(4, longest=longest)), 1e-3)
+        trainer.step(tiny.examples(4, longest=longest), 1e-3)
     assert len(buffers) == 2
     del trainer
     gc.collect()

@@ -10,9 +10,10 @@ import pytest
 import torch
 from transformers import AutoModel
 
-from sweeper.errors import InputError
+from sweeper.core.errors import InputError
+from sweeper.core.models import ModelSource
+from sweeper.core.outcomes import OutOfMemory
 from sweeper.training.loading import examine, load_base, load_tokenizer
-from sweeper.trial import ModelSource, OutOfMemory
 from tests.jobs import Bench
 
 

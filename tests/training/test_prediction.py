@@ -2,26 +2,26 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import launches, prediction
+from sweeper.core.models import ModelSource
 from sweeper.devices.kinds import planned_gpu
 from sweeper.spec.rules import Rules
 from sweeper.training.loading import examine
 from sweeper.training.prediction.predictor import Predictor
-from sweeper.trial import ModelSource
 from tests import tiny
 from tests.jobs import Bench
+from tests.training import launches, peaks
 
 SHARED = Path(__file__).parents[3] / "shared"
 
 
 def test_predictions_match_measured_peaks(device):
-    errors = prediction.against_measured(device, each=4)
+    errors = peaks.against_measured(device, each=4)
     assert max(map(abs, errors)) < (0.1 if device.accelerator else 0.03)
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="the published table is not here")
 def test_predictions_match_the_published_a100_table():
-    results = prediction.against_table(SHARED / "data/a100_memory.csv", SHARED / "shapes")
+    results = peaks.against_table(SHARED / "data/a100_memory.csv", SHARED / "shapes")
     assert [right for _, right in results] == [True] * 8
     assert max(abs(error) for error, _ in results if error is not None) < 0.08
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from sweeper.finetune import sharded
-from sweeper.finetune.team import Team
+from sweeper.training.parallel import sharded
+from sweeper.training.parallel.processes import ProcessGroup
 from tests.training.test_against_stock import our_trainer
 
 
@@ -20,19 +20,21 @@ def shard(tiny_model, device, monkeypatch):
             our_trainer(tiny_model(), device, method="full", precision=precision, kernels="none"),
             [],
         )
-        return sharded.Sharded(trainer, Team(trainer.backend), warnings.append), warnings
+        parallelism = sharded.Sharded(ProcessGroup.join(trainer.backend), warnings.append)
+        parallelism.attach(trainer)
+        return parallelism, trainer, warnings
 
     yield shard
     AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def test_an_fp16_pick_is_scaled_whatever_the_launcher_was_told(shard):
-    engine, _ = shard("fp16-mixed")
+    engine, trainer, _ = shard("fp16-mixed")
     assert engine._accelerator.mixed_precision == "fp16"
-    assert engine._accelerator.scaler_handler.init_scale == engine.trainer.scaler.get_scale()
+    assert engine._accelerator.scaler_handler.init_scale == trainer.scaler.get_scale()
 
 
 @pytest.mark.parametrize(("launched_with", "warned"), [("no", True), ("bf16", False)])
 def test_bf16_weights_with_no_fp32_copies_get_a_warning(shard, launched_with, warned):
-    _, warnings = shard("bf16", launched_with)
+    *_, warnings = shard("bf16", launched_with)
     assert any("round small updates away" in it for it in warnings) == warned

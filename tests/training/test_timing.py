@@ -34,14 +34,12 @@ class Machine:
     def yardstick(self):
         return [0.001 * self._slowness(self.now)] * 4
 
-    def train(self, steps):
-        for _ in steps:
-            self.steps += 1
-            self.now += self._pauses.get(self.steps, 0)
-            for _ in range(2):
-                self.on_phase("forward")
-                self.now += self._slowness(self.now)
-            yield 0.0
+    def step(self, examples, rate):
+        self.steps += 1
+        self.now += self._pauses.get(self.steps, 0)
+        for _ in range(2):
+            self.on_phase("forward")
+            self.now += self._slowness(self.now)
 
     def speed(self, reference=None):
         return timing.time_steps(self, ROWS, self._yardstick, reference)

@@ -8,16 +8,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
+from sweeper.core.knobs import TrialConfig
+from sweeper.core.outcomes import Completed, OutOfMemory, Stopped
 from sweeper.devices.cpu.description import Cpu
 from sweeper.devices.storage_meter import StorageMeter
-from sweeper.knobs import TrialConfig
 from sweeper.training.adapters import make_trainable
-from sweeper.training.exhaustion import out_of_memory_message
 from sweeper.training.loading import resident_tensors
 from sweeper.training.optimizers import learning_rate
+from sweeper.training.out_of_memory import out_of_memory_message
 from sweeper.training.probe import probe
 from sweeper.training.trainer import Trainer, chunks
-from sweeper.trial import Completed, OutOfMemory, Stopped
 from tests import tiny
 from tests.jobs import Bench, needs
 from tests.training.test_against_stock import our_trainer
@@ -93,7 +93,7 @@ def test_no_step_on_the_whole_file_exceeds_the_peak(tiny_model, tmp_path, knobs)
     trainer = Trainer(make_trainable(base, config, 0), config, bench.rules.device, 0)
     with StorageMeter([*resident_tensors(trainer.model), *trainer.loss.working_tensors]) as meter:
         for step in chunks(sorted(bench.sample.train, key=len), config.effective_batch_size):
-            trainer.step(trainer.micro_batches(step), 1e-3)
+            trainer.step(step, 1e-3)
         trainer.evaluate(bench.sample.eval)
     assert 0.95 * peak < meter.peak_bytes <= peak + 64  # A step also holds its scalar losses.
 

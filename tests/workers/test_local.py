@@ -3,7 +3,7 @@ from contextlib import closing
 
 import psutil
 
-from sweeper.trial import Completed, Failed, OutOfMemory
+from sweeper.core.outcomes import Completed, Failed, OutOfMemory
 from sweeper.workers.local import LocalWorker
 from sweeper.workers.messages import RunTrial
 from tests.jobs import Bench

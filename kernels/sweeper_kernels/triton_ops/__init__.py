@@ -1,4 +1,4 @@
-"""The Triton operations. `sweeper_kernels.twins` documents what each computes.
+"""The Triton operations. `sweeper_kernels.torch_ops` documents what each computes.
 
 A kernel's constants are the model's sizes only. Token counts are never specialised on, so batches
 of new lengths compile nothing. Row offsets are 64-bit.

@@ -3,12 +3,11 @@
 from typing import Any
 
 from torch import Tensor
-from torch._subclasses import FakeTensor
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: object) -> None:
     # A memory trace on fake tensors needs only the launcher's allocations.
-    if not isinstance(arguments[0], FakeTensor):
+    if arguments[0].untyped_storage().device.type != "meta":
         kernel[grid](*arguments, **constants)
 
 

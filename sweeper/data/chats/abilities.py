@@ -1,15 +1,15 @@
 """What a chat template can write, found by trying each thing once and looking for a mark."""
 
 from dataclasses import dataclass
-from typing import Any
 
+from sweeper.core.files import Json
 from sweeper.data.chats.conversation import Message, as_json
 from sweeper.data.chats.template import ANSWER, MARK, QUESTION, Template
 
 THINKING = {"enable_thinking": True, "thinking": True}  # Families name the switch differently.
 
 
-def example_tool(name: str = "f") -> dict[str, Any]:
+def example_tool(name: str = "f") -> Json:
     schema = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
     return {
         "type": "function",
@@ -37,6 +37,8 @@ def call_id(number: int) -> str:
 
 @dataclass(frozen=True)
 class Abilities:
+    """Each is true if the template writes that thing as it is given."""
+
     system: bool
     tools: bool
     calls: bool

@@ -122,10 +122,12 @@ def _one_call_a_turn(turns: list[Turn]) -> list[Turn]:
             place += 1
         for call in calls:
             split.append((message | {"tool_calls": [call]}, trained))
-            split += [(it, False) for it in results if it.get("tool_call_id") == call["id"]]
+            split += [
+                (result, False) for result in results if result.get("tool_call_id") == call["id"]
+            ]
             message = {"role": "assistant", "content": ""}
         ids = {call["id"] for call in calls}
-        split += [(it, False) for it in results if it.get("tool_call_id") not in ids]
+        split += [(result, False) for result in results if result.get("tool_call_id") not in ids]
     return split
 
 

@@ -2,10 +2,11 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Any
+
+from sweeper.core.files import Json
 
 # "role" and "content", and perhaps "reasoning_content", "tool_calls", "name" and "tool_call_id".
-Message = dict[str, Any]
+Message = Json
 
 
 @dataclass(frozen=True)
@@ -13,8 +14,8 @@ class Conversation:
     where: str
     messages: list[Message]
     trained: list[bool]  # for each message
-    tools: list[dict[str, Any]] = field(default_factory=list)
-    options: dict[str, Any] = field(default_factory=dict)  # variables for the chat template
+    tools: list[Json] = field(default_factory=list)
+    options: Json = field(default_factory=dict)  # variables for the chat template
 
 
 def as_json(value: object) -> str:

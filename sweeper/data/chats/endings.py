@@ -17,10 +17,14 @@ def shared_start(first: str, second: str) -> str:
 
 
 class Endings:
+    """Found by rendering short chats, with and without a turn after the answer."""
+
     def __init__(self, template: Template, can: Abilities) -> None:
         tokenizer = template.tokenizer
         self._tags = [
-            text for it in tokenizer.added_tokens_decoder.values() if (text := str(it).strip())
+            text
+            for token in tokenizer.added_tokens_decoder.values()
+            if (text := str(token).strip())
         ]
         at_end = template.attempt([QUESTION, MARKED_ANSWER]).rpartition(MARK)[2]
         further = template.attempt([QUESTION, MARKED_ANSWER, {"role": "user", "content": "\0"}])

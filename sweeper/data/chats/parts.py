@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from sweeper.core.errors import InputError
+from sweeper.core.files import Json
 from sweeper.data.cells import as_text
 from sweeper.data.chats.conversation import Message, as_json
 from sweeper.data.chats.values import decoded, typed
-from sweeper.errors import InputError
 
 # The kinds of part, in lower case and without underscores.
 _TEXT = ("text", "inputtext", "outputtext", "refusal")
@@ -17,6 +18,8 @@ _RESULTS = ("toolresult", "functionresponse")
 
 @dataclass
 class Parts:
+    """One turn's content, by kind."""
+
     text: str = ""
     reasoning: str = ""
     calls: list[Any] = field(default_factory=list)
@@ -57,7 +60,7 @@ def _kind_and_value(part: object) -> tuple[str, Any]:
     return kind, part.get(kind)
 
 
-def _result(written: dict[str, Any], where: str) -> Message:
+def _result(written: Json, where: str) -> Message:
     value = written.get("response", written.get("content"))
     if isinstance(value, list) and value and all(map(_is_bedrock_block, value)):
         texts = (result_text(block.get("json", block.get("text")), where) for block in value)
@@ -85,4 +88,4 @@ def result_text(value: object, where: str) -> str:
 def has_results(content: object) -> bool:
     """Whether the content is a list of results, and not itself one tool's result."""
     parts = content if isinstance(content, list) else []
-    return any(_kind_and_value(it)[0].replace("_", "").lower() in _RESULTS for it in parts)
+    return any(_kind_and_value(part)[0].replace("_", "").lower() in _RESULTS for part in parts)

@@ -2,13 +2,14 @@
 
 from typing import Any
 
+from sweeper.core.errors import InputError
+from sweeper.core.files import Json
 from sweeper.data.cells import as_text, cell, plain
 from sweeper.data.chats.conversation import Conversation, Message
 from sweeper.data.chats.parts import Parts, has_results, read_parts, result_text
 from sweeper.data.chats.tools import read_call, read_tools
 from sweeper.data.chats.values import decoded, listed, typed
 from sweeper.data.formats.row import Note, Row
-from sweeper.errors import InputError
 
 SYSTEM_COLUMNS = ("system", "system_prompt", "system_instruction", "systeminstruction")
 _ROLES = {
@@ -54,9 +55,11 @@ def unused_keys(turns: list[Any]) -> list[str]:
     return [key for key in dict.fromkeys(keys) if key not in _KEYS]
 
 
-def _system(row: Row, turns: list[dict[str, Any]]) -> str:
+def _system(row: Row, turns: list[Json]) -> str:
     # Vertex's older chat files, whose turns have authors, call the system prompt "context".
-    columns = SYSTEM_COLUMNS + ("context",) * any("author" in turn for turn in turns)
+    columns = (
+        [*SYSTEM_COLUMNS, "context"] if any("author" in turn for turn in turns) else SYSTEM_COLUMNS
+    )
     written = next(filter(None, (cell(row, name) for name in columns)), None)
     if isinstance(written, dict):
         written = written.get("parts", written)
@@ -64,27 +67,27 @@ def _system(row: Row, turns: list[dict[str, Any]]) -> str:
     return "\n".join(read_parts(part, row.where).text for part in parts)
 
 
-def _is_masked(turn: dict[str, Any], where: str, note: Note) -> bool:
+def _is_masked(turn: Json, where: str, note: Note) -> bool:
     weight = str(_first(turn, _WEIGHT_KEYS)).lower()
     if weight not in _ZERO + _ONE:
         note("a turn whose weight is neither 0 nor 1 (taken as 1)", where)
     return weight in _ZERO
 
 
-def _first(turn: dict[str, Any], keys: tuple[str, ...]) -> Any:
+def _first(turn: Json, keys: tuple[str, ...]) -> Any:
     return next((turn[key] for key in keys if key in turn), None)
 
 
-def _turn(written: object, where: str) -> dict[str, Any]:
+def _turn(written: object, where: str) -> Json:
     if not isinstance(written, dict):
         raise InputError(f'{where}: a turn must be an object with "role" and "content".')
     return {plain(key): value for key, value in written.items() if value is not None}
 
 
-def _messages(turn: dict[str, Any], where: str) -> list[Message]:
+def _messages(turn: Json, where: str) -> list[Message]:
     """One message, after any tool results that Bedrock and Vertex put inside a turn."""
     content = _first(turn, _CONTENT_KEYS)
-    speaker = plain(str(_first(turn, _ROLE_KEYS) or "tool" * has_results(content)))
+    speaker = plain(str(_first(turn, _ROLE_KEYS) or ("tool" if has_results(content) else "")))
     if speaker not in _ROLES:
         raise InputError(
             f'{where}: a turn\'s "role" or "from" must be system, user, assistant or tool, '

@@ -11,8 +11,9 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from sweeper.core.errors import InputError
 from sweeper.data.chats.conversation import Conversation, Message
-from sweeper.errors import InputError
+from sweeper.data.tokenizing import Tokenizer
 
 MARK = "zq7mark"  # A word that no template writes by itself, to see where it puts things.
 QUESTION = {"role": "user", "content": "a"}
@@ -30,7 +31,7 @@ class TemplateFailure(InputError):
 
 
 class Template:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         if not tokenizer.chat_template:
             raise InputError(
                 f"The data is chats, and {tokenizer.name_or_path} has no chat template. Use the "
@@ -54,7 +55,7 @@ class Template:
 
     def render(self, chat: Conversation, prompt: bool = False) -> str:
         """With `prompt`, the text ends where the model would begin its answer."""
-        options = {key: it for key, it in chat.options.items() if key not in self._arguments}
+        options = {key: value for key, value in chat.options.items() if key not in self._arguments}
         try:
             source = self.tokenizer.get_chat_template(tools=chat.tools or None)
             with _time_limit(_SECONDS + _SECONDS_PER_MESSAGE * len(chat.messages), chat.where):

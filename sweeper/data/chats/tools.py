@@ -2,15 +2,16 @@
 
 from typing import Any
 
+from sweeper.core.errors import InputError
+from sweeper.core.files import Json
 from sweeper.data.cells import cell
 from sweeper.data.chats.values import decoded, listed, typed
 from sweeper.data.formats.row import Row
-from sweeper.errors import InputError
 
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 
 
-def read_tools(row: Row) -> list[dict[str, Any]]:
+def read_tools(row: Row) -> list[Json]:
     name = "tools" if cell(row, "tools") else "functions"
     written = cell(row, name)
     if isinstance(config := decoded(cell(row, "toolconfig")), dict):  # Bedrock
@@ -21,7 +22,7 @@ def read_tools(row: Row) -> list[dict[str, Any]]:
     return [definition for tool in tools for definition in _definitions(tool)]
 
 
-def _definitions(tool: dict[str, Any]) -> list[dict[str, Any]]:
+def _definitions(tool: Json) -> list[Json]:
     if "function" in tool:
         return [tool]
     functions = [tool]
@@ -43,7 +44,7 @@ def _with_lower_case_types(value: Any) -> Any:
     return schema | ({"type": kind.lower()} if isinstance(kind := value.get("type"), str) else {})
 
 
-def read_call(written: Any, where: str) -> dict[str, Any]:
+def read_call(written: Any, where: str) -> Json:
     function = (written.get("function") or written) if isinstance(written, dict) else None
     if not isinstance(function, dict) or not function.get("name"):
         raise InputError(f'{where}: a tool call must be an object with "name" and "arguments".')

@@ -9,8 +9,8 @@ far.
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
+from sweeper.core.errors import InputError
 from sweeper.data.chats.abilities import Abilities
 from sweeper.data.chats.adapting import adapt, has_reasoning
 from sweeper.data.chats.conversation import Conversation, Message, is_written, passages
@@ -24,7 +24,7 @@ from sweeper.data.chats.template import (
     with_reasoning_kept,
 )
 from sweeper.data.formats.row import Note
-from sweeper.errors import InputError
+from sweeper.data.tokenizing import Tokenizer
 
 _NUMBERED_MARK = re.compile(rf"{MARK}(\d+)x")
 _CLOSING_TAG = re.compile(r"</\w+>|<\w+\|>|\[/\w+\]")
@@ -32,12 +32,18 @@ _CLOSING_TAG = re.compile(r"</\w+>|<\w+\|>|\[/\w+\]")
 
 @dataclass
 class Transcript:
+    """The text of one example."""
+
     text: str = ""
     spans: list[tuple[int, int]] = field(default_factory=list)  # of the characters that are trained
 
 
 class Transcriber:
-    def __init__(self, tokenizer: Any, note: Note, substitute_stop: str | None = None) -> None:
+    """Turns conversations into transcripts, with one tokenizer's chat template."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, note: Note, substitute_stop: str | None = None
+    ) -> None:
         self._substitute_stop = substitute_stop
         self._template, self._note = Template(tokenizer), note
         self._can = Abilities.of(self._template)
@@ -154,7 +160,9 @@ def _marked(messages: list[Message], first: int = 0) -> list[Message]:
             middle = middle if "</think>" in text else len(text) // 2
             message["content"] = text[:middle] + mark + text[middle:]
         if calls := message.get("tool_calls"):
-            functions = [it["function"] | {"name": it["function"]["name"] + mark} for it in calls]
+            functions = [
+                call["function"] | {"name": call["function"]["name"] + mark} for call in calls
+            ]
             message["tool_calls"] = [
                 call | {"function": function}
                 for call, function in zip(calls, functions, strict=True)

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
+from sweeper.core.errors import InputError
 from sweeper.data.formats.row import Number
-from sweeper.errors import InputError
 
 
 def listed(value: object, where: str, name: str) -> list[Any]:

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from sweeper.core.errors import InputError
 from sweeper.data.formats import arrow, delimited, json_values, workbook
 from sweeper.data.formats.row import IsHeader, Row
 from sweeper.data.formats.text_file import lines, open_text
-from sweeper.errors import InputError
 from sweeper.spec.schema import DataSpec
 from sweeper.spec.sources import SUFFIXES, Source, suffix
 

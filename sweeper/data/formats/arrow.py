@@ -6,9 +6,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from sweeper.core.errors import InputError, suggest
+from sweeper.core.files import Json
 from sweeper.data.formats.json_values import DECODER
 from sweeper.data.formats.row import Row
-from sweeper.errors import InputError, suggest
 from sweeper.spec.schema import DataSpec
 from sweeper.spec.sources import Source
 
@@ -56,11 +57,13 @@ def open_data_set(source: Source, spec: DataSpec) -> Any:
 
 
 def _numbered(batches: Iterable[Any], name: str) -> Iterator[Row]:
-    cells = (it for batch in batches for it in _as_written(batch))
-    return (Row(f"{name}: row {number}", _sparse(it)) for number, it in enumerate(cells, 1))
+    cells = (written for batch in batches for written in _as_written(batch))
+    return (
+        Row(f"{name}: row {number}", _sparse(written)) for number, written in enumerate(cells, 1)
+    )
 
 
-def _as_written(batch: Any) -> list[dict[str, Any]]:
+def _as_written(batch: Any) -> list[Json]:
     """Class labels by name, and floats in their shortest form: pandas stores 7 as 7.0 at times."""
     from pyarrow import types
 
@@ -88,7 +91,7 @@ def _with_json_decoded(value: Any, kind: Any) -> Any:
     if getattr(kind, "extension_name", None) == "arrow.json":
         return _Json(DECODER.decode(value))
     if isinstance(value, dict):
-        return {it.name: _with_json_decoded(value[it.name], it.type) for it in kind}
+        return {part.name: _with_json_decoded(value[part.name], part.type) for part in kind}
     if isinstance(value, list) and hasattr(kind, "value_type"):
         return [_with_json_decoded(item, kind.value_type) for item in value]
     return value
@@ -104,9 +107,9 @@ class _Json(NamedTuple):
 def _class_labels(metadata: bytes | None) -> dict[str, dict[int, str]]:
     features = json.loads(metadata or "{}").get("info", {}).get("features", {})
     return {
-        name: dict(enumerate(it["names"]))
-        for name, it in features.items()
-        if isinstance(it, dict) and it.get("_type") == "ClassLabel"
+        name: dict(enumerate(feature["names"]))
+        for name, feature in features.items()
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
     }
 
 
@@ -116,4 +119,4 @@ def _sparse(value: Any, nested: bool = False) -> Any:
         return value.value
     if isinstance(value, dict):
         return {k: _sparse(v, True) for k, v in value.items() if v is not None or not nested}
-    return [_sparse(it, True) for it in value] if isinstance(value, list) else value
+    return [_sparse(item, True) for item in value] if isinstance(value, list) else value

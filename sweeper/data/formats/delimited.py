@@ -6,6 +6,7 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import IO
 
+from sweeper.core.errors import InputError
 from sweeper.data.formats.row import (
     HEADER_WITHIN,
     MOST_CHARACTERS,
@@ -15,7 +16,6 @@ from sweeper.data.formats.row import (
     under_header,
 )
 from sweeper.data.formats.text_file import lines
-from sweeper.errors import InputError
 
 
 def rows(file: IO[str], name: str, usual: str, is_header: IsHeader) -> Iterator[Row]:
@@ -27,7 +27,7 @@ def rows(file: IO[str], name: str, usual: str, is_header: IsHeader) -> Iterator[
         separator: find_header([_cells(line, separator) for line in head], is_header)
         for separator in dict.fromkeys([usual, *",;\t|"])
     }
-    separator = max(headers, key=lambda it: headers[it][:2])
+    separator = max(headers, key=lambda separator: headers[separator][:2])
     start = headers[separator][2]
     spaced = _is_spaced(head[start:], separator)
     return under_header(_table(chain(head[start:], rest), name, start, separator, spaced))
@@ -44,8 +44,10 @@ def _is_spaced(head: list[str], separator: str) -> bool:
     if not head or f"{separator} " not in head[0]:
         return False
     with suppress(csv.Error):
-        cells = [it for row in csv.reader(head[1:], delimiter=separator) for it in row[1:] if it]
-        return 2 * sum(it.startswith(" ") for it in cells) >= len(cells)
+        cells = [
+            cell for row in csv.reader(head[1:], delimiter=separator) for cell in row[1:] if cell
+        ]
+        return 2 * sum(cell.startswith(" ") for cell in cells) >= len(cells)
     return False
 
 

@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
+from sweeper.core.errors import InputError
+from sweeper.core.files import Json
 from sweeper.data.formats.row import MOST_CHARACTERS, Number, Row, foreign_text, too_long
-from sweeper.errors import InputError
 
 _BLANK = re.compile(r"[\s\ufeff]*")
 _WRAPPED = re.compile(r'\{\s*"(?:data|rows|train|examples|records|items)"\s*:\s*(?=\[\s*\{)')
@@ -17,7 +18,7 @@ class _RepeatedKey(Exception):
     pass
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _object(pairs: list[tuple[str, Any]]) -> Json:
     if len(found := dict(pairs)) < len(pairs):
         raise _RepeatedKey(next(key for key, value in pairs if found.pop(key, pairs) is pairs))
     return found

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sweeper.errors import InputError
+from sweeper.core.errors import InputError
+from sweeper.core.files import Json
 
 MOST_CHARACTERS = 4_000_000  # in one row: about a million tokens
 HEADER_WITHIN = 50  # rows
@@ -15,8 +16,10 @@ Note = Callable[[str, str], None]  # what happened, and in which row
 
 @dataclass(frozen=True)
 class Row:
+    """A row's cells by column, with its place in the file."""
+
     where: str  # file and line, for messages
-    cells: dict[str, Any]
+    cells: Json
 
 
 class Number(str):
@@ -50,7 +53,7 @@ def find_header(table: Sequence[Sequence[Any]], is_header: IsHeader) -> tuple[in
 
     Titles above it are narrower. Failing that, the first widest row serves for the error message.
     """
-    names = [{n: it for n, it in enumerate(row) if _is_name(it)} for row in table]
+    names = [{n: cell for n, cell in enumerate(row) if _is_name(cell)} for row in table]
     scores = [(is_header([*row.values()]), max(row, default=-1) + 1) for row in names]
     best = max(range(len(scores)), key=scores.__getitem__, default=0)
     sureness, width = scores[best] if scores else (0, 0)
@@ -72,8 +75,8 @@ def under_header(table: Iterable[tuple[str, Sequence[Any]]]) -> Iterator[Row]:
         if all(map(is_blank, cells)):
             continue
         if header is None:
-            header = [it if isinstance(it, str) else "" for it in cells]
-            if twice := [it for it in header if it.strip() and header.count(it) > 1]:
+            header = [cell if isinstance(cell, str) else "" for cell in cells]
+            if twice := [name for name in header if name.strip() and header.count(name) > 1]:
                 raise InputError(f'{where}: two columns are named "{twice[0]}". Rename one.')
         elif not all(map(is_blank, cells[len(header) :])):
             raise InputError(
@@ -82,6 +85,6 @@ def under_header(table: Iterable[tuple[str, Sequence[Any]]]) -> Iterator[Row]:
             )
         elif len(cells) == 1 < len(header) and (found := foreign_text(str(cells[0]))):
             raise InputError(f"{where}: this is not a row, but {found}.")
-        elif len(header) == 1 or [str(it).lstrip("\ufeff") for it in cells] != header:
+        elif len(header) == 1 or [str(cell).lstrip("\ufeff") for cell in cells] != header:
             # Files that were joined repeat their header.
             yield Row(where, dict(zip(header, cells, strict=False)))

@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
+from sweeper.core.errors import InputError
 from sweeper.data.formats.row import MOST_CHARACTERS, too_long
-from sweeper.errors import InputError
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
 
+from sweeper.core.errors import InputError, suggest
 from sweeper.data.formats.row import (
     HEADER_WITHIN,
     IsHeader,
@@ -19,7 +20,6 @@ from sweeper.data.formats.row import (
     find_header,
     under_header,
 )
-from sweeper.errors import InputError, suggest
 
 _NUMBER_FORMAT = re.compile(r"(?P<groups>#,##)?(?P<whole>0+)(?:\.(?P<places>0+))?(?P<percent>%?)")
 _ESCAPE = re.compile(r"_x(00[01][0-9A-F])_")  # how the format stores a control character
@@ -73,7 +73,7 @@ def _shown(cell: Any) -> str | Unreadable:
     if cell.data_type == "e":
         return Unreadable(f"holds the error {value}")
     if isinstance(value, str):
-        return re.sub(r"\r\n?", "\n", _ESCAPE.sub(lambda it: chr(int(it[1], 16)), value))
+        return re.sub(r"\r\n?", "\n", _ESCAPE.sub(lambda escape: chr(int(escape[1], 16)), value))
     if isinstance(value, bool):
         return str(value).upper()
     style = cell.number_format

@@ -11,10 +11,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from sweeper.core.internals import cpu_has_bf16
+from sweeper.core.outcomes import OutOfMemory, Phase
 from sweeper.devices.cpu.description import Cpu, cores
 from sweeper.devices.cpu.memory import total_and_free_bytes
 from sweeper.devices.storage_meter import StorageMeter
-from sweeper.trial import OutOfMemory, Phase
 
 
 class CpuBackend:
@@ -29,7 +30,7 @@ class CpuBackend:
             total_bytes=total_bytes,
             free_bytes=free_bytes,
             slots=cores(),
-            native_bf16=torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported(),
+            native_bf16=cpu_has_bf16(),
             triton_fault=None if util.find_spec("triton") else "Triton is not installed",
         )
 

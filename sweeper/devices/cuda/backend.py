@@ -14,10 +14,11 @@ from itertools import pairwise
 import torch
 from torch import Tensor, cuda, version
 
+from sweeper.core.internals import free_cublas_workspaces
+from sweeper.core.outcomes import OutOfMemory, Phase
+from sweeper.core.units import format_size, parse_size
 from sweeper.devices.cuda import installation
 from sweeper.devices.cuda.description import CudaGpu
-from sweeper.trial import OutOfMemory, Phase
-from sweeper.units import format_size, parse_size
 
 _SEGMENT_BYTES = 20 * 2**20  # The allocator grows by this much at a time.
 _KERNEL_BYTES = 256 * 2**20  # Libraries load their kernels as they are first used, outside it.
@@ -127,7 +128,7 @@ class CudaBackend:
 
     def release(self) -> None:
         cuda.synchronize()
-        torch._C._cuda_clearCublasWorkspaces()
+        free_cublas_workspaces()
         cuda.empty_cache()
 
     def diagnose(self, message: str, phase: Phase, limit_bytes: int) -> OutOfMemory | None:

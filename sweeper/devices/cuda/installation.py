@@ -91,7 +91,9 @@ def remedy() -> str:
     if not (driver := read_driver()):
         return f"Reboot, in case the driver was just updated. Or else: {_UPDATE_DRIVER}."
     card = driver.capability
-    suitable = [it for it in _BUILDS if not card or it.oldest_card <= card <= it.newest_card]
+    suitable = [
+        build for build in _BUILDS if not card or build.oldest_card <= card <= build.newest_card
+    ]
     if not suitable:
         return f"sweeper knows no build of torch for {driver.card}. See https://pytorch.org."
     runnable = [build for build in suitable if build.oldest_driver <= driver.cuda]

@@ -1,14 +1,16 @@
 """The report's Plotly figures, as plain data."""
 
-import json
 from html import escape
-from pathlib import Path
-from typing import Any
 
-from sweeper.reporting.stored import StoredStudy, StoredTrial
-from sweeper.reporting.words import describe, stored_numbers
+from sweeper.core.files import Json
+from sweeper.core.knobs import describe
+from sweeper.core.measures import MEMORY, Measure
+from sweeper.reporting.words import labelled_numbers
+from sweeper.results.study import Study
+from sweeper.results.trial import Trial
+from sweeper.spec.schema import FINALIST_LENGTH
 
-Figure = dict[str, Any]
+Figure = Json
 BLUE, GREY, RED = "#1f66c1", "#aeb6c2", "#c0392b"
 _MOST_CURVES = 8
 _LAYOUT = {
@@ -19,37 +21,36 @@ _LAYOUT = {
 }
 
 
-def memory_axis(study: StoredStudy) -> tuple[str, int, bool]:
+def memory_axis(study: Study) -> tuple[str, int, bool]:
     """The unit, its bytes, and whether only a log scale can show both the trials and the limit."""
-    peaks = [it.numbers["peak_memory_bytes"] for it in study.trials if it.numbers]
+    peaks = [MEMORY.of(trial.result) for trial in study.complete]
     wide = study.manifest.memory_limit_bytes > 4 * max(peaks)
     return ("GiB", 2**30, wide) if max(peaks) >= 2**30 else ("MiB", 2**20, wide)
 
 
-def frontier(study: StoredStudy, column: str, picks: list[StoredTrial]) -> Figure:
-    """That number against peak memory."""
+def against_memory(study: Study, measure: Measure, picks: list[Trial]) -> Figure:
     unit, size, logarithmic = memory_axis(study)
     searched, limit = list(study.searched), study.manifest.memory_limit_bytes / size
 
-    def points(trials: list[StoredTrial], name: str, **marker: Any) -> Figure:
+    def points(trials: list[Trial], name: str, **marker: object) -> Figure:
         return {
             "name": name,
-            "x": [it.numbers["peak_memory_bytes"] / size for it in trials],
-            "y": [it.numbers[column] for it in trials],
-            "hovertext": [_hover(study, it, searched) for it in trials],
+            "x": [MEMORY.of(trial.result) / size for trial in trials],
+            "y": [measure.of(trial.result) for trial in trials],
+            "hovertext": [_hover(study, trial, searched) for trial in trials],
             "hoverinfo": "text",
             "mode": "markers",
             "marker": marker,
         }
 
-    others = [it for it in study.trials if it.numbers and not it.pareto]
+    others = [trial for trial in study.complete if trial.number not in study.frontier_numbers]
     best = points(study.frontier, "frontier", color=BLUE, size=10)
-    if column == "tokens_per_second":
-        errors = [it.numbers["tokens_per_second_error"] for it in study.frontier]
+    if measure.error:
+        errors = [measure.error_of(trial.result) for trial in study.frontier]
         best["error_y"] = {"array": errors, "thickness": 1, "width": 0, "color": BLUE}
     ringed = points(picks, "picks", color="black", size=18, symbol="circle-open") | {
         "mode": "markers+text",
-        "text": [f"#{it.number}" for it in picks],
+        "text": [f"#{trial.number}" for trial in picks],
         "textposition": "top center",
         "cliponaxis": False,
     }
@@ -63,7 +64,7 @@ def frontier(study: StoredStudy, column: str, picks: list[StoredTrial]) -> Figur
     line |= {"line": {"color": RED, "dash": "dash"}, "hoverinfo": "name+x"}
     axes: Figure = {
         "xaxis": {"title": {"text": f"peak memory, {unit}"}, "type": "log" if logarithmic else "-"},
-        "yaxis": {"title": {"text": column.replace("_", " ")}},
+        "yaxis": {"title": {"text": measure.name.replace("_", " ")}},
         "yaxis2": {"overlaying": "y", "range": [0, 1], "visible": False},
     }
     if logarithmic:  # Plotly would label 0.5 and 50 alike, as 5.
@@ -72,32 +73,28 @@ def frontier(study: StoredStudy, column: str, picks: list[StoredTrial]) -> Figur
     return {"data": data, "layout": _LAYOUT | axes}
 
 
-def curves(study: StoredStudy, path: Path, picks: list[StoredTrial]) -> Figure:
+def curves(study: Study, picks: list[Trial]) -> Figure:
     """The picks' trainings first, then the other frontier trials', then the rest."""
-    stored = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
-    by_number = {it.number: it for it in study.trials}
-    sources = (
-        it.number if it.row["loss_from_trial"] is None else it.row["loss_from_trial"]
-        for it in (*picks, *study.frontier, *study.trials)
-    )
-    known = [n for n in dict.fromkeys(sources) if str(n) in stored.get("trials", {})]
-    examples, data = study.manifest.space["budget"]["train_examples"], []
-    runs = [("trials", by_number[n], examples, "") for n in known[:_MOST_CURVES]]
-    runs += [("finalists", it, 4 * examples, "finalist ") for it in study.finalists]
+    by_number = {trial.number: trial for trial in study.trials}
+    sources = dict.fromkeys(map(_trained_by, (*picks, *study.frontier, *study.trials)))
+    known = [by_number[n] for n in sources if n in by_number and by_number[n].train_losses]
+    examples, data = study.train_examples, []
+    runs = [(trial, examples, "") for trial in known[:_MOST_CURVES]]
+    runs += [(trial, FINALIST_LENGTH * examples, "finalist ") for trial in study.finalists]
     palette = ["#1f66c1", "#e07b00", "#2a9d55", "#9b4dca", "#00a0b0", "#a0522d", "#d6459b", "#666"]
-    for place, (kind, trial, seen, prefix) in enumerate(runs):
-        losses = stored.get(kind, {}).get(str(trial.number), [])
+    for place, (trial, seen, prefix) in enumerate(runs):
+        losses = trial.train_losses
         name = escape(f"{prefix}#{trial.number} {describe(trial.config, study.searched)}")
         colour, step = palette[place % len(palette)], trial.config.effective_batch_size
         shared = {"name": name, "legendgroup": name, "hoverlabel": {"namelength": -1}}
         x = [min(seen, step * n) for n in range(1, len(losses) + 1)]
         line = {"color": colour, "width": 1.5}
         data.append(shared | {"x": x, "y": losses, "mode": "lines", "line": line})
-        if trial.numbers:
-            end = {"x": [seen], "y": [trial.numbers["eval_loss"]], "mode": "markers"}
+        if trial.is_complete:
+            end = {"x": [seen], "y": [trial.result.eval_loss], "mode": "markers"}
             marker = {"color": colour, "symbol": "diamond", "size": 11}
             data.append(shared | end | {"marker": marker, "showlegend": False})
-    width = max((seen for _, _, seen, _ in runs), default=examples)
+    width = max((seen for _, seen, _ in runs), default=examples)
     for model, baseline in study.manifest.baselines.items():
         flat = {"x": [0, width], "y": [baseline["eval_loss"]] * 2, "mode": "lines"}
         line = {"color": "black", "dash": "dash", "width": 1}
@@ -106,7 +103,12 @@ def curves(study: StoredStudy, path: Path, picks: list[StoredTrial]) -> Figure:
     return {"data": data, "layout": _LAYOUT | axes}
 
 
-def _hover(study: StoredStudy, trial: StoredTrial, searched: list[str]) -> str:
-    numbers = (f"{name}: {value}" for name, value in stored_numbers(study, trial).items())
+def _trained_by(trial: Trial) -> int:
+    source = trial.result.loss_from_trial if trial.is_complete else None
+    return trial.number if source is None else source
+
+
+def _hover(study: Study, trial: Trial, searched: list[str]) -> str:
+    numbers = (f"{name}: {value}" for name, value in labelled_numbers(study, trial).items())
     lines = [f"#{trial.number} {describe(trial.config, searched)}", *numbers]
     return "<br>".join(escape(line, quote=False) for line in lines)  # Plotly reads tags in text.

@@ -9,24 +9,24 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean, median
-from typing import Any
 
 import numpy as np
 
-from sweeper.knobs import KNOBS, Affects
-from sweeper.reporting.stored import StoredStudy, StoredTrial
-from sweeper.reporting.words import short_value
+from sweeper.core.knob import Affects, Value, short_value
+from sweeper.core.knobs import KNOBS
+from sweeper.core.measures import MEMORY, Measure
+from sweeper.results.study import Study
+from sweeper.results.trial import Trial
 
 _MOST_LEVELS = 6  # A knob that took more values is judged by thirds.
-_WORDS = {
-    "peak_memory_bytes": ("memory", "less memory", "more memory"),
-    "tokens_per_second": ("speed", "slower", "faster"),
-    "loss": ("loss", "lower loss", "higher loss"),
-}
+# A smaller change than this is not clear. Nor is one within two standard errors of its measure.
+_LEAST_CLEAR_CHANGE = {"speed": 0.01, "memory": 0.005, "loss": 0.001}
 
 
 @dataclass(frozen=True)
 class Figure:
+    """One knob's effect on one number."""
+
     text: str
     verdict: str  # better, worse or same
     pairs: int  # 0 for an estimate
@@ -34,31 +34,36 @@ class Figure:
 
 @dataclass(frozen=True)
 class Effect:
+    """What one value of a knob does, against its first value."""
+
     knob: str
     value: str
     against: str
     figures: list[Figure]
 
 
-def effects(study: StoredStudy) -> Iterator[Effect]:
-    trials = [it for it in study.trials if it.numbers]
+def effects(study: Study) -> Iterator[Effect]:
+    trials = study.complete
     levels = {knob: _levels(trials, knob) for knob in study.searched}
-    columns = ("peak_memory_bytes", "tokens_per_second", study.manifest.loss_name)
-    evidence = [_Evidence(trials, levels, column) for column in columns]
+    measures = sorted(study.manifest.objectives, key=lambda measure: measure is not MEMORY)
+    evidence = [_Evidence(trials, levels, measure) for measure in measures]
     for knob, names in levels.items():
         reference, *others = [*dict.fromkeys(names.values())] or [""]
         for level in others:
-            if figures := [it for e in evidence if (it := e.figure(knob, reference, level))]:
+            if figures := list(
+                filter(None, (each.figure(knob, reference, level) for each in evidence))
+            ):
                 yield Effect(knob, level, reference, figures)
 
 
-def _levels(trials: list[StoredTrial], knob: str) -> dict[Any, str]:
+def _levels(trials: list[Trial], knob: str) -> dict[Value | None, str]:
     """The name of each value's level, the reference first."""
-    values: list[Any] = list({it.row[knob]: None for it in trials if it.row[knob] is not None})
+    taken = dict.fromkeys(trial.config.values()[knob] for trial in trials)
+    values = [value for value in taken if value is not None]
     words = KNOBS[knob].words if knob in KNOBS else ()
-    if any(isinstance(it, str | bool) for it in values):
-        values.sort(key=lambda it: words.index(it) if it in words else len(words))
-        return {it: short_value(it) for it in values}
+    if any(isinstance(value, str | bool) for value in values):
+        values.sort(key=lambda value: words.index(value) if value in words else len(words))
+        return {value: short_value(value) for value in values}
     values.sort()
     size = 1 if len(values) <= _MOST_LEVELS else math.ceil(len(values) / 3)
     parts = (values[start : start + size] for start in range(0, len(values), size))
@@ -73,15 +78,15 @@ class _Evidence:
     """What the trials say of one of the three numbers."""
 
     def __init__(
-        self, trials: list[StoredTrial], levels: dict[str, dict[Any, str]], column: str
+        self, trials: list[Trial], levels: dict[str, dict[Value | None, str]], measure: Measure
     ) -> None:
-        self._column, self._levels = column, levels
-        self._is_cost = column in _WORDS
-        unrelated = Affects.LOSS if self._is_cost else Affects.COST
-        self._knobs = [k for k in levels if k not in KNOBS or KNOBS[k].affects != unrelated]
+        self._measure, self._levels = measure, levels
+        self._knobs = [
+            k for k in levels if k not in KNOBS or measure.depends_on in KNOBS[k].affects
+        ]
         # A shared number is no second measurement.
-        source = "speed_from_trial" if self._is_cost else "loss_from_trial"
-        self._own = [it for it in trials if it.row[source] is None]
+        source = "speed_from_trial" if measure.depends_on == Affects.COST else "loss_from_trial"
+        self._own = [trial for trial in trials if getattr(trial.result, source) is None]
 
     def figure(self, knob: str, reference: str, level: str) -> Figure | None:
         if knob not in self._knobs:
@@ -90,42 +95,47 @@ class _Evidence:
         change = median(ratios) if ratios else self._estimated(knob, level)
         if change is None:
             return None
-        noun, less, more = _WORDS.get(self._column, _WORDS["loss"])
-        noise = 0.005 if self._is_cost else 0.001
-        if noun == "speed":
-            errors = (it.numbers["tokens_per_second_error"] / self._number(it) for it in self._own)
-            noise = max(0.01, 2 * math.sqrt(2 / max(1, len(ratios))) * median(errors))
+        noun, (less, more) = self._measure.noun, self._measure.changes
+        error = median(
+            self._measure.error_of(trial.result) / self._number(trial) for trial in self._own
+        )
+        noise = max(
+            _LEAST_CLEAR_CHANGE.get(noun, 0.001), 2 * math.sqrt(2 / max(1, len(ratios))) * error
+        )
         if abs(change) < noise:
             return Figure(f"no clear change in {noun}", "same", len(ratios))
         share = abs(math.expm1(change))
         text = f"{share:.{0 if share >= 0.02 else 1}%} {more if change > 0 else less}"
-        return Figure(text, "better" if (change > 0) == (noun == "speed") else "worse", len(ratios))
+        return Figure(text, "better" if change * self._measure.better > 0 else "worse", len(ratios))
 
-    def _number(self, trial: StoredTrial) -> float:
-        return max(trial.numbers[self._column], 1e-9)
+    def _number(self, trial: Trial) -> float:
+        return max(self._measure.of(trial.result), 1e-9)
 
-    def _level(self, trial: StoredTrial, knob: str) -> str | None:
-        return self._levels[knob].get(trial.row[knob])
+    def _level(self, trial: Trial, knob: str) -> str | None:
+        return self._levels[knob].get(trial.config.values()[knob])
 
     def _measured(self, knob: str, reference: str, level: str) -> list[float]:
         groups: dict[object, dict[str | None, list[float]]] = defaultdict(lambda: defaultdict(list))
         for trial in self._own:
-            others = tuple(trial.row[name] for name in self._knobs if name != knob)
+            others = tuple(trial.config.values()[name] for name in self._knobs if name != knob)
             groups[others][self._level(trial, knob)].append(math.log(self._number(trial)))
-        pairs = (it for it in groups.values() if reference in it and level in it)
-        return [fmean(it[level]) - fmean(it[reference]) for it in pairs]
+        pairs = (group for group in groups.values() if reference in group and level in group)
+        return [fmean(group[level]) - fmean(group[reference]) for group in pairs]
 
     def _estimated(self, knob: str, level: str) -> float | None:
         terms = [
-            (name, it)
+            (name, other)
             for name in self._knobs
-            for it in [*dict.fromkeys(self._levels[name].values())][1:]
+            for other in [*dict.fromkeys(self._levels[name].values())][1:]
         ]
         design = np.array(
-            [[1, *(self._level(trial, name) == it for name, it in terms)] for trial in self._own],
+            [
+                [1, *(self._level(trial, name) == other for name, other in terms)]
+                for trial in self._own
+            ],
             dtype=float,
         )
         inverse, place = np.linalg.pinv(design), 1 + terms.index((knob, level))
         if not math.isclose((inverse @ design)[place, place], 1, abs_tol=1e-6):
             return None  # It always changed together with another knob.
-        return float(inverse[place] @ np.log([self._number(it) for it in self._own]))
+        return float(inverse[place] @ np.log([self._number(trial) for trial in self._own]))

@@ -2,34 +2,39 @@
 
 import warnings
 from collections import Counter
-from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
-from sweeper.files import write_text
-from sweeper.folder import StudyFolder
+from sweeper.core.files import Json, write_text
+from sweeper.core.knob import short_value
+from sweeper.core.measures import SPEED
+from sweeper.core.units import format_size
 from sweeper.reporting.cautions import cautions
-from sweeper.reporting.pick import Pick
 from sweeper.reporting.report import charts
 from sweeper.reporting.report.effects import effects
 from sweeper.reporting.report.fit_map import fit_map
-from sweeper.reporting.stored import StoredStudy, StoredTrial, open_study
-from sweeper.reporting.words import command, settings, short_value, stored_numbers
-from sweeper.units import format_size
+from sweeper.reporting.words import command, labelled_numbers, settings
+from sweeper.results.folder import StudyFolder
+from sweeper.results.pick import Pick
+from sweeper.results.study import Study
+from sweeper.results.tables import open_study
+from sweeper.results.trial import Trial
 
 _TITLES = {"balanced": "Balanced", "speed": "Fastest", "memory": "Smallest", "loss": "Best loss"}
 
 
 def write_report(folder: StudyFolder, with_picture: bool = True) -> None:
     study = open_study(folder.path)
-    picks = {title: Pick(prefer=it).of(study) for it, title in _TITLES.items() if study.frontier}
-    distinct = list({it.number: it for it in picks.values()}.values())
+    picks = {
+        title: Pick(prefer=prefer).of(study) for prefer, title in _TITLES.items() if study.frontier
+    }
+    distinct = list({trial.number: trial for trial in picks.values()}.values())
     figures = {}
     if picks:
-        figures["speed"] = charts.frontier(study, "tokens_per_second", distinct)
-        figures["loss"] = charts.frontier(study, study.manifest.loss_name, distinct)
-        figures["curves"] = charts.curves(study, folder.curves, distinct)
+        figures["speed"] = charts.against_memory(study, SPEED, distinct)
+        figures["loss"] = charts.against_memory(study, study.manifest.loss, distinct)
+        figures["curves"] = charts.curves(study, distinct)
     templates = Environment(
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined
     )
@@ -38,7 +43,7 @@ def write_report(folder: StudyFolder, with_picture: bool = True) -> None:
         study=study,
         manifest=study.manifest,
         searched=list(study.searched),
-        counts=Counter(it.state for it in study.trials),
+        counts=Counter(trial.state for trial in study.trials),
         picks=[_card(study, folder, title, trial) for title, trial in picks.items()],
         cautions=list(cautions(study, distinct)),
         figures=figures,
@@ -54,13 +59,11 @@ def write_report(folder: StudyFolder, with_picture: bool = True) -> None:
             draw_frontier(study, distinct, folder.picture)
 
 
-def _card(
-    study: StoredStudy, folder: StudyFolder, title: str, trial: StoredTrial
-) -> dict[str, Any]:
+def _card(study: Study, folder: StudyFolder, title: str, trial: Trial) -> Json:
     return {
         "title": title,
         "trial": trial,
         "settings": settings(trial.config, study.searched),
-        "numbers": stored_numbers(study, trial),
+        "numbers": labelled_numbers(study, trial),
         "command": command("train", folder.path, "--trial", trial.number, "--out", "model"),
     }

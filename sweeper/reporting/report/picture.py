@@ -4,23 +4,24 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from sweeper.files import replacing
+from sweeper.core.files import replacing
+from sweeper.core.measures import MEMORY, SPEED
 from sweeper.reporting.report.charts import BLUE, GREY, RED, memory_axis
-from sweeper.reporting.stored import StoredStudy, StoredTrial
+from sweeper.results.study import Study
+from sweeper.results.trial import Trial
 
 
-def draw_frontier(study: StoredStudy, picks: list[StoredTrial], path: Path) -> None:
+def draw_frontier(study: Study, picks: list[Trial], path: Path) -> None:
     unit, size, logarithmic = memory_axis(study)
     figure = Figure(figsize=(9, 3.6), dpi=110, layout="constrained")
-    others = [it for it in study.trials if it.numbers and not it.pareto]
-    columns = ("tokens_per_second", study.manifest.loss_name)
-    for axes, column in zip(figure.subplots(1, 2), columns, strict=True):
+    others = [trial for trial in study.complete if trial.number not in study.frontier_numbers]
+    for axes, measure in zip(figure.subplots(1, 2), (SPEED, study.manifest.loss), strict=True):
         places = {
-            it.number: (it.numbers["peak_memory_bytes"] / size, it.numbers[column])
-            for it in others + study.frontier
+            trial.number: (MEMORY.of(trial.result) / size, measure.of(trial.result))
+            for trial in others + study.frontier
         }
         for trials, colour, name in ((others, GREY, "beaten"), (study.frontier, BLUE, "frontier")):
-            x, y = ([places[it.number][axis] for it in trials] for axis in (0, 1))
+            x, y = ([places[trial.number][axis] for trial in trials] for axis in (0, 1))
             axes.scatter(x, y, color=colour, label=name)
         for trial in picks:
             axes.annotate(
@@ -28,7 +29,7 @@ def draw_frontier(study: StoredStudy, picks: list[StoredTrial], path: Path) -> N
             )
         limit = study.manifest.memory_limit_bytes / size
         axes.axvline(limit, color=RED, linestyle="--", label="memory limit")
-        axes.set(xlabel=f"peak memory, {unit}", ylabel=column.replace("_", " "))
+        axes.set(xlabel=f"peak memory, {unit}", ylabel=measure.name.replace("_", " "))
         if logarithmic:
             axes.set_xscale("log", base=2)
             axes.xaxis.set_major_formatter("{x:g}")

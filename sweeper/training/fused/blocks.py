@@ -9,14 +9,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 
+from sweeper.core.files import Json
 from sweeper.training.architectures import ARCHITECTURES, GELU, activation
 from sweeper.training.attention import Attention, AttentionRule, join
 from sweeper.training.fused.compute import Compute
 from sweeper.training.fused.norm import Norm
-from sweeper.training.fused.projections import Low, Projections
+from sweeper.training.fused.projections import LowRank, Projections
 
-Kept = dict[str, Any]
+Kept = Json
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Context:
 
 
 class AttentionBlock:
-    def __init__(self, layer: Any, config: Any, compute: Compute) -> None:
+    def __init__(self, layer: Any, config: PreTrainedConfig, compute: Compute) -> None:
         module, architecture = layer.self_attn, ARCHITECTURES[config.model_type]
 
         def norm(module: Any) -> Norm:
@@ -111,7 +113,7 @@ class AttentionBlock:
 
 
 class MlpBlock:
-    def __init__(self, layer: Any, config: Any, compute: Compute) -> None:
+    def __init__(self, layer: Any, config: PreTrainedConfig, compute: Compute) -> None:
         module, architecture = layer.mlp, ARCHITECTURES[config.model_type]
 
         def norm(module: Any) -> Norm:
@@ -179,7 +181,7 @@ def _output_grad(grad: Tensor, out_norm: Norm | None, kept: Kept) -> Tensor:
 def _through_inputs(
     inputs: Projections,
     output_grads: list[Tensor],
-    low: Low | None,
+    low: LowRank | None,
     norm: Norm,
     x: Tensor,
     residual_grad: Tensor,

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from sweeper.core.internals import viewed_tensor
+
 
 def gradient_of(parameter: Tensor) -> tuple[Tensor, int]:
     """Its gradient, and the `beta` that adds a product to it: 0 if it holds nothing yet."""
@@ -19,7 +21,7 @@ def gradient_of(parameter: Tensor) -> tuple[Tensor, int]:
 
 def stacked_gradient_of(parameters: Sequence[Tensor]) -> tuple[Tensor, int]:
     """The same for parameters of one shape, whose gradients are the slices of one tensor."""
-    grads = [it.grad for it in parameters if it.grad is not None]
+    grads = [p.grad for p in parameters if p.grad is not None]
     if not grads:
         stack = parameters[0].new_empty(len(parameters), *parameters[0].shape)
     elif (existing := stack_of(grads)) is not None:
@@ -38,7 +40,7 @@ def add_gradient(parameter: Tensor, grad: Tensor) -> None:
 
 def stack_of(slices: Sequence[Tensor]) -> Tensor | None:
     """The tensor that these were unbound from, if they were."""
-    stack = slices[0]._base
+    stack = viewed_tensor(slices[0])
     if stack is None or stack.shape != (len(slices), *slices[0].shape):
         return None
-    return stack if all(it._base is stack for it in slices) else None
+    return stack if all(viewed_tensor(piece) is stack for piece in slices) else None

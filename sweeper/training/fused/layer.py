@@ -14,19 +14,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 
+from sweeper.core.knobs import TrialConfig
 from sweeper.devices.backend import Backend
-from sweeper.knobs import TrialConfig
 from sweeper.training.fused.blocks import AttentionBlock, Context, Kept, MlpBlock
 from sweeper.training.fused.compute import Compute
 from sweeper.training.offload import Offloader
 
 
 class Layer:
+    """One decoder layer, as its attention block and its MLP block."""
+
     def __init__(
         self,
         module: Any,
-        model_config: Any,
+        model_config: PreTrainedConfig,
         config: TrialConfig,
         compute: Compute,
         backend: Backend,

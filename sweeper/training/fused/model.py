@@ -1,13 +1,13 @@
 """A batch's loss through the fused layers. It reads the model's weights and patches nothing."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
+from sweeper.core.internals import copy_each_
+from sweeper.core.knobs import TrialConfig
 from sweeper.devices.backend import Backend
 from sweeper.devices.device import Device
-from sweeper.knobs import TrialConfig
 from sweeper.training.architectures import ARCHITECTURES
 from sweeper.training.attention import Attention
 from sweeper.training.batch import Batch
@@ -22,7 +22,11 @@ from sweeper_kernels.linear_cross_entropy import linear_cross_entropy
 
 
 class FusedLoss:
-    def __init__(self, model: Any, config: TrialConfig, device: Device, backend: Backend) -> None:
+    """The counterpart of `StockLoss`, for the architectures that it is tested on."""
+
+    def __init__(
+        self, model: PreTrainedModel, config: TrialConfig, device: Device, backend: Backend
+    ) -> None:
         self._body, self._config, self._device = model.model, config, device
         self._ops, dtype = load_ops(config.kernels), compute_dtype(config.precision)
         compute = Compute(self._ops, dtype, device.widening_products)
@@ -47,7 +51,7 @@ class FusedLoss:
         """The sum of the loss over the batch's trained tokens. `hits` counts those guessed."""
         if self._originals:
             with torch.no_grad():
-                torch._foreach_copy_(self.working_tensors, self._originals)
+                copy_each_(self.working_tensors, self._originals)
         training = torch.is_grad_enabled()
         attention = Attention(batch, self._config.attention, self._device)
         contexts = {

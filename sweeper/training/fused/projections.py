@@ -54,6 +54,8 @@ class _Base:
 
 @dataclass(frozen=True)
 class _Adapter:
+    """One linear layer's LoRA weights."""
+
     index: int  # of its layer in the group
     a: Tensor
     b: Tensor
@@ -62,7 +64,7 @@ class _Adapter:
     magnitude: Tensor | None  # DoRA's
 
 
-class _Alike:
+class _SameShape:
     """Neighbouring adapters of one shape, such as those of gate and up."""
 
     def __init__(self, modules: Sequence[tuple[int, Any]], start: int, dtype: torch.dtype) -> None:
@@ -92,11 +94,11 @@ class _Alike:
         """Their outputs' gradients as one tensor, if that takes no copy."""
         if len(self.adapters) == 1 or self.adapters[0].magnitude is not None:
             return None
-        return stack_of([output_grads[it.index] for it in self.adapters])
+        return stack_of([output_grads[adapter.index] for adapter in self.adapters])
 
 
 @dataclass(frozen=True)
-class Low:
+class LowRank:
     """The adapters' low-rank activations, and the dropout masks that made them."""
 
     values: Tensor
@@ -105,50 +107,60 @@ class Low:
 
 
 class Projections:
+    """A group of linear layers with one input, such as queries, keys and values."""
+
     def __init__(self, modules: Sequence[Any], compute: Compute) -> None:
         self._compute = compute
         self._bases = [_Base(getattr(m, "base_layer", m), compute) for m in modules]
-        self._alike: list[_Alike] = []
+        self._same_shape: list[_SameShape] = []
         self._adapters: list[_Adapter] = []
         adapted = [(index, m) for index, m in enumerate(modules) if hasattr(m, "lora_A")]
-        for _, alike in groupby(adapted, lambda pair: pair[1].out_features):
+        for _, same_shape in groupby(adapted, lambda pair: pair[1].out_features):
             start = self._adapters[-1].columns.stop if self._adapters else 0
-            self._alike.append(_Alike(list(alike), start, compute.dtype))
-            self._adapters += self._alike[-1].adapters
-        self._magnitudes = {it.index: it for it in self._adapters if it.magnitude is not None}
+            self._same_shape.append(_SameShape(list(same_shape), start, compute.dtype))
+            self._adapters += self._same_shape[-1].adapters
+        self._magnitudes = {
+            adapter.index: adapter for adapter in self._adapters if adapter.magnitude is not None
+        }
         # The working tensors, and the parameters that they must be refreshed from.
         self.copies = [
-            (it.working_b, it.b)
-            for it in self._adapters
-            if it.working_b.untyped_storage() is not it.b.untyped_storage()
+            (adapter.working_b, adapter.b)
+            for adapter in self._adapters
+            if adapter.working_b.untyped_storage() is not adapter.b.untyped_storage()
         ]
         if adapted:
             first = adapted[0][1]
             self._scale = first.scaling["default"]
             self._dropout = getattr(first.lora_dropout["default"], "p", 0.0)
-            self._parameters_a = [it.a for it in self._adapters]
+            self._parameters_a = [adapter.a for adapter in self._adapters]
             self._a = torch.cat([a.detach() for a in self._parameters_a]).to(compute.dtype)
-            self.copies += [(self._a[it.columns], it.a) for it in self._adapters]
+            self.copies += [(self._a[adapter.columns], adapter.a) for adapter in self._adapters]
 
-    def reduce(self, x: Tensor, training: bool) -> Low | None:
+    def reduce(self, x: Tensor, training: bool) -> LowRank | None:
         if not self._adapters:
             return None
         low, masks = x.new_empty(x.shape[0], self._a.shape[0]), []
         if not (training and self._dropout):
-            lengths = {it.index: self._lengths(it) for it in self._magnitudes.values()}
-            return Low(low.addmm_(x, self._a.T, beta=0, alpha=self._scale), [], lengths)
-        for it in self._adapters:
+            lengths = {
+                adapter.index: self._lengths(adapter) for adapter in self._magnitudes.values()
+            }
+            return LowRank(low.addmm_(x, self._a.T, beta=0, alpha=self._scale), [], lengths)
+        for adapter in self._adapters:
             dropped, mask = torch.native_dropout(x, self._dropout, True)
-            low[:, it.columns].addmm_(dropped, self._a[it.columns].T, beta=0, alpha=self._scale)
+            low[:, adapter.columns].addmm_(
+                dropped, self._a[adapter.columns].T, beta=0, alpha=self._scale
+            )
             masks.append(mask)
-        return Low(low, masks, {})
+        return LowRank(low, masks, {})
 
-    def outputs(self, x: Tensor, low: Low | None) -> list[Tensor]:
+    def outputs(self, x: Tensor, low: LowRank | None) -> list[Tensor]:
         updates: dict[int, Tensor] = {}
         if low:
-            for alike in self._alike:
-                stack = torch.bmm(alike.part(low.values), alike.working_b.mT)
-                updates.update(zip((it.index for it in alike.adapters), stack, strict=True))
+            for same_shape in self._same_shape:
+                stack = torch.bmm(same_shape.part(low.values), same_shape.working_b.mT)
+                updates.update(
+                    zip((adapter.index for adapter in same_shape.adapters), stack, strict=True)
+                )
         outputs = []
         for index, base in enumerate(self._bases):
             outputs.append(base.add_product(updates.get(index), x))
@@ -158,25 +170,31 @@ class Projections:
                     outputs[-1].add_(base.bias * (1 - gain))
         return outputs
 
-    def low_grad(self, output_grads: Sequence[Tensor], low: Low | None) -> Low | None:
+    def low_grad(self, output_grads: Sequence[Tensor], low: LowRank | None) -> LowRank | None:
         """The gradient of `x @ A.T`, which both halves of the backward pass start from."""
         if low is None:
             return None
         grad = torch.empty_like(low.values)
-        for alike in self._alike:
-            if (stack := alike.stack(output_grads)) is not None:
-                alike.part(grad).baddbmm_(stack, alike.working_b, beta=0, alpha=self._scale)
+        for same_shape in self._same_shape:
+            if (stack := same_shape.stack(output_grads)) is not None:
+                same_shape.part(grad).baddbmm_(
+                    stack, same_shape.working_b, beta=0, alpha=self._scale
+                )
                 continue
-            for it in alike.adapters:
-                b = self._gained(it.working_b, it.index, low)
-                grad[:, it.columns].addmm_(output_grads[it.index], b, beta=0, alpha=self._scale)
-        return Low(grad, low.masks, low.lengths)
+            for adapter in same_shape.adapters:
+                b = self._gained(adapter.working_b, adapter.index, low)
+                grad[:, adapter.columns].addmm_(
+                    output_grads[adapter.index], b, beta=0, alpha=self._scale
+                )
+        return LowRank(grad, low.masks, low.lengths)
 
-    def input_grad(self, output_grads: Sequence[Tensor], low_grad: Low | None) -> Tensor:
+    def input_grad(self, output_grads: Sequence[Tensor], low_grad: LowRank | None) -> Tensor:
         grad = None
         if low_grad and low_grad.masks:
-            for it, mask in zip(self._adapters, low_grad.masks, strict=True):
-                part = self._drop(low_grad.values[:, it.columns] @ self._a[it.columns], mask)
+            for adapter, mask in zip(self._adapters, low_grad.masks, strict=True):
+                part = self._drop(
+                    low_grad.values[:, adapter.columns] @ self._a[adapter.columns], mask
+                )
                 grad = part if grad is None else grad.add_(part)
         elif low_grad:
             grad = low_grad.values @ self._a
@@ -187,7 +205,11 @@ class Projections:
         return grad
 
     def add_weight_grads(
-        self, x: Tensor, output_grads: Sequence[Tensor], low: Low | None, low_grad: Low | None
+        self,
+        x: Tensor,
+        output_grads: Sequence[Tensor],
+        low: LowRank | None,
+        low_grad: LowRank | None,
     ) -> None:
         for base, out in zip(self._bases, output_grads, strict=True):
             if base.weight.requires_grad:
@@ -197,40 +219,50 @@ class Projections:
         if low is None or low_grad is None:
             return
         if low.masks:
-            for it, mask in zip(self._adapters, low.masks, strict=True):
-                self._add_product(it.a, low_grad.values[:, it.columns].T, self._drop(x, mask))
+            for adapter, mask in zip(self._adapters, low.masks, strict=True):
+                self._add_product(
+                    adapter.a, low_grad.values[:, adapter.columns].T, self._drop(x, mask)
+                )
         else:
             grad, beta = stacked_gradient_of(self._parameters_a)
             self._compute.add_product_(grad.flatten(0, 1), low_grad.values.T, x, beta)
-        for alike in self._alike:
-            if (stack := alike.stack(output_grads)) is not None:
-                grad, beta = stacked_gradient_of(alike.parameters_b)
-                self._compute.add_product_(grad, stack.mT, alike.part(low.values), beta)
+        for same_shape in self._same_shape:
+            if (stack := same_shape.stack(output_grads)) is not None:
+                grad, beta = stacked_gradient_of(same_shape.parameters_b)
+                self._compute.add_product_(grad, stack.mT, same_shape.part(low.values), beta)
                 continue
-            for it in alike.adapters:
-                if it.magnitude is None:
-                    self._add_product(it.b, output_grads[it.index].T, low.values[:, it.columns])
+            for adapter in same_shape.adapters:
+                if adapter.magnitude is None:
+                    self._add_product(
+                        adapter.b, output_grads[adapter.index].T, low.values[:, adapter.columns]
+                    )
                 else:
-                    self._add_dora_grads(it, it.magnitude, x, output_grads[it.index], low)
+                    self._add_dora_grads(
+                        adapter, adapter.magnitude, x, output_grads[adapter.index], low
+                    )
 
     def _add_product(self, parameter: Tensor, left: Tensor, right: Tensor) -> None:
         grad, beta = gradient_of(parameter)
         self._compute.add_product_(grad, left, right, beta)
 
     def _add_dora_grads(
-        self, it: _Adapter, magnitude: Tensor, x: Tensor, out: Tensor, low: Low
+        self, adapter: _Adapter, magnitude: Tensor, x: Tensor, out: Tensor, low: LowRank
     ) -> None:
-        base, values = self._bases[it.index], low.values[:, it.columns]
-        add_gradient(it.b, self._gained(self._wide_product(out.T, values), it.index, low))
-        plain = base.add_product(values @ it.working_b.T, x)
+        base, values = self._bases[adapter.index], low.values[:, adapter.columns]
+        add_gradient(adapter.b, self._gained(self._wide_product(out.T, values), adapter.index, low))
+        plain = base.add_product(values @ adapter.working_b.T, x)
         plain = plain if base.bias is None else plain.sub_(base.bias)
         total = plain.mul_(out).sum(0, dtype=magnitude.dtype)
-        add_gradient(magnitude, total.div_(low.lengths[it.index]))
+        add_gradient(magnitude, total.div_(low.lengths[adapter.index]))
 
-    def _lengths(self, it: _Adapter) -> Tensor:
+    def _lengths(self, adapter: _Adapter) -> Tensor:
         """Of the rows of `W + scale * B @ A`, with the square expanded so that it is not formed."""
-        matrix, a, b = self._bases[it.index].matrix(), self._a[it.columns], it.b * self._scale
-        across = self._wide_product(matrix, a.T).mul_(2).addmm_(b, it.a @ it.a.T)
+        matrix, a, b = (
+            self._bases[adapter.index].matrix(),
+            self._a[adapter.columns],
+            adapter.b * self._scale,
+        )
+        across = self._wide_product(matrix, a.T).mul_(2).addmm_(b, adapter.a @ adapter.a.T)
         squares = torch.linalg.vector_norm(matrix, dim=1, dtype=torch.float32).square_()
         return squares.add_(across.mul_(b).sum(1)).sqrt_()
 
@@ -239,13 +271,15 @@ class Projections:
         self._compute.add_product_(out, left, right, beta=0)
         return out
 
-    def _gain(self, index: int, low: Low | None) -> Tensor | None:
-        it = self._magnitudes.get(index)
+    def _gain(self, index: int, low: LowRank | None) -> Tensor | None:
+        adapter = self._magnitudes.get(index)
         return (
-            it.magnitude / low.lengths[index] if it and low and it.magnitude is not None else None
+            adapter.magnitude / low.lengths[index]
+            if adapter and low and adapter.magnitude is not None
+            else None
         )
 
-    def _gained(self, rows: Tensor, index: int, low: Low | None) -> Tensor:
+    def _gained(self, rows: Tensor, index: int, low: LowRank | None) -> Tensor:
         gain = self._gain(index, low)
         return rows if gain is None else torch.mul(rows, gain[:, None], out=torch.empty_like(rows))
 

@@ -2,29 +2,35 @@
 
 from copy import deepcopy
 from dataclasses import replace
-from typing import Any
-from unittest.mock import patch
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensorMode
 from torch.nn import Parameter
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.integrations import replace_with_bnb_linear
 
+from sweeper.core.internals import FakeTensorMode, real_paths_for_fake_tensors
+from sweeper.core.knobs import TrialConfig
 from sweeper.devices.device import Device
-from sweeper.knobs import TrialConfig
 from sweeper.training.adapters import make_trainable
 from sweeper.training.loading import make_ready, quantization_config
 from sweeper.training.precision import weight_dtype
+
+if TYPE_CHECKING:
+    from bitsandbytes.nn import Linear4bit, Linear8bitLt
 
 # bitsandbytes' defaults: values that share a scale, and scales that share a scale of their own.
 _BLOCK, _GROUP = 64, 256
 
 
 def fake_model(
-    skeleton: Any, depth: int | None, config: TrialConfig, mode: FakeTensorMode, kind: type[Device]
-) -> Any:
+    skeleton: PreTrainedModel,
+    depth: int | None,
+    config: TrialConfig,
+    mode: FakeTensorMode,
+    kind: type[Device],
+) -> PreTrainedModel:
     """`skeleton` cut to `depth` layers. It is built on meta, as building on fakes fails."""
     shape, dtype = deepcopy(skeleton.config), weight_dtype(config.precision)
     if depth:
@@ -39,37 +45,24 @@ def fake_model(
             head = [n for n, m in model.named_modules() if m is model.get_output_embeddings()]
             replace_with_bnb_linear(model, head, quantization_config(config.quantization, dtype))
             setattr(model, f"is_loaded_in_{4 if config.quantization == 'nf4' else 8}bit", True)
-        with dora_on_fakes():  # How the adapters start does not change what a step needs.
+        # How the adapters start does not change what a step needs.
+        with real_paths_for_fake_tensors():
             model = make_trainable(model, replace(config, lora_init="default"), seed=0)
     with mode:
         _swap_tensors(model, dtype, kind)
     return model
 
 
-def dora_on_fakes() -> Any:
-    """peft's DoRA expands a quantized weight, which it cannot do for a stand-in."""
-
-    def expanded(module: Any) -> Tensor:
-        if not type(module).__module__.startswith("bitsandbytes"):
-            return module.weight
-        dtype = getattr(module, "compute_dtype", torch.float32)
-        return torch.empty(module.out_features, module.in_features, dtype=dtype)
-
-    return patch("peft.tuners.lora.dora.dequantize_module_weight", expanded)
-
-
-def _swap_tensors(model: Any, dtype: torch.dtype, kind: type[Device]) -> None:
+def _swap_tensors(model: PreTrainedModel, dtype: torch.dtype, kind: type[Device]) -> None:
     from bitsandbytes.nn import Linear4bit, Linear8bitLt
 
     fakes: dict[Tensor, Parameter] = {}  # Tied weights stay one tensor.
     for module in model.modules():
-        for name, old in module._parameters.items():
-            if old is not None:
-                new = Parameter(torch.empty(old.shape, dtype=old.dtype), old.requires_grad)
-                module._parameters[name] = fakes.setdefault(old, new)
-        for name, old in module._buffers.items():
-            if old is not None:
-                module._buffers[name] = torch.empty(old.shape, dtype=old.dtype)
+        for name, old in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            new = Parameter(torch.empty(old.shape, dtype=old.dtype), old.requires_grad)
+            setattr(module, name, fakes.setdefault(old, new))
+        for name, old in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+            setattr(module, name, torch.empty(old.shape, dtype=old.dtype))
         if isinstance(module, Linear4bit | Linear8bitLt) and module.bias is not None:
             module.bias = Parameter(torch.empty(module.bias.shape, dtype=dtype), False)
         if isinstance(module, Linear4bit):
@@ -80,7 +73,7 @@ def _swap_tensors(model: Any, dtype: torch.dtype, kind: type[Device]) -> None:
             module.__class__ = _FusedDropout
 
 
-def _pack_nf4(module: Any, dtype: torch.dtype) -> None:
+def _pack_nf4(module: "Linear4bit", dtype: torch.dtype) -> None:
     from bitsandbytes.functional import QuantState
 
     shape = torch.Size([module.out_features, module.in_features])
@@ -99,7 +92,7 @@ def _pack_nf4(module: Any, dtype: torch.dtype) -> None:
     )
 
 
-def _pack_int8(module: Any, kind: type[Device]) -> None:
+def _pack_int8(module: "Linear8bitLt", kind: type[Device]) -> None:
     codes = torch.empty(module.out_features, module.in_features, dtype=torch.int8)
     module.weight = Parameter(codes, False)
     module.weight.CB = None

@@ -4,32 +4,36 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
-from torch._subclasses import FakeTensorMode
+from transformers import PreTrainedModel
 
+from sweeper.core.internals import FakeTensorMode, real_paths_for_fake_tensors
+from sweeper.core.knobs import TrialConfig, defaults
+from sweeper.core.models import ModelSource
+from sweeper.core.outcomes import Prediction
+from sweeper.core.sharing import EXECUTION, TUNING
 from sweeper.data.example import Example
 from sweeper.devices.device import Device
-from sweeper.knobs import TrialConfig
 from sweeper.training.architectures import is_tested
 from sweeper.training.loading import skeleton
-from sweeper.training.prediction.fake_model import dora_on_fakes, fake_model
+from sweeper.training.prediction.fake_model import fake_model
 from sweeper.training.prediction.tracer import Peaks, Tracer, TracingBackend
 from sweeper.training.probe import probe
 from sweeper.training.trainer import Trainer
-from sweeper.trial import ModelSource, Prediction
 
+_MOST_TRACED_WHOLE = 5  # layers
 _log = logging.getLogger(__name__)
 
 
 class Predictor:
+    """It keeps the fake models that it has built, since many configurations share one."""
+
     def __init__(self) -> None:
         self._mode = FakeTensorMode(allow_non_fake_inputs=True)
         self._skeleton = lru_cache(lambda source: skeleton(source, torch.float32))
-        self._model: Callable[..., Any] = lru_cache(maxsize=32)(self._build)
+        self._model: Callable[..., PreTrainedModel] = lru_cache(maxsize=32)(self._build)
 
     def predict(
         self,
@@ -60,7 +64,7 @@ class Predictor:
 
     def _build(
         self, source: ModelSource, depth: int | None, config: TrialConfig, kind: type[Device]
-    ) -> Any:
+    ) -> PreTrainedModel:
         return fake_model(self._skeleton(source), depth, config, self._mode, kind)
 
     def _trace(
@@ -75,14 +79,8 @@ class Predictor:
     ) -> tuple[Peaks, bool]:
         """The peaks, and whether the trace reached the end of the probe."""
         # The stock path sets its checkpointing on the model. Otherwise one model serves many.
-        stock = config.kernels == "none"
-        same_model = replace(
-            config,
-            batch_size=1,
-            effective_batch_size=1,
-            learning_rate=0,
-            checkpointing=stock and config.checkpointing,
-        )
+        no_part_of_it = ["batch_size"] if config.kernels == "none" else EXECUTION
+        same_model = replace(config, **defaults([*TUNING, *no_part_of_it]))
         model = self._model(source, depth, same_model, type(device))
         trainer = Trainer(
             model,
@@ -94,13 +92,7 @@ class Predictor:
         )
         tracer = Tracer(trainer)
         try:
-            # When transformers sees fake tensors it builds attention masks that a real run skips.
-            with (
-                self._mode,
-                tracer,
-                dora_on_fakes(),
-                patch("transformers.masking_utils.is_tracing", lambda *_: False),
-            ):
+            with self._mode, tracer, real_paths_for_fake_tensors():
                 probe(trainer, longest, held_out)
         except (RuntimeError, ValueError, TypeError, IndexError, AssertionError):
             # The model's code depends on values. What was met up to there is still a lower bound.
@@ -111,12 +103,12 @@ class Predictor:
         return tracer.peaks, True
 
 
-def _uniform_depth(model: Any, longest: int) -> int | None:
+def _uniform_depth(model: PreTrainedModel, longest: int) -> int | None:
     """The number of layers, if there are many and all cost the same."""
     config = model.config
     depth = getattr(config, "num_hidden_layers", 0)
     stacks = [m for m in model.modules() if isinstance(m, torch.nn.ModuleList) and len(m) == depth]
-    if depth <= 5 or len(stacks) != 1:
+    if depth <= _MOST_TRACED_WHOLE or len(stacks) != 1:
         return None
     shapes = {tuple(p.shape for p in layer.parameters()) for layer in stacks[0]}
     windows_idle = is_tested(model) and longest <= (getattr(config, "sliding_window", 0) or 0)

@@ -8,13 +8,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import DataDependentOutputException
 
+from sweeper.core.internals import (
+    EFFICIENT_ATTENTION_BACKWARD,
+    READ_SCALAR,
+    DataDependentOutputException,
+    Operator,
+    returns_something,
+)
+from sweeper.core.outcomes import Phase
 from sweeper.devices.cpu.backend import CpuBackend
 from sweeper.devices.storage_meter import StorageMeter
 from sweeper.training.loading import resident_tensors
 from sweeper.training.trainer import Trainer
-from sweeper.trial import Phase
 
 # By place in the step: the bytes of everything, of the weights, the gradients and the optimizer.
 Peaks = dict[object, tuple[int, int, int, int]]
@@ -30,10 +36,12 @@ def _attention_gradients(grad: Tensor, *inputs: Tensor, **_: object) -> tuple[Te
 
 
 # torch's own shape function for this operator lacks one of its arguments, and so always raises.
-_STAND_INS = {torch.ops.aten._efficient_attention_backward.default: _attention_gradients}
+_STAND_INS: dict[Operator, Any] = {EFFICIENT_ATTENTION_BACKWARD: _attention_gradients}
 
 
 class Tracer(StorageMeter):
+    """It also stands in for the operators that fake tensors run slowly or not at all."""
+
     def __init__(self, trainer: Trainer) -> None:
         super().__init__(resident_tensors(trainer.model))
         self._weight_bytes = self.live_bytes
@@ -49,23 +57,27 @@ class Tracer(StorageMeter):
     def _enter(self, phase: Phase) -> None:
         self._stage += 1
         states = self._trainer.optimizer.state.values()
-        tensors = (it for state in states for it in state.values() if isinstance(it, Tensor))
+        tensors = (
+            value for state in states for value in state.values() if isinstance(value, Tensor)
+        )
         self._optimizer_bytes = StorageMeter(tensors).live_bytes
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: Operator, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         # Fake operators are slow, and most calls are of these kinds, which allocate nothing.
         if func is torch.ops.prim.device.default:
             return args[0].fake_device
         if func in _PRODUCTS_INTO:
             return kwargs["out"]
         if _only_changes_values(func, args):
-            return args[0] if func._schema.returns else None
+            return args[0] if returns_something(func) else None
 
         before, previous, self._previous = self.live_bytes, self._previous, func
         try:
             result = super().__torch_dispatch__(_STAND_INS.get(func, func), types, args, kwargs)
         except DataDependentOutputException:
-            if func is not torch.ops.aten._local_scalar_dense.default:
+            if func is not READ_SCALAR:
                 raise
             # A step count, or a check that all is well or that nothing is amiss.
             return previous is torch.ops.aten.all.default if args[0].dtype == torch.bool else 1
@@ -79,7 +91,7 @@ class Tracer(StorageMeter):
         return result
 
 
-def _only_changes_values(func: Any, args: Any) -> bool:
+def _only_changes_values(func: Operator, args: Any) -> bool:
     name = func.overloadpacket.__name__
     if not name.endswith("_") or name.endswith("__") or torch.Tag.inplace_view in func.tags:
         return False

@@ -1,0 +1,58 @@
+"""Write a file so that a reader, or a kill, sees the old one or the new one and never a part."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+from sweeper.core.errors import InputError
+
+Json = dict[str, Any]  # an object as it is read from, or written to, a JSON or YAML file
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a temporary path, which takes the place of `path` if the block succeeds."""
+    partial = path.with_name(f".{path.name}.partial")
+    # A database's journal left by a killed attempt would be replayed into the new file.
+    for leftover in (partial, partial.with_name(f"{partial.name}-journal")):
+        leftover.unlink(missing_ok=True)
+    yield partial
+    partial.replace(path)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Make the folder, and keep other sweeper commands from writing to it."""
+    lock = FileLock(folder / ".lock", blocking=False)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise InputError(
+            f"Another sweeper run is using {folder}. Wait for it, or choose another --out."
+        ) from None
+    except OSError as error:
+        raise InputError(f"Cannot write to the folder {folder}: {error.strerror}") from None
+    try:
+        yield
+    finally:
+        release(lock)
+
+
+def release(lock: BaseFileLock) -> None:
+    """The file is deleted while the lock is held. filelock then makes any waiter start over."""
+    with suppress(OSError):  # Windows cannot delete an open file, and filelock does it there.
+        Path(lock.lock_file).unlink()
+    lock.release()
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8", newline="")
+
+
+def sqlite_url(path: Path) -> str:
+    return "sqlite:///" + path.resolve().as_posix().replace("%", "%25").replace("?", "%3F")

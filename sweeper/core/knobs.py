@@ -1,0 +1,153 @@
+"""Every knob, declared once.
+
+The checks of a space, its schema, the columns, what trials share, the order of the search, the
+advice when nothing fits and the exports all derive from these declarations. Other code names a knob
+only to act on it.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
+from functools import partial
+from typing import Any
+
+from sweeper.core.knob import Affects, Knob, Point, Value, short_value
+
+_LOSS, _COST, _BOTH = Affects.LOSS, Affects.COST, Affects.BOTH
+_RECOMPUTED: dict[Value, float] = {
+    False: 0,
+    "selective": 0.5,
+    True: 0.9,
+    "offload": 1,
+}  # of a layer
+
+
+def _knob(
+    default: Value, affects: Affects, help: str, both: str | None = None, **facts: Any
+) -> Any:
+    """`both` is the knob's name in both exports. `Knob` lists the other facts."""
+    facts = {"trl": both, "axolotl": both} | facts
+    knob = Knob(default=default, affects=affects, help=help, **facts)
+    return field(default=default, metadata={"knob": knob})
+
+
+_count = partial(_knob, number=int, positive=True, below=2**16 + 1)
+
+
+# fmt: off
+@dataclass(frozen=True)
+class TrialConfig:
+    """One point of the space. By the time that a trial runs, no value is `auto`, `r` or `2r`."""
+
+    model: str
+    batch_size: int = _count(
+        4, _COST, "Examples per forward pass.", short="batch",
+        thrift=lambda size: -math.log2(size) / 3, leanest=1, sacrifice=1, saves_much=True,
+        trl="per_device_train_batch_size", axolotl="micro_batch_size",
+    )
+    effective_batch_size: int = _count(
+        16, _BOTH, "Examples per optimizer step.", short="step", both="gradient_accumulation_steps"
+    )
+    method: str = _knob(
+        "lora", _BOTH, "What is trained.", words=("lora", "dora", "full"),
+        leanest="lora", sacrifice=4, saves_much=True, trl="use_peft", axolotl="adapter",
+    )
+    lora_rank: int = _count(
+        16, _BOTH, "Rank of the adapters.", adapters_only=True,
+        leanest=4, sacrifice=6, both="lora_r",
+    )
+    lora_alpha: float = _knob(
+        32, _LOSS, "Adapters are scaled by alpha / rank.", adapters_only=True,
+        words=("r", "2r"), number=float, positive=True, both="lora_alpha",
+    )
+    lora_dropout: float = _knob(
+        0, _BOTH, "Dropout on the adapters' input.", adapters_only=True, number=float, below=1,
+        costs_same_unless_zero=True, loss_follows_batch=bool, both="lora_dropout",
+    )
+    lora_targets: str = _knob(
+        "all-linear", _BOTH, "Layers that get adapters.", adapters_only=True,
+        words=("all-linear", "attention"), free_text=True, both="lora_target_modules",
+    )
+    lora_init: str = _knob(
+        "default", _BOTH, "How the adapters start.", adapters_only=True,
+        words=("default", "olora", "pissa"), axolotl="peft_init_lora_weights",
+    )
+    quantization: str = _knob(
+        "none", _BOTH, "How the base is stored.", short="quant", words=("none", "int8", "nf4"),
+        loss_follows_batch=lambda value: value == "int8", reloads_base=True,
+        leanest="nf4", sacrifice=5, saves_much=True, both="load_in_4bit",
+    )
+    checkpointing: bool | str = _knob(
+        False, _COST, "What is recomputed to save memory.", short="ckpt",
+        words=(False, True, "selective", "offload"), thrift=_RECOMPUTED.get,
+        leanest=True, sacrifice=2, saves_much=True, both="gradient_checkpointing",
+    )
+    learning_rate: float = _knob(
+        2e-4, _LOSS, "The peak learning rate.", short="lr", number=float, both="learning_rate"
+    )
+    schedule: str = _knob(
+        "linear", _LOSS, "How the rate decays.", words=("linear", "cosine", "constant"),
+        trl="lr_scheduler_type", axolotl="lr_scheduler",
+    )
+    warmup: float = _knob(
+        0.05, _LOSS, "Share of the steps that warm up.", number=float, below=1,
+        trl="warmup_steps", axolotl="warmup_ratio",  # TRL takes steps below 1 as a share.
+    )
+    weight_decay: float = _knob(
+        0, _LOSS, "Decay of the trained matrices.", number=float, both="weight_decay"
+    )
+    max_grad_norm: float = _knob(
+        1, _LOSS, "Gradient clipping; 0 is none.", number=float,
+        costs_same_unless_zero=True, both="max_grad_norm",
+    )
+    optimizer: str = _knob(
+        "adamw", _BOTH, "The optimizer.",
+        words=("adamw", "adamw_foreach", "adamw_8bit", "paged_adamw_8bit", "adafactor"),
+        leanest="adamw_8bit", sacrifice=3, trl="optim", axolotl="optimizer",
+    )
+    precision: str = _knob(
+        "auto", _BOTH, "The type of weights and arithmetic.", reloads_base=True,
+        words=("auto", "fp32", "bf16", "fp16", "bf16-mixed", "fp16-mixed"), both="bf16",
+    )
+    attention: str = _knob(
+        "auto", _COST, "The attention kernel.", words=("auto", "sdpa", "flash", "eager"),
+        last_resorts=("eager",), both="attn_implementation",
+    )
+    kernels: str = _knob(
+        "auto", _COST, "Fused layers and loss, or the stock ones.",
+        words=("auto", "triton", "torch", "none"), last_resorts=("none",), leanest="auto",
+    )
+    padding_free: bool = _knob(
+        True, _COST, "Lay a batch out as one flat row.", words=(True, False), last_resorts=(False,)
+    )
+
+    def values(self) -> dict[str, Value | None]:
+        """The model and every knob, with None for those that do not apply."""
+        unused = ADAPTER_KNOBS if self.method == "full" else ()
+        return {name: None if name in unused else value for name, value in vars(self).items()}
+# fmt: on
+
+
+KNOBS: dict[str, Knob] = {f.name: f.metadata["knob"] for f in fields(TrialConfig) if f.metadata}
+ADAPTER_KNOBS = [name for name, knob in KNOBS.items() if knob.adapters_only]
+# The values that save memory, those that give up least first.
+LEANEST: dict[str, Value] = {
+    name: knob.leanest
+    for name, knob in sorted(KNOBS.items(), key=lambda pair: pair[1].sacrifice)
+    if knob.leanest is not None
+}
+
+
+def defaults(names: Iterable[str]) -> Point:
+    return {name: KNOBS[name].default for name in names}
+
+
+def short_name(name: str) -> str:
+    return (name in KNOBS and KNOBS[name].short) or name.removeprefix("lora_")
+
+
+def describe(config: TrialConfig, names: Iterable[str]) -> str:
+    """Those knobs in one line, such as `batch=4 rank=16`."""
+    values = config.values()
+    used = (name for name in names if values[name] is not None)
+    return " ".join(f"{short_name(name)}={short_value(values[name])}" for name in used)

@@ -1,0 +1,110 @@
+"""The numbers that a trial measures.
+
+Each is a field of `Cost` or `Loss`, and a row of `MEASURES`. The tables, MLflow, Optuna's
+objectives, the frontier, the picks and `compare` all go by that row.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from sweeper.core.knob import Affects
+from sweeper.core.units import format_size
+
+_MOST_SHARED_ERROR = 0.1  # of a speed that another trial may take
+HIGHER, LOWER = 1, -1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Speed:
+    """The part of a trial's cost that timing gives."""
+
+    tokens_per_second: float  # on the machine as it is when the yardstick takes `yardstick_seconds`
+    tokens_per_second_error: float
+    # Studies of format 1 have neither of these.
+    uncorrected_tokens_per_second: float | None = None
+    yardstick_seconds: float | None = None
+
+    @property
+    def is_reliable(self) -> bool:
+        return self.tokens_per_second_error <= _MOST_SHARED_ERROR * self.tokens_per_second
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cost(Speed):
+    """What probing and timing a configuration give."""
+
+    peak_memory_bytes: int
+    reserved_memory_bytes: int | None = None
+    speed_from_trial: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loss:
+    """What training and evaluating a configuration give."""
+
+    eval_loss: float
+    bits_per_byte: float
+    train_losses: list[float] = field(default_factory=list)
+    loss_from_trial: int | None = None
+
+
+@dataclass(frozen=True)
+class Measure:
+    """How one number is named, judged and shown. Only an objective needs more than two fields."""
+
+    name: str  # of its field, its column and its metric in MLflow
+    depends_on: Affects  # the kind of knob that bears on it
+    better: int = LOWER
+    format: Callable[[float], str] = "{:.4f}".format
+    unit: str = ""  # after a formatted value
+    error: str | None = None  # the name of its standard error
+    noun: str = "loss"  # in a sentence
+    label: str = ""  # beside its value
+    heading: str = ""  # above a column
+    extreme: str = ""  # the name of its best value
+    changes: tuple[str, str] = ("lower loss", "higher loss")
+    in_tables: bool = True
+
+    def of(self, result: Cost | Loss) -> float:
+        return float(getattr(result, self.name))
+
+    def badness(self, result: Cost | Loss) -> float:
+        """The value, signed so that less is better."""
+        return -self.better * self.of(result)
+
+    def error_of(self, result: Cost | Loss) -> float:
+        return float(getattr(result, self.error)) if self.error else 0.0
+
+    def text(self, result: Cost | Loss) -> str:
+        """A value with an error shows it, and under 100 both get a decimal."""
+        if not self.error:
+            return self.format(self.of(result))
+        digits = int(self.of(result) < 100)
+        return f"{self.of(result):,.{digits}f} +/- {self.error_of(result):,.{digits}f}"
+
+
+def _loss(name: str) -> Measure:
+    words = name.replace("_", " ")
+    return Measure(name, Affects.LOSS, label=words, heading=words, extreme=f"lowest {words}")
+
+
+SPEED = Measure(
+    "tokens_per_second", Affects.COST, HIGHER, "{:,.0f}".format, unit=" tokens/s",
+    error="tokens_per_second_error", noun="speed", label="speed", heading="tokens/s",
+    extreme="most tokens/s", changes=("slower", "faster"),
+)  # fmt: skip
+MEMORY = Measure(
+    "peak_memory_bytes", Affects.COST, LOWER, format_size, noun="memory", label="peak memory",
+    heading="peak", extreme="least memory", changes=("less memory", "more memory"),
+)  # fmt: skip
+EVAL_LOSS, BITS_PER_BYTE = _loss("eval_loss"), _loss("bits_per_byte")
+MEASURES = (
+    SPEED,
+    MEMORY,
+    EVAL_LOSS,
+    BITS_PER_BYTE,
+    Measure("tokens_per_second_error", Affects.COST),
+    Measure("uncorrected_tokens_per_second", Affects.COST, HIGHER),
+    Measure("yardstick_seconds", Affects.COST),
+    Measure("reserved_memory_bytes", Affects.COST, in_tables=False),
+)

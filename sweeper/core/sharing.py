@@ -1,0 +1,45 @@
+"""Which configurations have the same loss, and which have the same speed and memory.
+
+The knobs fall in three groups. Some change only speed and memory (`EXECUTION`), some only the loss
+(`TUNING`), and the rest both: those define a *family*. Within a family, a few trainings and a few
+probes give the numbers of their whole product.
+"""
+
+from functools import lru_cache
+
+from sweeper.core.knob import Affects
+from sweeper.core.knobs import KNOBS, TrialConfig
+
+EXECUTION = [name for name, knob in KNOBS.items() if knob.affects == Affects.COST]
+TUNING = [name for name, knob in KNOBS.items() if knob.affects == Affects.LOSS]
+FAMILY = ["model", *(name for name, knob in KNOBS.items() if knob.affects == Affects.BOTH)]
+Key = tuple[object, ...]
+_ON_OR_OFF = [name for name, knob in KNOBS.items() if knob.costs_same_unless_zero]
+
+
+@lru_cache(maxsize=2**16)
+def family(config: TrialConfig) -> Key:
+    values = vars(config)
+    return tuple(bool(values[name]) if name in _ON_OR_OFF else values[name] for name in FAMILY)
+
+
+@lru_cache(maxsize=2**16)
+def execution(config: TrialConfig) -> Key:
+    return tuple(getattr(config, name) for name in EXECUTION)
+
+
+@lru_cache(maxsize=2**16)
+def cost_key(config: TrialConfig) -> Key:
+    switches = tuple(bool(getattr(config, name)) for name in _ON_OR_OFF)
+    return family(config), execution(config), switches
+
+
+def shares_loss(config: TrialConfig) -> bool:
+    """False if the loss depends on how the examples are batched, as it does with dropout."""
+    return not any(knob.loss_follows_batch(getattr(config, name)) for name, knob in KNOBS.items())
+
+
+@lru_cache(maxsize=2**16)
+def loss_key(config: TrialConfig) -> Key:
+    tuning = tuple(getattr(config, name) for name in TUNING)
+    return (family(config), tuning) if shares_loss(config) else (config,)

@@ -1,0 +1,61 @@
+"""study.json: the record of what a study measures."""
+
+from dataclasses import dataclass, field
+from hashlib import sha256
+from pathlib import PurePath
+
+from sweeper.core.files import Json
+from sweeper.core.measures import BITS_PER_BYTE, EVAL_LOSS, MEMORY, SPEED, Measure
+from sweeper.spec.schema import DataSpec
+
+# Version 1 lacks the yardstick, `split`, `home`, and each model's `scored`.
+FORMAT_VERSION = 2
+
+
+@dataclass
+class Manifest:
+    """What the numbers depend on is fixed when the study is created."""
+
+    id: str
+    name: str
+    space: Json  # as resolved: absolute paths, and every default filled in
+    device: Json
+    memory_limit_bytes: int
+    versions: dict[str, str]
+    models: dict[str, Json]  # by name: revision, architecture, data, scored
+    baselines: dict[str, Json] = field(default_factory=dict)
+    tracking: dict[str, str] = field(default_factory=dict)  # MLflow's uri, masked, and experiment
+    split: str = "text"  # what is hashed to hold a row out: its "text", or the "row" as written
+    home: Json = field(default_factory=dict)  # the folder's path and inode
+    format_version: int = FORMAT_VERSION
+
+    @property
+    def experiment(self) -> str:
+        return self.tracking.get("experiment", self.name)
+
+    @property
+    def data_settings(self) -> dict[str, object]:
+        """What is under `data`, in a form that is short and that a move leaves alone."""
+        defaults = {name: setting.default for name, setting in DataSpec.model_fields.items()}
+        settings = defaults | self.space["data"]
+        for key in ("train", "eval"):
+            if not isinstance(written := settings[key], float):
+                names = written if isinstance(written, list) else [written]
+                settings[key] = ", ".join(PurePath(name).name for name in names)
+        if template := settings["chat_template"]:
+            settings["chat_template"] = f"digest {sha256(template.encode()).hexdigest()[:8]}"
+        if template := settings["prompt_template"]:
+            settings["prompt_template"] = repr(template)
+        return {
+            f"data.{key}": "unset" if value is None else value for key, value in settings.items()
+        }
+
+    @property
+    def loss(self) -> Measure:
+        """Losses per token compare only between equal tokenizations."""
+        digests = {model["data"]["digest"] for model in self.models.values()}
+        return BITS_PER_BYTE if len(digests) > 1 else EVAL_LOSS
+
+    @property
+    def objectives(self) -> list[Measure]:
+        return [SPEED, MEMORY, self.loss]

@@ -1,0 +1,145 @@
+"""A whole run: set up, search, and publish the results."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+
+from sweeper.core.errors import InputError, NoResultError, SweeperError
+from sweeper.core.knobs import TrialConfig
+from sweeper.core.masking import redact_url
+from sweeper.core.stopping import Stop, StopSwitch
+from sweeper.reporting.report.page import write_report
+from sweeper.reporting.summary import why_no_result
+from sweeper.reporting.terminal import Terminal
+from sweeper.results.folder import StudyFolder
+from sweeper.results.manifest import Manifest
+from sweeper.results.study import Study
+from sweeper.results.tables import read_trials, write_tables
+from sweeper.search.finalists import train_finalists
+from sweeper.search.identity import check_same_space
+from sweeper.search.loop import RepeatedFailure, TrialLoop
+from sweeper.search.setup import set_up
+from sweeper.search.storage import explained_faults, open_storage
+from sweeper.search.store import StudyStore
+from sweeper.search.untrained import score_untrained
+from sweeper.spec.schema import Spec
+from sweeper.tracking.background import BackgroundLogger
+from sweeper.tracking.client import connect
+from sweeper.tracking.location import tracking_uri
+from sweeper.tracking.study_runs import StudyRuns
+from sweeper.workers.pool import WorkerPool
+
+_MLFLOW_FAILED = "MLflow is unreachable, and the study goes on without it"
+
+
+@dataclass
+class RunEnd:
+    """How a run ended, and what it leaves."""
+
+    study: Study | None = None  # None if it stopped before the study began
+    signal: int | None = None
+    failure: str | None = None
+
+    def raise_failure(self) -> None:
+        has_result = bool(self.study and self.study.complete)
+        if self.failure:
+            raise (SweeperError if has_result else NoResultError)(self.failure)
+        if not has_result:
+            raise NoResultError(why_no_result(self.study))
+
+
+def run_study(
+    spec: Spec,
+    folder: StudyFolder,
+    switch: StopSwitch,
+    terminal: Terminal,
+    warm_start: Sequence[TrialConfig] = (),
+) -> RunEnd:
+    """The caller holds the folder's lock."""
+    failure = None
+    with explained_faults(folder), closing(WorkerPool(folder.log, switch)) as pool:
+        run = _Run(spec, folder, pool, terminal)
+        try:
+            run.search(warm_start)
+        except Stop:
+            if not switch.signal:
+                text = "The time is up. The same command goes on from here."
+                if spec.search.finalists:
+                    text += " Finalists are trained once every trial is done."
+                terminal.say(text)
+        except RepeatedFailure as cause:
+            failure = f"{cause}\nThe study is stopped. See {folder.log}"
+        finally:
+            pool.close()
+            study = run.finish()
+    return RunEnd(study, switch.signal, failure)
+
+
+class _Run:
+    """An existing study is opened first, so its results are shown however early the run stops."""
+
+    def __init__(
+        self, spec: Spec, folder: StudyFolder, pool: WorkerPool, terminal: Terminal
+    ) -> None:
+        self._folder, self._pool, self._terminal = folder, pool, terminal
+        if manifest := folder.read_manifest():
+            spec = spec.as_format_1() if manifest.split == "text" else spec
+            check_same_space(manifest, spec, folder.path)
+        self._spec, self._uri = spec, tracking_uri(spec.tracking.uri)
+        self._storage = open_storage(spec.storage, folder)
+        self._store = self._open_store(manifest) if manifest else None
+        self._runs = StudyRuns(self._uri, folder)
+        self._logger = BackgroundLogger(terminal.warn, _MLFLOW_FAILED)
+        self._logger.send(partial(connect, self._uri))  # The worker's own start hides its seconds.
+
+    def search(self, warm_start: Sequence[TrialConfig]) -> None:
+        spec, pool, terminal = self._spec, self._pool, self._terminal
+        setup = set_up(spec, self._folder, pool, terminal, warm_start)
+        setup.manifest.tracking = self._tracking()
+        score_untrained(setup, pool, self._folder, terminal)
+        store = self._store = self._store or self._open_store(setup.manifest)
+        store.manifest = setup.manifest
+        self._publish(seconds=60)
+        terminal.begin_study(
+            list(spec.searched), spec.budget.trials, store.trials, pool.switch.deadline
+        )
+        TrialLoop(setup, store, pool, terminal, self._publish).run()
+        train_finalists(setup, store, pool, terminal, self._publish)
+
+    def finish(self) -> Study | None:
+        switch, study = self._pool.switch, self._store.snapshot() if self._store else None
+        if study:
+            write_tables(self._folder, study)
+            write_report(self._folder, with_picture=not switch.signal)  # A stop must be quick.
+            self._logger.send(
+                partial(self._runs.deliver, study, "KILLED" if switch.signal else "FINISHED")
+            )
+            if not self._logger.close(switch):
+                path = self._folder.path
+                self._terminal.warn(
+                    f"MLflow lacks some runs. The next run on {path} delivers them."
+                )
+        return study
+
+    def _tracking(self) -> dict[str, str]:
+        return {"uri": redact_url(self._uri), "experiment": self._spec.experiment}
+
+    def _open_store(self, manifest: Manifest) -> StudyStore:
+        # A shared database holds many studies, some of one name.
+        name = f"{manifest.name}-{manifest.id[:8]}" if self._spec.storage else manifest.name
+        manifest = replace(manifest, tracking=self._tracking())
+        store = StudyStore(self._storage, name, self._spec.domains, manifest)
+        if len(read_trials(self._folder.trials, {})) > len(store.trials):
+            raise InputError(
+                f"{self._folder.path} lists trials that Optuna's database lacks. Restore its "
+                "optuna.db or the `storage` that the study began with, or start afresh with "
+                "another --out."
+            )
+        return store
+
+    def _publish(self, seconds: float = 5) -> None:
+        assert self._store
+        write_tables(self._folder, study := self._store.snapshot())
+        self._logger.send(partial(self._runs.deliver, study))
+        self._logger.wait(self._pool.switch, seconds)

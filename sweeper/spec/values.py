@@ -1,0 +1,104 @@
+"""Check single values of space.yaml. A message completes "<section>.<key> ..."."""
+
+import codecs
+import re
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, ValidationInfo
+
+from sweeper.core.models import ModelSource
+from sweeper.core.units import parse_duration, parse_size
+from sweeper.spec.sources import Source, parse_sources
+from sweeper.spec.template import parse_template
+
+
+def _beside_space(text: str, info: ValidationInfo) -> Path:
+    assert info.context is not None
+    return (info.context["folder"] / Path(text).expanduser()).resolve()
+
+
+def _sources(value: object, info: ValidationInfo) -> tuple[Source, ...]:
+    assert info.context is not None
+    return parse_sources(value, info.context["folder"])
+
+
+def _sources_or_share(value: object, info: ValidationInfo) -> tuple[Source, ...] | float:
+    try:
+        share = float(str(value).removesuffix("%")) / (100 if str(value).endswith("%") else 1)
+    except ValueError:
+        return _sources(value, info)
+    if not 0 < share < 1:
+        raise ValueError(f"must be a file, or a share between 0 and 1 such as 0.05, not {value}")
+    return share
+
+
+def _prompt_template(text: str) -> str:
+    if "\\n" in text and "\n" not in text:
+        raise ValueError('has \\n, which is a line break only inside double quotes: "...\\n..."')
+    parse_template(text)
+    return text
+
+
+def _chat_template(text: str, info: ValidationInfo) -> str:
+    if "{{" in text or "{%" in text:
+        return text
+    try:
+        return _beside_space(text, info).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"must be a Jinja template, or a UTF-8 file with one: {error}") from None
+
+
+def _encoding(name: str) -> str:
+    try:
+        "".encode(name)  # which refuses codecs that are not for text
+        return codecs.lookup(name).name.removesuffix("-sig")
+    except LookupError:
+        raise ValueError(f"is {name!r}, which is no encoding. Try utf-16 or cp1252.") from None
+
+
+def _models(value: object, info: ValidationInfo) -> tuple[ModelSource, ...]:
+    sources = {}
+    for name in value if isinstance(value, list) and value else [value]:
+        if not isinstance(name, str | Path) or not str(name).strip():
+            raise ValueError(f"must be a hub id or a folder, not {name!r}")
+        name, path = str(name), _beside_space(str(name), info)
+        is_path = name.startswith((".", "~", "/")) or name.count("/") > 1 or path.exists()
+        if is_path:
+            if not path.is_dir():
+                raise ValueError(f"names {path}, which is not a folder")
+            if not (path / "config.json").is_file():
+                raise ValueError(f"names {path}, which has no config.json")
+        sources[name] = ModelSource(name, str(path) if is_path else name)
+    return tuple(sources.values())
+
+
+def _postgres_url(url: str) -> str:
+    if not re.match(r"postgres(ql)?(\+\w+)?://", url):
+        raise ValueError("must be a URL such as postgresql://user:password@host/database")
+    return url
+
+
+def _lower(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _not_a_flag(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError(f"must be a number, not {str(value).lower()}")
+    is_power = isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d", value)
+    return float(str(value)) if is_power else value
+
+
+Count = Annotated[int, Field(gt=0, le=10_000_000), BeforeValidator(_not_a_flag)]
+Size = Annotated[int, BeforeValidator(parse_size)]
+Seconds = Annotated[float, BeforeValidator(parse_duration)]
+Name = Annotated[str, Field(min_length=1, max_length=200)]
+Models = Annotated[tuple[ModelSource, ...], PlainValidator(_models)]
+Sources = Annotated[tuple[Source, ...], PlainValidator(_sources)]
+SourcesOrShare = Annotated[tuple[Source, ...] | float, PlainValidator(_sources_or_share)]
+PromptTemplate = Annotated[str, AfterValidator(_prompt_template)]
+ChatTemplate = Annotated[str, AfterValidator(_chat_template)]
+Encoding = Annotated[str, AfterValidator(_encoding)]
+PostgresUrl = Annotated[str, AfterValidator(_postgres_url)]
+ANY_CASE, NOT_A_FLAG = BeforeValidator(_lower), BeforeValidator(_not_a_flag)

@@ -1,0 +1,130 @@
+"""Bring MLflow up to date with a study: one parent run, and a child run for each trial."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from sweeper.core.knob import label
+from sweeper.core.knobs import describe
+from sweeper.core.measures import BITS_PER_BYTE, EVAL_LOSS, MEASURES
+from sweeper.results.folder import StudyFolder
+from sweeper.results.study import Study
+from sweeper.results.trial import Trial
+from sweeper.tracking.client import connect, experiment_id, log, run_name
+from sweeper.tracking.view import save_view, search_filter
+
+if TYPE_CHECKING:
+    from mlflow.entities import Run
+
+# MLflow has no status for a pruned run. The `state` tag tells the kinds apart.
+_STATUS = {"complete": "FINISHED", "failed": "FAILED"}
+_METRICS = [*(measure.name for measure in MEASURES), "predicted_peak_memory_bytes"]
+_TAGS = ("state", "pareto", "reason", "loss_from_trial", "speed_from_trial")
+_ALL_RUNS = 3  # mlflow.entities.ViewType.ALL: a run that the user deleted is not sent again
+_RunKey = tuple[str, int]  # the tag that marks a child run, and its value
+
+
+class StudyRuns:
+    """It remembers what MLflow has, and reads that back after any delivery that failed."""
+
+    def __init__(self, uri: str, folder: StudyFolder) -> None:
+        self._uri, self._folder, self._is_current = uri, folder, False
+
+    def deliver(self, study: Study, status: str | None = None) -> None:
+        """`status` is the parent run's, once the study has stopped."""
+        is_current, self._is_current = self._is_current, False
+        if not is_current:
+            self._open(study)
+        for trial in study.trials:
+            self._deliver(("trial", trial.number), trial, trial.number in study.frontier_numbers)
+        for trial in study.finalists:
+            if trial.state != "failed":  # It is tried again, and a run's results cannot change.
+                self._deliver(("finalist_of", trial.number), trial, pareto=False)
+        if status:
+            self._client.set_terminated(self._parent, status)
+            for path in filter(Path.exists, self._folder.artifacts):
+                self._client.log_artifact(self._parent, str(path))
+        self._is_current = True
+
+    def _open(self, study: Study) -> None:
+        self._client, self._manifest = connect(self._uri), study.manifest
+        self._searched = list(study.searched)
+        self._experiment = experiment_id(self._client, self._uri, study.manifest.experiment)
+        self._runs: dict[_RunKey, str] = {}
+        self._pareto: dict[_RunKey, bool] = {}  # of the trials that MLflow has whole
+        self._deleted: set[_RunKey] = set()
+        self._parent = self._find_runs() or self._create(study.manifest.name, {})
+        self._log_study()
+        save_view(self._client, self._experiment, study.manifest, self._searched, self._parent)
+
+    def _deliver(self, key: _RunKey, trial: Trial, pareto: bool) -> None:
+        if key in self._deleted:
+            return
+        if key not in self._pareto:
+            self._log_trial(key, trial, pareto)
+        elif self._pareto[key] != pareto:
+            self._client.set_tag(self._runs[key], "pareto", label(pareto))
+        self._pareto[key] = pareto
+
+    def _find_runs(self) -> str | None:
+        parent = None
+        for run in self._search():
+            deleted = run.info.lifecycle_stage == "deleted"
+            tags = run.data.tags
+            key = next(
+                ((tag, int(tags[tag])) for tag in ("trial", "finalist_of") if tag in tags), None
+            )
+            if key is None:
+                parent = parent if deleted else run.info.run_id
+                continue
+            self._runs[key] = run.info.run_id
+            if deleted:
+                self._deleted.add(key)
+            elif run.info.status != "RUNNING":
+                self._pareto[key] = tags["pareto"] == "true"
+        return parent
+
+    def _search(self) -> Iterator["Run"]:
+        query, token = search_filter(self._manifest), None
+        while True:
+            page = self._client.search_runs([self._experiment], query, _ALL_RUNS, page_token=token)
+            yield from page
+            if not (token := page.token):
+                return
+
+    def _create(self, name: str, tags: dict[str, str], start_ms: int | None = None) -> str:
+        tags = tags | {"study_id": self._manifest.id}
+        return self._client.create_run(self._experiment, start_ms, tags, run_name(name)).info.run_id
+
+    def _log_study(self) -> None:
+        manifest = self._manifest
+        params = {"device": manifest.device["name"], "seed": manifest.space["seed"]}
+        params |= {"memory_limit_bytes": manifest.memory_limit_bytes}
+        params |= {f"model.{step}": name for step, name in enumerate(manifest.models)}
+        params |= {f"version.{name}": version for name, version in manifest.versions.items()}
+        metrics = [
+            (f"baseline_{loss.name}", baseline[loss.name], step)
+            for step, name in enumerate(manifest.models)
+            if (baseline := manifest.baselines.get(name))
+            for loss in (EVAL_LOSS, BITS_PER_BYTE)
+        ]
+        self._client.update_run(self._parent, "RUNNING")
+        log(self._client, self._parent, 0, params, metrics)
+
+    def _log_trial(self, key: _RunKey, trial: Trial, pareto: bool) -> None:
+        is_finalist, start_ms = key[0] == "finalist_of", int(trial.started * 1000)
+        end_ms = start_ms + int(trial.seconds * 1000)
+        if key not in self._runs:
+            name = f"#{trial.number} {describe(trial.config, self._searched)}"
+            family = {"mlflow.parentRunId": self._parent, key[0]: str(trial.number)}
+            self._runs[key] = self._create(
+                f"finalist {name}" if is_finalist else name, family, start_ms
+            )
+        results = vars(trial.outcome) | trial.to_row(pareto)
+        metrics = [(name, results[name], 0) for name in _METRICS if results.get(name) is not None]
+        metrics += [("train_loss", loss, step) for step, loss in enumerate(trial.train_losses, 1)]
+        tags = {name: results[name] for name in _TAGS} | (
+            {"state": "finalist"} if is_finalist else {}
+        )
+        log(self._client, self._runs[key], end_ms, trial.config.values(), metrics, tags)
+        self._client.set_terminated(self._runs[key], _STATUS.get(trial.state, "KILLED"), end_ms)
