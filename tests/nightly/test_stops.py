@@ -20,6 +20,11 @@ from tests.studies import assert_all_agree, start, sweeper, trials, wait_until, 
 RATES = {"learning_rate": {"low": 1e-4, "high": 1e-2, "log": True}}
 
 
+def busiest_child(process):
+    """The worker. A warm start has idle spares too."""
+    return max(psutil.Process(process.pid).children(), key=lambda child: child.cpu_times().user)
+
+
 def test_kills_lose_and_repeat_nothing(tmp_path, tiny_model):
     kills.survive(tmp_path, tiny_model(), seed=0, kills=3)
 
@@ -32,8 +37,7 @@ def test_a_hang_costs_one_trial_a_second_run_is_refused_and_ctrl_c_keeps_the_res
     process = start(home, "run", "space.yaml")
     try:
         wait_until(lambda: len(trials(home)) >= 1)
-        children = psutil.Process(process.pid).children()  # A warm start has idle spares too.
-        worker = max(children, key=lambda child: child.cpu_times().user)
+        worker = busiest_child(process)
         busy = sum(worker.cpu_times()[:2]) + 0.5
         wait_until(lambda: sum(worker.cpu_times()[:2]) > busy)
         worker.suspend()
@@ -150,7 +154,7 @@ def test_a_suspended_run_goes_on_and_a_closed_terminal_stops_it(home, tiny_model
     process = start(home, "run", "space.yaml")
     try:
         wait_until(lambda: len(trials(home)) >= 1)
-        job = [psutil.Process(process.pid), *psutil.Process(process.pid).children()]
+        job = [psutil.Process(process.pid), busiest_child(process)]
         busy = sum(job[1].cpu_times()[:2]) + 0.5
         wait_until(lambda: sum(job[1].cpu_times()[:2]) > busy)
         for member in job:
