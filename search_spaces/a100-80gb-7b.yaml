@@ -12,10 +12,12 @@ device:
   type: cuda
   memory_limit: 78GiB
 
+goal:                        # the training that you will really run
+  epochs: 1
+
 budget:
-  trials: 40
+  full_trainings: 2          # the whole search's work; a file as small as this one needs 6
   time: 6h                   # for each run; the same command goes on with the study
-  train_examples: 1024
   eval_examples: 128
 
 space:

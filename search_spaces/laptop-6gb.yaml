@@ -12,10 +12,12 @@ device:
   type: cuda
   memory_limit: 5GiB         # leaves room for the desktop and the CUDA context
 
+goal:                        # the training that you will really run
+  epochs: 1
+
 budget:
-  trials: 24
+  full_trainings: 2          # the whole search's work; a file as small as this one needs 6
   time: 2h                   # for each run; the same command goes on with the study
-  train_examples: 256
   eval_examples: 128
 
 space:

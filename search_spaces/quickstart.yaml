@@ -11,9 +11,12 @@ data:
 device:
   memory_limit: 700MiB       # tight on purpose, so that some trials run out of memory
 
+goal:                        # the training that will really be run
+  epochs: 1
+  metric: eval_loss
+
 budget:
-  trials: 10
-  train_examples: 32
+  full_trainings: 4          # the whole search's work. 2 is enough for a file of real size
   eval_examples: 12
 
 space:                       # a value is fixed, a list is a choice, {low, high, log} is a range

@@ -12,10 +12,12 @@ device:
   type: cuda
   memory_limit: 14GiB        # the card has 14.7 GiB, and the CUDA context is outside the limit
 
+goal:                        # the training that you will really run
+  epochs: 1
+
 budget:
-  trials: 24
+  full_trainings: 2          # the whole search's work; a file as small as this one needs 6
   time: 3h                   # for each run; the same command goes on with the study
-  train_examples: 256
   eval_examples: 128
 
 space:

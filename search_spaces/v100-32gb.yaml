@@ -12,10 +12,12 @@ device:
   type: cuda
   memory_limit: 30GiB
 
+goal:                        # the training that you will really run
+  epochs: 1
+
 budget:
-  trials: 30
+  full_trainings: 2          # the whole search's work; a file as small as this one needs 6
   time: 4h                   # for each run; the same command goes on with the study
-  train_examples: 512
   eval_examples: 128
 
 space:

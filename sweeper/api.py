@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from sweeper.core.errors import InputError
 from sweeper.core.output import surviving_lost_output
 from sweeper.core.units import parse_size
+from sweeper.reporting import reasons
 from sweeper.results.pick import Pick
 from sweeper.results.study import Study
 from sweeper.results.tables import open_study
@@ -51,7 +52,9 @@ class Result:
             limit = parse_size(max_memory) if isinstance(max_memory, str) else max_memory
         except ValueError as error:
             raise InputError(f"max_memory {error}") from None
-        return pd.Series(self._study.row(Pick(trial, prefer, limit, max_loss).of(self._study)))
+        study, pick = self._study, Pick(trial, prefer, limit, max_loss)
+        row, found = study.row(pick.of(study)), pick.recommendation(study)
+        return pd.Series(row | (reasons.as_json(study, found) if found else {}))
 
     def __repr__(self) -> str:
         counts = f"{len(self._study.trials)} trials, {len(self._study.frontier)} on the frontier"

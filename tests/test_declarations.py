@@ -43,6 +43,7 @@ def test_each_value_of_a_knob_is_exported_or_named_as_left_out(name, tool):
 
 def test_each_number_that_a_trial_measures_has_its_row():
     bookkeeping = {"speed_from_trial", "loss_from_trial", "train_losses"}
+    bookkeeping |= {"example_nats", "example_scores"}
     halves = {Affects.COST: Cost, Affects.LOSS: Loss}
     measured = {(part.name, kind) for kind, half in halves.items() for part in fields(half)}
     rows = {(measure.name, measure.depends_on) for measure in MEASURES}

@@ -35,7 +35,7 @@ def compare(replay: Replay, seeds: int) -> None:
 
 def check_sweeper(replay: Replay, folder: Path) -> None:
     expected, steps = replay.until_target(replay.sweeper(seed=0))
-    space = grid.SPACE | {"device": {"type": "cpu", "memory_limit": replay.limit}}
+    space = replay.grid.space | {"device": {"type": "cpu", "memory_limit": replay.limit}}
     space["budget"] = space["budget"] | {"trials": len(steps)}
     trials, seconds = studies.run(space, folder, f"live-{time.time():.0f}")
     ran = trials[trials.state != "predicted_oom"]
@@ -51,7 +51,7 @@ def check_sweeper(replay: Replay, folder: Path) -> None:
 
 def check_script(replay: Replay, trials: int) -> None:
     """TRL trains for real. Whether a trial fits still comes from the grid, as a CPU has no OOM."""
-    ((model, sample),) = replay.grid.setup.samples.items()
+    (((model, _), sample),) = replay.grid.setup.samples.items()
     start, expected = time.perf_counter(), 0.0
     fitting = (config for _, config, state in replay.script(0, "trl") if state == "complete")
     for config in islice(fitting, trials):
@@ -63,6 +63,7 @@ def check_script(replay: Replay, trials: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder that holds banking77.csv")
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument(
@@ -72,7 +73,7 @@ def main() -> None:
     args.folder.mkdir(parents=True, exist_ok=True)
     stored = args.folder / "grid.pickle"
     if not stored.exists():
-        stored.write_bytes(pickle.dumps(grid.measure()))
+        stored.write_bytes(pickle.dumps(grid.measure(grid.space(args.data, args.folder.resolve()))))
     replay = Replay(pickle.loads(stored.read_bytes()))
     if args.seeds:
         compare(replay, args.seeds)

@@ -4,10 +4,12 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from itertools import product
+from pathlib import Path
 from typing import Any
 
-from benchmarks import studies
+from benchmarks.goal.tasks import REPORTED
 from benchmarks.search.handwritten import trl_trial
+from sweeper.core.files import Json
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.measures import Cost, Loss
 from sweeper.core.outcomes import Completed
@@ -23,17 +25,22 @@ KNOBS: dict[str, list[Any]] = {
     "batch_size": [1, 2, 4, 8],
     "checkpointing": [False, True],
     "quantization": ["none", "nf4"],
-    "lora_rank": [4, 32],
-    "learning_rate": [1e-4, 3e-4, 1e-3, 3e-3],
+    "lora_rank": [2, 64],
+    "learning_rate": [2e-4, 6e-4, 2e-3, 6e-3],
 }
-SPACE = studies.TICKETS | {
-    "budget": {"trials": 128, "train_examples": 96},
-    "space": KNOBS | {"effective_batch_size": STEP, "precision": "fp32"},
-}
+
+
+def space(data: Path, folder: Path) -> Json:
+    """The model and the rows of a task that the search was not developed on."""
+    return REPORTED[0].space(data, folder) | {
+        "budget": {"trials": 128, "train_examples": 512, "eval_examples": 32},
+        "space": KNOBS | {"effective_batch_size": STEP, "precision": "fp32"},
+    }
 
 
 @dataclass
 class Grid:
+    space: Json
     setup: Setup
     costs: dict[Key, Cost] = field(default_factory=dict)
     losses: dict[Key, Loss] = field(default_factory=dict)
@@ -41,7 +48,7 @@ class Grid:
     seconds: dict[str, dict[Any, Any]] = field(default_factory=lambda: defaultdict(dict))
 
     def config(self, point: dict[str, Any]) -> TrialConfig:
-        fixed = dict(model=SPACE["model"], effective_batch_size=STEP, precision="fp32")
+        fixed = dict(model=self.space["model"], effective_batch_size=STEP, precision="fp32")
         config = self.setup.rules.resolve(fixed | point)
         assert config is not None
         return config
@@ -53,10 +60,10 @@ class Grid:
         return Completed.of(self.costs[cost_key(config)], self.losses[loss_key(config)])
 
 
-def measure() -> Grid:
+def measure(written: Json) -> Grid:
     from sweeper.devices.opening import open_device
 
-    start, device, spec = time.perf_counter(), open_device("cpu"), spec_from_dict(SPACE)
+    start, device, spec = time.perf_counter(), open_device("cpu"), spec_from_dict(written)
     from sweeper.workers.handler import Handler
 
     handler = Handler(device, lambda _: None)
@@ -68,9 +75,11 @@ def measure() -> Grid:
     (facts, sample), _ = timed(
         PrepareSample(spec.tokenization(spec.sources[0]), spec.sample_sizes())
     )
-    rules, samples = Rules(device, {facts.source.name: facts}), {facts.source.name: sample}
+    rules, samples = Rules(device, {facts.source.name: facts}), {(facts.source.name, ""): sample}
     manifest = new_manifest(spec, rules, samples)
-    grid = Grid(Setup(spec.domains, spec.budget, spec.search, spec.seed, rules, samples, manifest))
+    grid = Grid(
+        written, Setup(spec.domains, spec.budget, spec.search, spec.seed, rules, samples, manifest)
+    )
     grid.seconds["start"]["imports and data"] = time.perf_counter() - start
     some_loss = Loss(eval_loss=0, bits_per_byte=0, train_losses=[])
     for config in sorted(

@@ -24,16 +24,16 @@ def linear_cross_entropy(
     targets: Tensor,
     softcap: float,
     chunk: int,
-    hits: Tensor | None = None,
+    tally: Tensor | None = None,
     widening: bool = False,
 ) -> Tensor:
     """The summed cross-entropy of `hidden @ weight.T`, over `chunk` rows at a time.
 
-    The number of rows whose largest logit is the target's is added to `hits`. `widening` is as
-    in `add_product_`.
+    `tally` is `(2, rows)`. It gets each row's loss, and 1 where the target has the largest logit.
+    `widening` is as in `add_product_`.
     """
     settings = softcap, chunk, torch.is_grad_enabled(), widening
-    return _LinearCrossEntropy.apply(hidden, weight, ops, targets, *settings, hits)
+    return _LinearCrossEntropy.apply(hidden, weight, ops, targets, *settings, tally)
 
 
 def _logits(hidden: Tensor, matrix: Tensor) -> Tensor:
@@ -57,7 +57,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         chunk: int,
         with_grad: bool,
         widening: bool,
-        hits: Tensor | None,
+        tally: Tensor | None,
     ) -> Tensor:
         fp16 = hidden.dtype == torch.float16
         ctx.scale, summed_as = (_FP16_SCALE, torch.float32) if fp16 else (1.0, None)
@@ -70,8 +70,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
             rows = slice(start, start + chunk)
             part = hidden[rows]
             logits = _logits(part, matrix)
-            if hits is not None:
-                hits += (logits.argmax(1) == targets[rows]).sum()
+            if tally is not None:
+                tally[1, rows] = logits.argmax(1) == targets[rows]
             grad_scale = ctx.scale if with_grad else 0
             losses.append(ops.cross_entropy_(logits, targets[rows], softcap, grad_scale))
             if hidden_grad is not None:
@@ -80,7 +80,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 add_product_(weight_grad, logits.T, part, 1, widening)
             del logits
         ctx.grads = hidden_grad, weight_grad
-        return torch.cat(losses).sum()
+        return torch.cat(losses, out=None if tally is None else tally[0]).sum()
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:

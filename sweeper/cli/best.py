@@ -3,7 +3,9 @@
 import json
 
 from sweeper.cli import options
-from sweeper.reporting.cautions import cautions
+from sweeper.reporting import reasons
+from sweeper.reporting.cautions import cautions, loss_given_up
+from sweeper.reporting.summary import print_recommendation
 from sweeper.reporting.terminal import Terminal
 from sweeper.reporting.words import command, labelled_numbers, settings
 from sweeper.results.tables import open_study
@@ -17,15 +19,20 @@ def best(
     max_loss: options.MaxLoss = None,
     as_json: options.Json = False,
 ) -> None:
-    """Pick a trial from the frontier."""
+    """Pick a trial: the best for the study's goal, or one from its frontier."""
     pick, study = options.pick(trial, prefer, max_memory, max_loss), open_study(folder)
-    chosen = pick.of(study)
+    chosen, found = pick.of(study), pick.recommendation(study)
     if as_json:
-        print(json.dumps(study.row(chosen), indent=2))
+        forecast = reasons.as_json(study, found) if found else {}
+        print(json.dumps(study.row(chosen) | forecast, indent=2))
         return
-    print(f"Trial {chosen.number}")
-    for block in (settings(chosen.config, study.searched), labelled_numbers(study, chosen)):
-        print("".join(f"  {name}: {value}\n" for name, value in block.items()))
+    if found:
+        print_recommendation(study, found)
+        print()
+    else:
+        print(f"Trial {chosen.number}")
+        for block in (settings(chosen.config, study.searched), labelled_numbers(study, chosen)):
+            print("".join(f"  {name}: {value}\n" for name, value in block.items()))
     print(f"Next: {command('train', folder, '--trial', chosen.number, '--out', 'model')}")
-    for caution in cautions(study, [chosen]):
+    for caution in [*loss_given_up(study, pick), *cautions(study, [chosen])]:
         Terminal().warn(caution)

@@ -24,7 +24,9 @@ Trial = Annotated[
 ]
 Prefer = Annotated[
     str | None,
-    typer.Option(metavar="|".join(PREFERENCES), show_default="balanced", rich_help_panel=_PANEL),
+    typer.Option(
+        metavar="|".join(PREFERENCES), show_default="goal, or else balanced", rich_help_panel=_PANEL
+    ),
 ]
 MaxMemory = Annotated[
     str | None, typer.Option(metavar="SIZE", help="Such as 6GiB.", rich_help_panel=_PANEL)

@@ -8,7 +8,7 @@ import typer
 from sweeper.cli import options
 from sweeper.core.errors import InputError
 from sweeper.core.units import parse_duration
-from sweeper.reporting.summary import print_frontier
+from sweeper.reporting.summary import print_summary
 from sweeper.reporting.terminal import Terminal
 from sweeper.reporting.words import command
 from sweeper.search.launch import launch
@@ -32,7 +32,7 @@ def run(
     spec = _with_budget(load_spec(space), trials, time)
     folder, ending = launch(spec, out, warm_start)
     if ending.study and ending.study.complete:
-        print_frontier(ending.study)
+        print_summary(ending.study)
         print(f"Report: {folder.report}")
         print(f"MLflow: {command('ui', folder.path)}")
         print(f"Next:   {command('best', folder.path)}")
@@ -48,6 +48,6 @@ def _with_budget(spec: Spec, trials: int | None, time: str | None) -> Spec:
     except ValueError as error:
         raise InputError(f"--time {error}") from None
     budget = spec.budget.model_copy(
-        update={"trials": trials or spec.budget.trials, "time": seconds}
+        update={"time": seconds} | ({"trials": trials} if trials else {})
     )
     return spec.model_copy(update={"budget": budget})

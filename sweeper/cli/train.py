@@ -5,7 +5,7 @@ import math
 import os
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -27,7 +27,17 @@ _RANKS = ("RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK", "MV2_COMM_WORLD_RANK")
 def train(
     folder: options.Study,
     out: Annotated[Path, typer.Option(metavar="MODEL_DIR", help="Where the model is saved.")],
-    epochs: Annotated[float, typer.Option(metavar="X", help="Passes over the data.")] = 1,
+    epochs: Annotated[
+        float | None,
+        typer.Option(metavar="X", help="Passes over the data.", show_default="the goal's, or 1"),
+    ] = None,
+    keep: Annotated[
+        Literal["best", "last"] | None,
+        typer.Option(help="Which weights are saved.", show_default="best with a goal, or last"),
+    ] = None,
+    changes: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KNOB=VALUE", help="Change the pick.")
+    ] = None,
     merge: Annotated[bool, typer.Option("--merge", help="Save merged weights.")] = False,
     checkpoint_every: Annotated[str, typer.Option(metavar="TIME")] = "5m",
     trial: options.Trial = None,
@@ -37,14 +47,16 @@ def train(
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
     """Train a pick on all the data and save it, or go on with that training."""
-    if not 0 < epochs < math.inf:
+    if epochs is not None and not 0 < epochs < math.inf:
         raise InputError(f"--epochs must be above 0, not {epochs:g}")
     try:
         seconds = parse_duration(checkpoint_every)
     except ValueError as error:
         raise InputError(f"--checkpoint-every {error}") from None
     pick = options.pick(trial, prefer, max_memory, max_loss)
-    picked = PickedTrial.open(folder, pick, trust_remote_code)
+    picked = PickedTrial.open(folder, pick, trust_remote_code).with_changes(changes or [])
+    epochs = epochs or picked.trial.config.epochs
+    keep = keep or ("best" if picked.spec.goal else "last")
     out, switch = out.expanduser(), StopSwitch(None)
     is_main = all(os.environ.get(name, "0") == "0" for name in _RANKS)
     TrainingState.read(out)  # before the lock makes a file there
@@ -52,7 +64,9 @@ def train(
     with locked(out) if is_main else nullcontext(), Terminal(quiet=not is_main) as terminal:
         state = TrainingState.read(out)
         what = {"study": picked.study.manifest.id, "trial": picked.trial.number, "epochs": epochs}
-        state.require_same(what, out)
+        if state.step:
+            state.settings.setdefault("--set", {})  # Format 1 had no such option.
+        state.require_same(what | {"--set": picked.changes, "--keep": keep}, out)
         state.check_checkpoint(out)
         if state.saved and is_main and model_folder.restore(out):
             merge = True
@@ -71,7 +85,7 @@ def train(
         from sweeper.finetune.final import FinalTraining, TrainingOptions
 
         try:
-            training = TrainingOptions(picked, out, epochs, merge, seconds)
+            training = TrainingOptions(picked, out, epochs, merge, seconds, keep == "best")
             FinalTraining(training, state, group, device, terminal).run(switch)
         except Stop:
             terminal.say(f"Stopped at step {state.step:,}. The same command goes on from here.")

@@ -28,13 +28,15 @@ class Knob:
     affects: Affects
     help: str
     short: str = ""  # its name in narrow tables
+    section: str = "space"  # of space.yaml, where it is written
 
     # The values that it takes.
     words: tuple[bool | str, ...] = ()
     number: type[int] | type[float] | None = None
     positive: bool = False
     below: float = math.inf
-    free_text: bool = False
+    free_text: bool = False  # names, with commas between them
+    verbatim: bool = False  # any text, just as it is written
     adapters_only: bool = False  # It does not apply to `method: full`.
 
     # What trials can share.
@@ -43,6 +45,7 @@ class Knob:
 
     # What the search and its advice go by.
     reloads_base: bool = False
+    grows_memory: bool = False  # A larger value never needs less.
     last_resorts: tuple[Value, ...] = ()  # values that are seldom faster or smaller
     thrift: Callable[[Value], float] | None = None  # grows as a value trades speed for memory
     leanest: Value | None = None  # the value to suggest when nothing fits
@@ -55,6 +58,8 @@ class Knob:
 
     def check(self, value: object) -> Value:
         """`value` in its standard spelling, or a ValueError that completes "<knob> ..."."""
+        if self.verbatim:
+            return str(value)
         word = _spelling(value)
         if word in (words := {_spelling(w): w for w in self.words}):
             return words[word]
@@ -95,4 +100,6 @@ def label(value: object) -> str:
 def short_value(value: object) -> str:
     if value is None:
         return "-"
+    if isinstance(value, str) and "{" in value:  # a template, which may have line breaks
+        return repr(value)
     return f"{value:.3g}" if isinstance(value, float) else label(value)

@@ -14,12 +14,8 @@ from typing import Any
 from sweeper.core.knob import Affects, Knob, Point, Value, short_value
 
 _LOSS, _COST, _BOTH = Affects.LOSS, Affects.COST, Affects.BOTH
-_RECOMPUTED: dict[Value, float] = {
-    False: 0,
-    "selective": 0.5,
-    True: 0.9,
-    "offload": 1,
-}  # of a layer
+# The share of a layer that each kind of checkpointing computes again.
+_RECOMPUTED: dict[Value, float] = {False: 0, "selective": 0.5, True: 0.9, "offload": 1}
 
 
 def _knob(
@@ -41,7 +37,7 @@ class TrialConfig:
 
     model: str
     batch_size: int = _count(
-        4, _COST, "Examples per forward pass.", short="batch",
+        4, _COST, "Examples per forward pass.", short="batch", grows_memory=True,
         thrift=lambda size: -math.log2(size) / 3, leanest=1, sacrifice=1, saves_much=True,
         trl="per_device_train_batch_size", axolotl="micro_batch_size",
     )
@@ -53,7 +49,7 @@ class TrialConfig:
         leanest="lora", sacrifice=4, saves_much=True, trl="use_peft", axolotl="adapter",
     )
     lora_rank: int = _count(
-        16, _BOTH, "Rank of the adapters.", adapters_only=True,
+        16, _BOTH, "Rank of the adapters.", adapters_only=True, grows_memory=True,
         leanest=4, sacrifice=6, both="lora_r",
     )
     lora_alpha: float = _knob(
@@ -120,15 +116,24 @@ class TrialConfig:
     padding_free: bool = _knob(
         True, _COST, "Lay a batch out as one flat row.", words=(True, False), last_resorts=(False,)
     )
+    epochs: float = _knob(
+        1, _LOSS, "Passes over the data.", section="goal", number=float, positive=True, below=1000,
+        trl="num_train_epochs", axolotl="num_epochs",
+    )
+    prompt_template: str = _knob(
+        "", _BOTH, "One of several templates.", section="data", short="template", verbatim=True
+    )
 
     def values(self) -> dict[str, Value | None]:
         """The model and every knob, with None for those that do not apply."""
-        unused = ADAPTER_KNOBS if self.method == "full" else ()
+        unused = list(ADAPTER_KNOBS) if self.method == "full" else []
+        unused += [] if self.prompt_template else ["prompt_template"]
         return {name: None if name in unused else value for name, value in vars(self).items()}
 # fmt: on
 
 
 KNOBS: dict[str, Knob] = {f.name: f.metadata["knob"] for f in fields(TrialConfig) if f.metadata}
+SPACE_KNOBS = [name for name, knob in KNOBS.items() if knob.section == "space"]
 ADAPTER_KNOBS = [name for name, knob in KNOBS.items() if knob.adapters_only]
 # The values that save memory, those that give up least first.
 LEANEST: dict[str, Value] = {

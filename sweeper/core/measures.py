@@ -46,6 +46,13 @@ class Loss:
     bits_per_byte: float
     train_losses: list[float] = field(default_factory=list)
     loss_from_trial: int | None = None
+    # Studies of format 1 have none of these.
+    token_accuracy: float | None = None
+    exact_match: float | None = None
+    score: float | None = None  # the mean of the user's own scorer
+    # For each held-out example, so that two trainings can be compared in pairs.
+    example_nats: list[float] = field(default_factory=list)
+    example_scores: list[float] = field(default_factory=list)  # by the goal's metric
 
 
 @dataclass(frozen=True)
@@ -98,6 +105,16 @@ MEMORY = Measure(
     heading="peak", extreme="least memory", changes=("less memory", "more memory"),
 )  # fmt: skip
 EVAL_LOSS, BITS_PER_BYTE = _loss("eval_loss"), _loss("bits_per_byte")
+
+
+def _higher(name: str, format: str = "{:.1%}") -> Measure:
+    return Measure(name, Affects.LOSS, HIGHER, format.format, label=name.replace("_", " "))
+
+
+TOKEN_ACCURACY, EXACT_MATCH = _higher("token_accuracy"), _higher("exact_match")
+SCORE = _higher("score", "{:.4g}")
+# What `goal.metric` can name. Anything else is the user's own scorer, which gives `SCORE`.
+METRICS = {measure.name: measure for measure in (EVAL_LOSS, TOKEN_ACCURACY, EXACT_MATCH)}
 MEASURES = (
     SPEED,
     MEMORY,
@@ -107,4 +124,7 @@ MEASURES = (
     Measure("uncorrected_tokens_per_second", Affects.COST, HIGHER),
     Measure("yardstick_seconds", Affects.COST),
     Measure("reserved_memory_bytes", Affects.COST, in_tables=False),
+    TOKEN_ACCURACY,
+    EXACT_MATCH,
+    SCORE,
 )

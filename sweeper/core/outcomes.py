@@ -67,6 +67,10 @@ class Stopped:
     reason: str
     train_losses: list[float] = field(default_factory=list)
 
+    @property
+    def diverged(self) -> bool:
+        return self.reason.startswith("diverged")
+
 
 @dataclass(frozen=True)
 class Failed:
@@ -93,6 +97,9 @@ class UntrainedLoss:
     eval_loss: float
     bits_per_byte: float
     quantization: str
+    token_accuracy: float
+    exact_match: float
+    score: float | None
 
 
 @dataclass(frozen=True)

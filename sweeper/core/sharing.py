@@ -5,15 +5,18 @@ The knobs fall in three groups. Some change only speed and memory (`EXECUTION`),
 probes give the numbers of their whole product.
 """
 
+from dataclasses import replace
 from functools import lru_cache
 
 from sweeper.core.knob import Affects
-from sweeper.core.knobs import KNOBS, TrialConfig
+from sweeper.core.knobs import KNOBS, TrialConfig, defaults
 
 EXECUTION = [name for name, knob in KNOBS.items() if knob.affects == Affects.COST]
 TUNING = [name for name, knob in KNOBS.items() if knob.affects == Affects.LOSS]
 FAMILY = ["model", *(name for name, knob in KNOBS.items() if knob.affects == Affects.BOTH)]
+SETTING = [*FAMILY, *TUNING]  # all that bears on the loss
 Key = tuple[object, ...]
+GROWING = [name for name, knob in KNOBS.items() if knob.grows_memory]
 _ON_OR_OFF = [name for name, knob in KNOBS.items() if knob.costs_same_unless_zero]
 
 
@@ -32,6 +35,27 @@ def execution(config: TrialConfig) -> Key:
 def cost_key(config: TrialConfig) -> Key:
     switches = tuple(bool(getattr(config, name)) for name in _ON_OR_OFF)
     return family(config), execution(config), switches
+
+
+@lru_cache(maxsize=2**16)
+def setting(config: TrialConfig) -> Key:
+    """Equal for configurations that train alike, apart from the noise of dropout or rounding."""
+    return tuple(getattr(config, name) for name in SETTING)
+
+
+def needs_as_much_memory(config: TrialConfig, other: TrialConfig) -> bool:
+    """True if `config` is `other` with a batch or a rank that is no smaller."""
+    # A batch that fills its step meets no older gradients, so it may need less than a smaller one.
+    if config.batch_size == config.effective_batch_size != other.batch_size:
+        return False
+    if any(getattr(config, name) < getattr(other, name) for name in GROWING):
+        return False
+    return _apart_from_size(config) == _apart_from_size(other)
+
+
+@lru_cache(maxsize=2**16)
+def _apart_from_size(config: TrialConfig) -> Key:
+    return cost_key(replace(config, **defaults(GROWING)))
 
 
 def shares_loss(config: TrialConfig) -> bool:

@@ -51,7 +51,7 @@ class Corpus:
     def __init__(self, spec: DataSpec, tokenizer: Tokenizer, seed: int, stop: str | None) -> None:
         name = f"{name_for(corpus_name(spec, tokenizer, seed), stop)}.db"
         self.path = cached(name, lambda path: _Builder(spec, tokenizer, seed, stop).write(path))
-        self.is_format_1 = spec.is_format_1
+        self.spec, self.is_format_1 = spec, spec.is_format_1
         self.database = sqlite3.connect(f"{self.path.as_uri()}?immutable=1", uri=True)
         try:
             facts = json.loads(self.value("SELECT json FROM facts"))

@@ -6,6 +6,8 @@ from hashlib import sha256
 import numpy as np
 from numpy.typing import NDArray
 
+from sweeper.core.files import Json
+
 
 @dataclass(frozen=True)
 class Example:
@@ -45,6 +47,7 @@ class Sample:
     summary: DataSummary
     shapes: list[str] = field(default_factory=list)  # in words: which columns were read as what
     notes: list[str] = field(default_factory=list)
+    eval_rows: list[Json] = field(default_factory=list)  # as the file has them, for a scorer
 
     @property
     def eval_digest(self) -> str:

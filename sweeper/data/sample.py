@@ -1,20 +1,28 @@
 """Pick the few examples that every trial of a study sees."""
 
+import json
 from collections import Counter
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 
 import numpy as np
 
+from sweeper.core.files import Json
 from sweeper.data.example import Example, Sample
+from sweeper.data.formats.row import Number, Unreadable
 from sweeper.data.split import Part, notes, summarise
+from sweeper.data.texts import open_source
 from sweeper.data.tokenizing import Tokenizer
 from sweeper.spec.schema import SampleSizes
+
+_DISTINCT_FIRST = (
+    "file_row > (SELECT min(file_row) FROM rows AS others WHERE others.key = rows.key), key, id"
+)
 
 
 def draw_sample(
     train: Part, held_out: Part, tokenizer: Tokenizer, sizes: SampleSizes, seed: int
 ) -> Sample:
-    scored = _distinct_first(held_out, sizes.held_out)
+    scored = list(held_out.examples(_DISTINCT_FIRST, sizes.held_out))
     texts = (tokenizer.decode(row.tokens[row.trained], skip_special_tokens=True) for row in scored)
     distinct = min(sizes.train, len(train)) if train.corpus.is_format_1 else sizes.train
     return Sample(
@@ -26,12 +34,28 @@ def draw_sample(
         summary=summarise(train, held_out),
         shapes=train.corpus.shapes,
         notes=notes(train, held_out),
+        eval_rows=_file_rows(held_out, sizes.held_out) if sizes.with_rows else [],
     )
 
 
-def _distinct_first(part: Part, count: int) -> list[Example]:
-    is_repeat = "file_row > (SELECT min(file_row) FROM rows AS others WHERE others.key = rows.key)"
-    return list(part.examples(f"{is_repeat}, key, id", count))
+def _file_rows(part: Part, count: int) -> list[Json]:
+    """The row behind each scored example. The cache has only tokens, so the file is reread."""
+    places = [n for (n,) in part.select("file_row", f"ORDER BY {_DISTINCT_FIRST} LIMIT {count}")]
+    spec, wanted = part.corpus.spec, set(places)
+    items = chain.from_iterable(open_source(source, spec)[1] for source in spec.train)
+    rows = {n: item.cells for n, item in enumerate(islice(items, max(places)), 1) if n in wanted}
+    return [{name: _plain(value) for name, value in rows[n].items()} for n in places]
+
+
+def _plain(value: object) -> object:
+    """A cell as Python's own readers would give it."""
+    if isinstance(value, dict):
+        return {name: _plain(part) for name, part in value.items()}
+    if isinstance(value, list):
+        return [_plain(part) for part in value]
+    if isinstance(value, Number):
+        return json.loads(value)
+    return None if isinstance(value, Unreadable) else value
 
 
 def _typical(train: Part, count: int) -> list[Example]:

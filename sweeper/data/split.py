@@ -47,10 +47,7 @@ class Part:
     def shuffled(
         self, seed: int, epoch: int = 0, skip: int = 0, limit: int = -1
     ) -> Iterator[Example]:
-        """Keys are already random, and a row's number parts its repeats."""
-        rng = random.Random(f"{seed} {epoch}")
-        a, b = rng.randrange(1, _PRIME), rng.randrange(1, _PRIME)
-        return self.examples(f"(key % {_PRIME} * {a} + id * {b}) % {_PRIME}, id", limit, skip)
+        return self.examples(_order(seed, epoch), limit, skip)
 
     def stream(self, seed: int, start: int, stop: int) -> Iterator[Example]:
         """The examples that a training sees between two counts. Each epoch has its own order."""
@@ -59,6 +56,20 @@ class Part:
             taken = min(stop - start, len(self) - skip)
             yield from self.shuffled(seed, epoch, skip, taken)
             start += taken
+
+    def first(self, seed: int, count: int) -> "Part":
+        """The examples that the first epoch begins with, as a part of their own."""
+        if count >= len(self):
+            return self
+        chosen = f"SELECT id FROM rows WHERE {self.condition} ORDER BY {_order(seed, 0)}"
+        return Part(self.corpus, f"id IN ({chosen} LIMIT {count})")
+
+
+def _order(seed: int, epoch: int) -> str:
+    """Keys are already random, and a row's number parts its repeats."""
+    rng = random.Random(f"{seed} {epoch}")
+    a, b = rng.randrange(1, _PRIME), rng.randrange(1, _PRIME)
+    return f"(key % {_PRIME} * {a} + id * {b}) % {_PRIME}, id"
 
 
 def split(

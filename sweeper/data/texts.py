@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from sweeper.core.errors import InputError
+from sweeper.core.files import Json
 from sweeper.core.knob import label
 from sweeper.data.cells import as_text, cell, plain, text_cell
 from sweeper.data.chats.conversation import Conversation, as_json
@@ -43,6 +44,7 @@ class Item:
     content: bytes  # equal for rows that give the same text, under any tokenizer
     identity: bytes  # of the row's cells, whatever the space makes of them
     marked_bad: bool
+    cells: Json
 
 
 def open_source(
@@ -66,7 +68,7 @@ def open_source(
         body = reader.read(row)
         content = _content(body, row.where)
         identity = _identity(row, usual, content if reader.reads_like(usual) else None)
-        return Item(row.where, body, content, identity, reader.is_marked_bad(row))
+        return Item(row.where, body, content, identity, reader.is_marked_bad(row), row.cells)
 
     return reader.shape, map(item, chain([first], rows))
 

@@ -17,11 +17,11 @@ _COMMANDS = {"trl": "trl sft --config FILE", "axolotl": "axolotl train FILE"}
 
 def export(picked: PickedTrial, tool: str, ask: Ask) -> str:
     spec, config = picked.spec, picked.trial.config
-    facts, sample = ask(PrepareSample(spec.tokenization(picked.source), spec.sample_sizes()))
+    facts, sample = ask(PrepareSample(picked.tokenization, spec.sample_sizes()))
     data = picked.folder.path.resolve() / f"tokens-{sample.summary.digest[:8]}"
     recipe = Recipe(config, facts, data, spec.data.max_length, spec.seed)
     settings = recipe.trl() if tool == "trl" else recipe.axolotl()
-    ask(WriteTokens(spec.tokenization(picked.source), data))
+    ask(WriteTokens(picked.tokenization, data))
 
     stock = replace(config, kernels="none", padding_free=False)
     if config.checkpointing == "selective":

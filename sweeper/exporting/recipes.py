@@ -42,7 +42,6 @@ class Recipe:
             "max_length": self.max_length,
             "dtype": _DTYPES[weights],
             "per_device_eval_batch_size": config.batch_size,
-            "num_train_epochs": 1,
             "eval_strategy": "epoch",
             **self._knobs("trl", method=config.method != "full" or None),
         }
@@ -68,7 +67,6 @@ class Recipe:
             "sequence_len": self.max_length,
             "sample_packing": False,
             "eval_batch_size": config.batch_size,
-            "num_epochs": 1,
             **self._knobs("axolotl", method=None if config.method == "full" else adapter),
         }
         if config.precision.endswith("mixed"):
@@ -87,10 +85,10 @@ class Recipe:
         config, settings, left_out = self.config, {}, []
         values: Json = config.values() | self._translated() | {"method": method}
         for name, knob in KNOBS.items():
-            if values[name] is None:
+            if values[name] is None or knob.section == "data":  # That is in the tokens.
                 continue
             if key := getattr(knob, tool):
-                is_real = knob.number is float and name != "lora_alpha"
+                is_real = knob.number is float and name not in ("lora_alpha", "epochs")
                 settings[key] = float(values[name]) if is_real else values[name]
             else:
                 left_out.append(f"{name} {label(values[name])}")

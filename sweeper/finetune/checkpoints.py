@@ -1,6 +1,7 @@
 """The folders of a training's checkpoints. Only what sweeper wrote into one is ever deleted."""
 
 import shutil
+from collections.abc import Collection
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -28,9 +29,9 @@ def claim(path: Path) -> None:
     (path / _MARKER).write_text(path.name)
 
 
-def delete_all_but(kept: Path | None, folder: Path) -> None:
+def delete_all_but(kept: Collection[Path], folder: Path) -> None:
     for path in folder.glob("checkpoint-*"):
-        if path == kept or not _is_ours(path):
+        if path in kept or not _is_ours(path):
             continue
         for entry in [entry for pattern in _CONTENTS for entry in path.glob(pattern)]:
             if entry.is_dir():

@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -12,13 +12,16 @@ from transformers import PreTrainedModel
 from sweeper.core.errors import InputError, NoResultError
 from sweeper.core.files import Json
 from sweeper.core.knobs import TrialConfig
+from sweeper.core.scorer import Scorer
+from sweeper.core.sharing import setting
 from sweeper.core.stopping import Stop, StopSwitch
 from sweeper.core.units import format_size
 from sweeper.devices.device import Device
 from sweeper.devices.kinds import HOST
 from sweeper.devices.opening import backend_of
-from sweeper.finetune import checkpoints, merging, model_folder, samples, saving
+from sweeper.finetune import checkpoints, merging, model_folder, saving
 from sweeper.finetune.loop import CheckpointedTraining, DataSchedule
+from sweeper.finetune.trying import Tryout
 from sweeper.reporting.terminal import Terminal
 from sweeper.results.picked import PickedTrial
 from sweeper.results.training_state import TrainingState
@@ -27,6 +30,7 @@ from sweeper.spec.rules import Rules
 from sweeper.tracking.background import BackgroundLogger
 from sweeper.tracking.training_run import deliver_training
 from sweeper.training.adapters import make_trainable
+from sweeper.training.kept import KeptTraining
 from sweeper.training.loading import load_base
 from sweeper.training.loop import Diverged
 from sweeper.training.memory import PeakMeter
@@ -50,6 +54,7 @@ class TrainingOptions:
     epochs: float
     merge: bool
     checkpoint_seconds: float
+    keep_best: bool
 
 
 class FinalTraining:
@@ -66,17 +71,20 @@ class FinalTraining:
         self._options, self._state, self._group = options, state, group
         self._device, self._terminal, spec = device, terminal, options.picked.spec
         terminal.status("Tokenizing the data")
-        self._data = data = prepare(spec.tokenization(options.picked.source))
+        self._data = data = prepare(options.picked.tokenization)
         self._source, self._sharding = data.facts.source, self._choose_sharding()
         self._config = config = self._settle_config()
         sample = data.sample(spec.sample_sizes())
-        self._longest, self._prompts = len(sample.longest[0]), samples.prompts(sample.eval)
+        scorer = Scorer.read(*spec.goal.scorer) if spec.goal and spec.goal.scorer else None
+        self._longest, self._tryout = len(sample.longest[0]), Tryout(data.tokenizer, sample, scorer)
         examples = max(1, round(options.epochs * len(data.train)))
         self._schedule = DataSchedule(data.train, sample.eval, examples, config, spec.seed)
 
         for note in sample.notes:
             terminal.warn(note)
-        if sample.summary.digest != options.picked.data["digest"]:
+        is_same_data = sample.summary.digest == options.picked.data["digest"]
+        self._is_as_studied = is_same_data and self._source == options.picked.source
+        if not is_same_data:
             terminal.warn("The data gives other tokens than in the study, so the peak may differ.")
         if self._source.revision != options.picked.source.revision:
             terminal.warn(f"{self._source.name} has changed since the study.")
@@ -97,6 +105,10 @@ class FinalTraining:
         point = picked.point(device.name)
         if device.name != (measured_on := picked.study.manifest.device["name"]):
             self._terminal.warn(f"The study ran on {measured_on}, and this is {device.name}.")
+        if picked.changes:
+            self._terminal.warn(
+                "The study did not measure these settings, so its numbers may not hold."
+            )
         if self._sharding:
             if point["quantization"] != "none":
                 raise InputError(
@@ -158,13 +170,8 @@ class FinalTraining:
         base = load_base(self._source, config.quantization, dtype, group.device)
         if group.is_main and not state.samples:
             self._terminal.status("Sampling the untrained model")
-            decode = self._data.tokenizer.decode
-            state.samples = [
-                {"prompt": decode(prompt), "expected": decode(expected), "before": answer}
-                for (prompt, expected), answer in zip(
-                    self._prompts, self._answers(base), strict=True
-                )
-            ]
+            state.samples = self._tryout.questions()
+            self._try(base, "before")
             state.write(options.folder)
         model = make_trainable(base, config, options.picked.spec.seed)
         started = saving.starting_adapters(model, config)
@@ -182,15 +189,18 @@ class FinalTraining:
         if self._device.counts_memory or not sharded:  # A CPU's meter cannot see into shards.
             meter = PeakMeter(trainer, peak_bytes=state.peak_memory_bytes, heaviest=state.heaviest)
         schedule = self._schedule
-        self._terminal.say(
-            f"Training trial {options.picked.trial.number} on {schedule.examples:,} examples in "
-            f"{schedule.steps:,} steps, on {group.size} x {self._device.name}"
-        )
+        metric = options.picked.study.manifest.metric.name if options.keep_best else None
         loop = CheckpointedTraining(
-            trainer, schedule, state, meter, options.folder, self._terminal, publish
+            trainer, schedule, state, meter, options.folder, self._terminal, publish, metric
         )
-        with switch.listening():
-            loop.run(switch, options.checkpoint_seconds)
+        if not self._adopt(loop):
+            self._terminal.say(
+                f"Training trial {options.picked.trial.number} on {schedule.examples:,} examples "
+                f"in {schedule.steps:,} steps, on {group.size} x {self._device.name}"
+            )
+            with switch.listening():
+                loop.run(switch, options.checkpoint_seconds)
+            loop.return_to_best()
 
         weights = parallelism.weights(trainer)
         if group.is_main:
@@ -204,17 +214,31 @@ class FinalTraining:
             state.saved = True
             state.write(options.folder)
 
+    def _adopt(self, loop: CheckpointedTraining) -> bool:
+        """Take the search's own weights, if it has run this very training."""
+        picked = self._options.picked
+        if self._state.step or self._sharding or not self._is_as_studied:
+            return False
+        wanted = setting(replace(self._config, epochs=self._options.epochs))
+        for training in picked.study.trainings:
+            folder = picked.folder.kept_training(training.number)
+            kept = KeptTraining.read(folder) if setting(training.config) == wanted else None
+            if kept and loop.adopt(kept, folder):
+                self._terminal.say(
+                    "The search has run this very training, so its weights are used."
+                )
+                return True
+        return False
+
     def _usage(self, model: PreTrainedModel) -> Json:
-        data = self._options.picked.spec.data
-        usage: Json = {"prompt_template": data.prompt_template, "chat": data.chat}
-        usual = model.generation_config.eos_token_id
-        usual = set(usual if isinstance(usual, list) else [usual]) - {None}
-        taught = samples.stop_tokens(self._data.tokenizer, *(pair for _, pair in self._prompts))
-        return usage | ({} if usual >= set(taught) else {"eos_token_id": sorted({*usual, *taught})})
+        data = self._options.picked.tokenization.data
+        return {"prompt_template": data.prompt_template, "chat": data.chat} | self._tryout.stops(
+            model
+        )
 
     def _finish(self) -> None:
         folder, state = self._options.folder, self._state
-        checkpoints.delete_all_but(None, folder)
+        checkpoints.delete_all_but([], folder)
         gc.collect()
         backend_of(self._device).release()
         model_folder.point_at_base(folder, self._source.location)
@@ -225,8 +249,7 @@ class FinalTraining:
         if any("after" not in sample for sample in state.samples):
             self._terminal.status("Sampling the saved model")
             model = saving.load_saved(self._source, self._config, folder, where)
-            for sample, answer in zip(state.samples, self._answers(model), strict=True):
-                sample["after"] = answer
+            self._try(model, "after")
             del model
             state.write(folder)
         if self._options.merge and (folder / model_folder.ADAPTER_CONFIG).exists():
@@ -239,5 +262,8 @@ class FinalTraining:
             saving.set_stops(folder, stops)
         model_folder.share_weights(folder)
 
-    def _answers(self, model: PreTrainedModel) -> list[str]:
-        return [samples.answer(model, self._data.tokenizer, *pair) for pair in self._prompts]
+    def _try(self, model: PreTrainedModel, when: str) -> None:
+        if self._tryout.scorer:
+            self._state.scores[when] = self._tryout.score(model)
+        for sample, answer in zip(self._state.samples, self._tryout.answers(model), strict=False):
+            sample[when] = answer

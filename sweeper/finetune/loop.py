@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from pickle import UnpicklingError
 
+from sweeper.core import evaluations
 from sweeper.core.errors import InputError, first_line, not_finite
+from sweeper.core.evaluations import Evaluation
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.stopping import Stop, StopSwitch
 from sweeper.core.units import format_duration
@@ -17,13 +19,11 @@ from sweeper.data.split import Part
 from sweeper.finetune import checkpoints
 from sweeper.reporting.terminal import Terminal
 from sweeper.results.training_state import TrainingState
+from sweeper.training.kept import KeptTraining
 from sweeper.training.loop import count_steps, train
 from sweeper.training.memory import PeakMeter
 from sweeper.training.out_of_memory import out_of_memory_message
 from sweeper.training.trainer import Trainer
-
-_MOST_EVALUATIONS = 10
-_TRAINED_PER_SCORED = 4  # examples at least, so that evaluating takes under a tenth of the time
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,8 @@ class DataSchedule:
         return self.train.stream(self.seed, step * self.config.effective_batch_size, self.examples)
 
     def evaluates_after(self, step: int) -> bool:
-        fewest = _TRAINED_PER_SCORED * len(self.scored) / self.config.effective_batch_size
-        interval = math.ceil(max(self.steps / _MOST_EVALUATIONS, fewest))
-        return step == self.steps or step % interval == 0
+        size = self.config.effective_batch_size
+        return evaluations.is_due(step, self.steps, len(self.scored), size)
 
 
 @dataclass
@@ -60,6 +59,7 @@ class CheckpointedTraining:
     folder: Path
     terminal: Terminal
     publish: Callable[[], None]
+    keep_best_by: str | None  # the goal's metric, or None to keep the last weights
 
     def run(self, switch: StopSwitch, checkpoint_seconds: float) -> None:
         state, schedule, group = self.state, self.schedule, self.trainer.parallelism.group
@@ -85,6 +85,30 @@ class CheckpointedTraining:
                 self.publish()
             start = time.perf_counter()
 
+    def adopt(self, kept: KeptTraining, source: Path) -> bool:
+        """Take over a training that the search has run. False if its weights are missing."""
+        step = self._best_step(kept.evaluations) or self.schedule.steps
+        if not (source / str(step)).exists():
+            return False
+        self.trainer.parallelism.load(self.trainer, source / str(step))
+        vars(self.state).update(vars(kept), step=self.schedule.steps)
+        self.state.kept_step = None if step == self.schedule.steps else step
+        return True
+
+    def return_to_best(self) -> None:
+        step = self._best_step(self.state.evaluations)
+        if step and step != self.state.step:
+            if (path := self.state.checkpoint(self.folder, step)).exists():
+                self._load(path)
+                self.state.kept_step = step
+            else:
+                self.terminal.warn(f"{path} was the best and is missing, so the last is saved.")
+
+    def _best_step(self, among: list[Evaluation]) -> int | None:
+        if not self.keep_best_by or len(among) < 2:
+            return None
+        return int(evaluations.best_of(among, self.keep_best_by, len(self.schedule.scored))["step"])
+
     def _count_step(self, loss: float, tokens: int, seconds: float) -> None:
         state, steps = self.state, self.schedule.steps
         state.step += 1
@@ -98,12 +122,13 @@ class CheckpointedTraining:
     def _evaluate(self) -> None:
         scored, step, config = self.schedule.scored, self.state.step, self.trainer.config
         with self.meter.if_heaviest(scored, step, training=False) if self.meter else nullcontext():
-            score = self.trainer.evaluate(scored, with_accuracy=True)
-        loss, accuracy = score.loss, score.accuracy
+            score = self.trainer.evaluate(scored)
+        loss, accuracy = score.loss, score.token_accuracy
         if step == 0 and not math.isfinite(loss):
             raise InputError(not_finite(config.model, config.precision, loss))
-        self.state.evaluations.append(dict(step=step, eval_loss=loss, token_accuracy=accuracy))
-        self.terminal.say(f"Step {step:,}: eval loss {loss:.4f}, token accuracy {accuracy:.1%}")
+        self.state.evaluations.append(score.at(step))
+        shares = f"token accuracy {accuracy:.1%}, exact match {score.exact_match:.1%}"
+        self.terminal.say(f"Step {step:,}: eval loss {loss:.4f}, {shares}")
 
     def _load(self, path: Path) -> None:
         try:
@@ -129,4 +154,5 @@ class CheckpointedTraining:
         if group.is_main:
             self.state.peak_memory_bytes = self.meter.peak_bytes if self.meter else 0
             self.state.write(self.folder)
-            checkpoints.delete_all_but(path, self.folder)
+            best = self.state.checkpoint(self.folder, self._best_step(self.state.evaluations))
+            checkpoints.delete_all_but([path, best], self.folder)

@@ -49,13 +49,14 @@ class Plan:
         models = {source.name: ask(ExamineModel(source)) for source in spec.sources}
         self._rules = Rules(self.device, models)
         self.notes += self._rules.review(spec.domains)
-        self._rows = {name: self._measure_rows(name) for name in models}
+        self._rows = {pair: self._measure_rows(*pair) for pair in product(models, spec.templates)}
         self.longest = max(len(longest[0]) for longest, _ in self._rows.values())
         self.configs = self._enumerate()
 
     def entry(self, config: TrialConfig) -> Entry:
         source = self._rules.models[config.model].source
-        prediction = self._ask(Predict(source, config, self.device, *self._rows[config.model]))
+        rows = self._rows[config.model, config.prompt_template]
+        prediction = self._ask(Predict(source, config, self.device, *rows))
         return Entry(config, prediction, prediction.total_bytes <= self.limit_bytes)
 
     def tunings(self) -> float:
@@ -89,11 +90,13 @@ class Plan:
                     return [sentence(changes, entry)]
         return []
 
-    def _measure_rows(self, model: str) -> tuple[list[Example], list[Example]]:
+    def _measure_rows(self, model: str, template: str) -> tuple[list[Example], list[Example]]:
         """The longest rows to train on, and the held-out ones."""
         facts, length = self._rules.models[model], self.spec.data.max_length
         if self.spec.data.train and facts.has_tokenizer:
-            tokenization = self.spec.tokenization(facts.source, read_weights=False)
+            tokenization = self.spec.tokenization(
+                facts.source, read_weights=False, template=template
+            )
             _, sample = self._ask(PrepareSample(tokenization, self.spec.sample_sizes()))
             return sample.longest, sample.eval
         if self.spec.data.train:

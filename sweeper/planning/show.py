@@ -47,7 +47,9 @@ def print_plan(plan: Plan, entries: list[Entry]) -> None:
     print(f"{fitting} of {len(entries)} memory configurations fit.")
     if fitting:
         size = f"{fitting * tunings:,} trials" if tunings < math.inf else "a continuous range"
-        print(f"The study has {size} to choose from, and a budget of {plan.spec.budget.trials}.")
+        budget = plan.spec.budget
+        spent = f"{budget.full_trainings:g} full trainings" if plan.spec.goal else budget.trials
+        print(f"The study has {size} to choose from, and a budget of {spent}.")
 
 
 def nothing_fits(plan: Plan, entries: list[Entry]) -> str:

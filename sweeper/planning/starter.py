@@ -9,6 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from sweeper.core.errors import NoResultError
 from sweeper.core.files import Json
+from sweeper.core.lengths import trial_share
 from sweeper.core.units import format_size
 from sweeper.data.shapes import Shape
 from sweeper.data.survey import Survey
@@ -19,7 +20,7 @@ from sweeper.workers.messages import Ask, DescribeDevice, ExamineModel, ReadShap
 
 _LONGEST = 4096
 _BATCHES = (1, 2, 4, 8, 16)
-_CPU_TRIAL_TOKENS = 4000  # Learning rates part after 2,500 to 5,000, and a CPU is slow.
+_FEWEST_TRIALS = 6
 
 
 @dataclass(frozen=True)
@@ -94,17 +95,17 @@ def _look(model: str, data: Json, ask: Ask) -> _Findings:
     written["data"] |= data | settled
 
     quick, step = device.accelerator, 16 if device.accelerator else 8
-    examples = step * min(32, max(2, round(_CPU_TRIAL_TOKENS / survey.length_at(0.5) / step)))
+    # A small file leaves trials little shorter than the goal, so it needs more whole trainings.
+    share = trial_share(survey.summary.train_examples / step)
+    written["goal"] = {"epochs": 1, "metric": "eval_loss"}
     written["budget"] = dict(
-        trials=24 if quick else 8,
-        train_examples=512 if quick else examples,
-        eval_examples=64 if quick else min(64, max(16, examples // 2)),
+        full_trainings=min(_FEWEST_TRIALS, max(2, math.ceil(_FEWEST_TRIALS * share) + 1)),
+        eval_examples=256 if quick else 64,
     )
-    written["search"] = {"finalists": 3 if quick else 1}
     written["space"] = dict(
         batch_size=[size for size in _BATCHES if size <= step],
         effective_batch_size=step,
-        lora_rank=[8, 16, 32],
+        lora_rank=[8, 16, 32, 64],
         quantization=["none", "nf4"],
         checkpointing=[False, True] if facts.can_checkpoint else [False],
     )

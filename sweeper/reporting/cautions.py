@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from sweeper.core.knob import Point, short_value
 from sweeper.core.knobs import KNOBS
+from sweeper.results.pick import Pick
 from sweeper.results.study import Study
 from sweeper.results.trial import Trial
 from sweeper.spec.domains import Choice, Domain, Range, ends
 
 _EDGE = 0.1  # of a range
+_NOTABLE_LOSS = 0.01
 
 
 def cautions(study: Study, picks: list[Trial]) -> Iterator[str]:
@@ -19,8 +22,27 @@ def cautions(study: Study, picks: list[Trial]) -> Iterator[str]:
             edges.setdefault(text, []).append(str(trial.number))
     for text, numbers in edges.items():
         yield f"{'Trials' if len(numbers) > 1 else 'Trial'} {', '.join(numbers)}: {text}"
-    if untried := list(_untried(study)):
+    # Under a goal, leaving values untried is how the search saves its work.
+    if not study.manifest.goal and (untried := list(_untried(study))):
         yield f"No trial has tried {'; '.join(untried)}. More trials may find a better pick."
+
+
+def loss_given_up(study: Study, pick: Pick) -> Iterator[str]:
+    """A balanced pick trades loss for speed and memory, which the user may not need."""
+    is_balanced = pick.prefer == "balanced" or not (pick.prefer or study.manifest.goal)
+    if pick.trial is not None or not is_balanced or not study.frontier:
+        return
+    chosen, lowest, loss = (
+        pick.of(study),
+        replace(pick, prefer="loss").of(study),
+        study.manifest.loss,
+    )
+    if (share := loss.of(chosen.result) / max(loss.of(lowest.result), 1e-9) - 1) > _NOTABLE_LOSS:
+        yield (
+            f"The balanced pick, trial {chosen.number}, has {share:.1%} more loss than trial "
+            f"{lowest.number}, which `--prefer loss` picks. To search for the best result of your "
+            "real training, add `goal: {}` to the space."
+        )
 
 
 def _untried(study: Study) -> Iterator[str]:

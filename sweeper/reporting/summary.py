@@ -13,10 +13,13 @@ from sweeper.core.knobs import KNOBS, LEANEST, describe, short_name
 from sweeper.core.measures import SPEED
 from sweeper.core.outcomes import OutOfMemory, Phase
 from sweeper.core.units import format_size
+from sweeper.reporting.cautions import at_the_edge
+from sweeper.reporting.reasons import for_goal, headline, reasons
+from sweeper.reporting.words import length
+from sweeper.results.recommendation import Recommendation
 from sweeper.results.study import Study
 from sweeper.results.trial import Trial
 from sweeper.spec.domains import Domain, ends
-from sweeper.spec.schema import FINALIST_LENGTH
 
 
 def new_table(headings: Sequence[str]) -> Table:
@@ -35,14 +38,32 @@ def print_table(table: Table) -> None:
     console.print(table)
 
 
+def print_summary(study: Study) -> None:
+    if isinstance(found := for_goal(study), Recommendation):
+        print_recommendation(study, found)
+        for caution in at_the_edge(study, found.trial):
+            print(f"  Note: {caution}")
+    if found:
+        print(f"{found}\n" if isinstance(found, str) else "")
+    print_frontier(study)
+
+
+def print_recommendation(study: Study, found: Recommendation) -> None:
+    print(headline(study, found))
+    for name, text in reasons(study, found).items():
+        print(f"  {name}: {text}")
+
+
 def print_frontier(study: Study) -> None:
     states = Counter(trial.state for trial in study.trials)
     counts = ", ".join(f"{count} {state}" for state, count in states.items())
     print(f"Pareto frontier: {len(study.frontier)} of {len(study.trials)} trials ({counts})")
     _print_trials(study, study.frontier)
-    if study.finalists:
-        print(f"Finalists, trained on {FINALIST_LENGTH * study.train_examples:,} examples")
-        _print_trials(study, [trial for trial in study.finalists if trial.is_complete])
+    for share in sorted({trial.share_of_goal or 0 for trial in study.finalists}):
+        longer = [trial for trial in study.finalists if (trial.share_of_goal or 0) == share]
+        seen = length(share) if share else f"{study.examples_seen(longer[0]):,} examples"
+        print(f"Finalists, trained on {seen}")
+        _print_trials(study, [trial for trial in longer if trial.is_complete])
     loss = study.manifest.loss
     for name, untrained in study.manifest.baselines.items():
         stored = "" if untrained["quantization"] == "none" else f" in {untrained['quantization']}"

@@ -13,7 +13,8 @@ from sweeper.core import outcomes
 from sweeper.core.knobs import TrialConfig, describe
 from sweeper.core.masking import redact
 from sweeper.core.units import format_duration
-from sweeper.reporting.words import result
+from sweeper.reporting.words import length, result
+from sweeper.results.study import Study
 from sweeper.results.trial import Trial
 
 T = TypeVar("T")
@@ -43,9 +44,9 @@ class Terminal:
             disable=not self._console.is_terminal,
         )
         self._task = self._bar.add_task("", total=None, left="")
-        self._searched: list[str] = []
-        self._seconds: list[float] = []  # of each trial that used the budget
-        self._total, self._deadline, self._trial_start = 0, float("inf"), 0.0
+        self._study: Study | None = None  # as it began
+        self._total = self._done = self._running = 0.0  # of the budget
+        self._seconds, self._deadline, self._trial_start = 0.0, float("inf"), 0.0
 
     def __enter__(self) -> "Terminal":
         self._bar.start()
@@ -82,34 +83,55 @@ class Terminal:
             self._next_line = time.monotonic() + _LINE_SECONDS
             self.say(f"Step {done:,} of {total:,}: {text}")
 
-    def begin_study(
-        self, searched: list[str], total: int, trials: Sequence[Trial], deadline: float
-    ) -> None:
-        self._searched, self._total, self._deadline = searched, total, deadline
-        self._seconds = [trial.seconds for trial in trials if trial.uses_budget]
-        self._bar.update(self._task, total=self._total, completed=len(self._seconds))
-        if self._seconds:
-            self.say(
-                f"Going on with the study: {len(self._seconds)} of {self._total} trials are done"
-            )
+    def begin_study(self, study: Study, deadline: float) -> None:
+        """The bar counts trials, or under a goal full trainings."""
+        self._study, self._deadline, budget = study, deadline, study.manifest.space["budget"]
+        self._total = budget["full_trainings"] if study.manifest.goal else budget["trials"]
+        for trial in (*study.trials, *study.finalists):
+            self._count(trial, is_longer=trial in study.finalists)
+        self._bar.update(self._task, total=self._total, completed=self._done)
+        if self._done:
+            unit = "full trainings" if study.manifest.goal else "trials"
+            self.say(f"Going on with the study: {self._fraction(' of ')} {unit} are done")
 
-    def begin_trial(self, number: int, config: TrialConfig) -> None:
-        self._trial_start = time.monotonic()
-        self._bar.update(self._task, description=f"#{number} {describe(config, self._searched)}")
+    def begin_trial(self, number: int, config: TrialConfig, longer: float | None = None) -> None:
+        """`longer` is the share of the goal that an earlier trial now trains on."""
+        assert self._study
+        self._trial_start, share = time.monotonic(), longer or self._study.manifest.trial_share
+        self._running = self._study.work(config, share) if share else 1
+        what = f"#{number} {describe(config, self._study.searched)}"
+        if longer:
+            self.status(f"Training {what} on {length(longer)}")
+        else:
+            self._bar.update(self._task, description=what)
 
     def advance(self, progress: outcomes.Progress) -> None:
-        done, now = len(self._seconds) + progress.done, time.monotonic()
-        left = f"{len(self._seconds)}/{self._total}"
+        done, now = self._done + self._running * progress.done, time.monotonic()
+        left = self._fraction("/")
         if done:
-            spent = sum(self._seconds) + (now - self._trial_start if progress.done else 0)
+            spent = self._seconds + (now - self._trial_start if progress.done else 0)
             seconds = min(spent / done * (self._total - done), self._deadline - now)
             left += f", {format_duration(max(0, seconds))} left"
         self._bar.update(self._task, completed=done, left=left)
 
-    def end_trial(self, trial: Trial) -> None:
-        if trial.uses_budget:
-            self._seconds.append(trial.seconds)
-        what = f"#{trial.number:<2} {describe(trial.config, self._searched)}"
+    def end_trial(self, trial: Trial, is_longer: bool = False) -> None:
+        assert self._study
+        self._count(trial, is_longer)
+        what = f"#{trial.number:<2} {describe(trial.config, self._study.searched)}"
+        what += f" on {length(trial.share_of_goal or 1)}" if is_longer else ""
         took = f" in {format_duration(trial.seconds)}" if trial.seconds >= 0.5 else ""
-        line = f"{what} -> {result(trial)}{took}"
+        line = f"{what} -> {result(trial, self._study.manifest.metric)}{took}"
         self.say(line, _STYLES.get(trial.state, "dim"))
+
+    def _count(self, trial: Trial, is_longer: bool) -> None:
+        assert self._study
+        if trial.share_of_goal:
+            self._done += self._study.work(trial.config, trial.share_of_goal) * trial.has_trained
+        elif trial.uses_budget and not is_longer:
+            self._done += 1
+        else:
+            return
+        self._seconds += trial.seconds
+
+    def _fraction(self, over: str) -> str:
+        return f"{round(self._done, 2):g}{over}{self._total:g}"

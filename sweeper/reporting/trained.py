@@ -8,6 +8,7 @@ from sweeper.results.picked import PickedTrial
 from sweeper.results.training_state import TrainingState
 
 _SHOWN = 300  # characters
+_NOTABLE_LOSS = 0.01
 
 
 def print_trained(picked: PickedTrial, state: TrainingState, folder: Path) -> None:
@@ -18,13 +19,18 @@ def print_trained(picked: PickedTrial, state: TrainingState, folder: Path) -> No
                 text = f"…{text[-_SHOWN:]}" if name == "prompt" else f"{text[:_SHOWN]}…"
             print(f"{name:>8}: {json.dumps(text, ensure_ascii=False)}")
         print()
-    first, last = state.evaluations[0], state.evaluations[-1]
+    first, last = state.evaluations[0], state.kept_evaluation
     print(f"Eval loss:      {first['eval_loss']:.4f} -> {last['eval_loss']:.4f}")
     if merges := state.usage.get("merged_eval_loss"):
         saved, *others = sorted(merges, key=merges.get)
         rest = "".join(f"; on the {kind} one it would be {merges[kind]:.4f}" for kind in others)
         print(f"Merged:         eval loss {merges[saved]:.4f}, saved on the {saved} base{rest}")
     print(f"Token accuracy: {first['token_accuracy']:.1%} -> {last['token_accuracy']:.1%}")
+    if "exact_match" in first:
+        print(f"Exact match:    {first['exact_match']:.1%} -> {last['exact_match']:.1%}")
+    if len(state.scores) == 2:
+        print(f"Score:          {state.scores['before']:.4g} -> {state.scores['after']:.4g}")
+    _print_kept(state)
     pace = f"{state.tokens / state.seconds:,.0f} tokens/s"
     print(f"Steps:          {state.step:,} in {format_duration(state.seconds)}, at {pace}")
     if state.peak_memory_bytes:
@@ -38,3 +44,21 @@ def print_trained(picked: PickedTrial, state: TrainingState, folder: Path) -> No
         print(f"Prompt it with: {template!r}{turn}")
     if is_adapter and (stops := state.usage.get("eos_token_id")):
         print(f"Stop it with:   generate(..., eos_token_id={stops})")
+
+
+def _print_kept(state: TrainingState) -> None:
+    untrained, *trained = state.evaluations
+    lowest, saved = min(trained, key=lambda each: each["eval_loss"]), state.kept_evaluation
+    if state.kept_step:
+        print(
+            f"Saved:          step {state.kept_step:,} of {state.step:,}, the best. "
+            f"The last had an eval loss of {trained[-1]['eval_loss']:.4f}."
+        )
+    elif saved["eval_loss"] > (1 + _NOTABLE_LOSS) * lowest["eval_loss"]:
+        advice = "" if state.settings.get("--keep") == "best" else " `--keep best` would save that."
+        print(
+            f"Saved:          the last step. Step {lowest['step']:,} had a lower eval loss, "
+            f"{lowest['eval_loss']:.4f}.{advice}"
+        )
+    if saved["eval_loss"] > untrained["eval_loss"]:
+        print("Warning:        training has raised the eval loss. Try a lower learning rate.")

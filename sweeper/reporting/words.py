@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from sweeper.core.knob import short_value
 from sweeper.core.knobs import TrialConfig
-from sweeper.core.measures import EVAL_LOSS, MEMORY, SPEED
+from sweeper.core.measures import EVAL_LOSS, HIGHER, MEMORY, SPEED, Measure
 from sweeper.core.outcomes import Completed
 from sweeper.core.sharing import loss_key
 from sweeper.core.units import format_duration
@@ -18,12 +18,18 @@ def command(*arguments: object) -> str:
     return shlex.join(["sweeper", *map(str, arguments)])
 
 
-def result(trial: Trial) -> str:
+def length(share: float) -> str:
+    return "all the rows" if share == 1 else f"{share:.0%} of the rows"
+
+
+def result(trial: Trial, metric: Measure = EVAL_LOSS) -> str:
     outcome = trial.outcome
     if not isinstance(outcome, Completed):
         return outcome.reason if trial.state == "oom" else f"{trial.state}: {outcome.reason}"
     speed, memory, loss = (measure.text(outcome) for measure in (SPEED, MEMORY, EVAL_LOSS))
     shared = "" if outcome.loss_from_trial is None else f" (from #{outcome.loss_from_trial})"
+    if metric.better == HIGHER and getattr(outcome, metric.name) is not None:
+        loss += f", {metric.label} {metric.text(outcome)}"
     return f"{speed}{SPEED.unit}, {memory}, loss {loss}{shared}"
 
 
@@ -39,7 +45,7 @@ def labelled_numbers(study: Study, trial: Trial) -> dict[str, str]:
         lines["untrained"] = loss.format(untrained[loss.name])
     for finalist in study.finalists:
         if loss_key(finalist.config) == loss_key(trial.config):
-            lines["as a finalist"] = (
-                loss.text(finalist.result) if finalist.is_complete else finalist.state
-            )
+            share = finalist.share_of_goal
+            label = f"on {length(share)}" if share else "as a finalist"
+            lines[label] = loss.text(finalist.result) if finalist.is_complete else finalist.state
     return lines | {"one epoch": f"about {format_duration(study.epoch_seconds(trial))}"}

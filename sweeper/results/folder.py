@@ -27,6 +27,9 @@ class StudyFolder:
         tables = [self.trials, self.frontier, self.finalists]
         self.artifacts = [*tables, self.space, self.report, self.picture]  # which MLflow gets too
 
+    def kept_training(self, trial: int) -> Path:
+        return self.path / "full-trainings" / f"trial-{trial}"
+
     def home(self) -> Json:
         return {"path": str(self.path.resolve()), "inode": self.path.stat().st_ino}
 
@@ -34,7 +37,11 @@ class StudyFolder:
         """A new study may not overwrite a file, or join the trials of one that it cannot check."""
         if self.read_manifest():
             return
-        found = [path.name for path in (*self.artifacts, self.curves) if path.exists()]
+        found = [
+            path.name
+            for path in (*self.artifacts, self.curves, self.kept_training(0).parent)
+            if path.exists()
+        ]
         if self.database.exists() and not _is_unused(self.database):
             found.append(self.database.name)
         if found:

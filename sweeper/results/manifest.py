@@ -5,10 +5,11 @@ from hashlib import sha256
 from pathlib import PurePath
 
 from sweeper.core.files import Json
-from sweeper.core.measures import BITS_PER_BYTE, EVAL_LOSS, MEMORY, SPEED, Measure
+from sweeper.core.knobs import TrialConfig
+from sweeper.core.measures import BITS_PER_BYTE, EVAL_LOSS, MEMORY, METRICS, SCORE, SPEED, Measure
 from sweeper.spec.schema import DataSpec
 
-# Version 1 lacks the yardstick, `split`, `home`, and each model's `scored`.
+# Version 1 lacks goals, the yardstick, `split`, `home`, and each model's `scored`.
 FORMAT_VERSION = 2
 
 
@@ -27,6 +28,8 @@ class Manifest:
     tracking: dict[str, str] = field(default_factory=dict)  # MLflow's uri, masked, and experiment
     split: str = "text"  # what is hashed to hold a row out: its "text", or the "row" as written
     home: Json = field(default_factory=dict)  # the folder's path and inode
+    trial_share: float | None = None  # With a goal: the share of its rows that a trial trains on.
+    scorer_digest: str | None = None
     format_version: int = FORMAT_VERSION
 
     @property
@@ -55,6 +58,21 @@ class Manifest:
         """Losses per token compare only between equal tokenizations."""
         digests = {model["data"]["digest"] for model in self.models.values()}
         return BITS_PER_BYTE if len(digests) > 1 else EVAL_LOSS
+
+    @property
+    def goal(self) -> Json | None:
+        return self.space.get("goal")
+
+    @property
+    def metric(self) -> Measure:
+        """What the goal is judged by."""
+        found = METRICS.get(self.goal["metric"], SCORE) if self.goal else EVAL_LOSS
+        return self.loss if found is EVAL_LOSS else found
+
+    def data(self, config: TrialConfig) -> Json:
+        """The summary of the data, in that model's tokens and under that template."""
+        model = self.models[config.model]
+        return model.get("templates", {}).get(config.prompt_template, model["data"])
 
     @property
     def objectives(self) -> list[Measure]:

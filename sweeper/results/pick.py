@@ -7,10 +7,11 @@ from sweeper.core.errors import InputError, NoResultError, suggest
 from sweeper.core.measures import MEMORY, SPEED, Measure
 from sweeper.core.sharing import loss_key
 from sweeper.core.units import format_size
+from sweeper.results.recommendation import Recommendation, recommend
 from sweeper.results.study import Study
 from sweeper.results.trial import Trial
 
-PREFERENCES = ("balanced", "speed", "memory", "loss")
+PREFERENCES = ("goal", "balanced", "speed", "memory", "loss")
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Pick:
             return _numbered(study, self.trial)
         if not study.frontier:
             raise NoResultError("No trial of this study has completed.")
+        if found := self.recommendation(study):
+            return found.trial
         scores = {each.noun: _scores(study, each) for each in study.manifest.objectives}
 
         def rank(trial: Trial) -> tuple[float, ...]:
@@ -41,10 +44,21 @@ class Pick:
             worst_first = sorted(own.values(), reverse=True)
             return own.get(self.prefer or "", 0), *worst_first, SPEED.badness(trial.result)
 
-        return min(self._within_limits(study), key=rank)
+        return min(self._within_limits(study, study.frontier), key=rank)
 
-    def _within_limits(self, study: Study) -> list[Trial]:
-        trials, loss = study.frontier, study.manifest.loss
+    def recommendation(self, study: Study) -> Recommendation | None:
+        """The pick with its reasons, if it is made for the study's goal."""
+        if self.prefer == "goal" and not study.manifest.goal:
+            raise InputError(
+                "This study has no goal. Add `goal: {}` to its space, and run it anew."
+            )
+        is_for_goal = study.manifest.goal and self.trial is None and self.prefer in (None, "goal")
+        if not (is_for_goal and study.complete):
+            return None
+        return recommend(study, self._within_limits(study, study.complete))
+
+    def _within_limits(self, study: Study, trials: list[Trial]) -> list[Trial]:
+        loss = study.manifest.loss
         if self.max_memory is not None:
             least = min(MEMORY.of(trial.result) for trial in trials)
             trials = [trial for trial in trials if MEMORY.of(trial.result) <= self.max_memory]
@@ -102,9 +116,11 @@ def _losses_ranked_by_finalists(study: Study) -> dict[int, float]:
     """
     loss = study.manifest.loss
     short = {loss_key(trial.config): loss.of(trial.result) for trial in study.frontier}
+    longest = max((trial.share_of_goal or 0 for trial in study.finalists), default=0)
     longer = {
         loss_key(trial.config): loss.of(trial.result) if trial.is_complete else math.inf
         for trial in study.finalists
+        if (trial.share_of_goal or 0) == longest
         if loss_key(trial.config) in short and trial.state in ("complete", "stopped")
     }
     places = sorted(short[key] for key in longer)

@@ -1,12 +1,13 @@
 """A picked trial, with what it takes to train it again."""
 
+from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from sweeper.core.errors import InputError
+from sweeper.core.errors import InputError, suggest
 from sweeper.core.files import Json
-from sweeper.core.knobs import KNOBS
+from sweeper.core.knobs import KNOBS, SPACE_KNOBS
 from sweeper.core.models import ModelSource
 from sweeper.results.folder import StudyFolder
 from sweeper.results.location import StudyLocation
@@ -15,7 +16,8 @@ from sweeper.results.study import Study
 from sweeper.results.tables import open_study
 from sweeper.results.trial import Trial
 from sweeper.spec.load import load_spec, spec_from_dict
-from sweeper.spec.schema import Spec
+from sweeper.spec.rules import contradiction
+from sweeper.spec.schema import Spec, Tokenization
 
 
 @dataclass(frozen=True)
@@ -29,17 +31,20 @@ class PickedTrial:
     source: ModelSource  # at the revision that the study measured
     location: StudyLocation
     moves: list[str]  # a sentence for each file that was found in a new place
+    changes: Json = field(default_factory=dict)  # knobs that the user has set otherwise
 
     @classmethod
     def open(cls, path: Path, pick: Pick, trust_remote_code: bool = False) -> "PickedTrial":
         study, folder = open_study(path), StudyFolder(path.expanduser())
         trial, location = pick.of(study), StudyLocation.of(folder)
         spec, moves = _stored_spec(folder, location)
-        if spec.trust_remote_code and not (trust_remote_code or location.is_where_made):
+        code = [source.location for source in spec.model if spec.trust_remote_code]
+        code += [str(spec.goal.scorer[0])] if spec.goal and spec.goal.scorer else []
+        if code and not (trust_remote_code or location.is_where_made):
             raise InputError(
-                f"The study in {path} was not made here, and its trust_remote_code would run code "
-                f"from {', '.join(source.location for source in spec.model)}. If you have read "
-                "that code and trust it, pass --trust-remote-code."
+                f"The study in {path} was not made here, and would run code from "
+                f"{', '.join(code)}. If you have read that code and trust it, pass "
+                "--trust-remote-code."
             )
         name, models = trial.config.model, study.manifest.models
         source = spec.sources[list(models).index(name)]
@@ -49,14 +54,41 @@ class PickedTrial:
     @property
     def data(self) -> Json:
         """The summary of the data as the study read it."""
-        return self.study.manifest.models[self.source.name]["data"]
+        return self.study.manifest.data(self.trial.config)
+
+    @property
+    def tokenization(self) -> Tokenization:
+        return self.spec.tokenization(self.source, template=self.trial.config.prompt_template)
+
+    def with_changes(self, written: Sequence[str]) -> "PickedTrial":
+        """Each change is `KNOB=VALUE`."""
+        changes: Json = {}
+        for name, has_value, value in (text.partition("=") for text in written):
+            name = name.strip().removeprefix("space.")
+            if not has_value or name not in SPACE_KNOBS:
+                advice = "Use --epochs." if name == "epochs" else suggest(name, SPACE_KNOBS)
+                fault = f"{name} is not a knob. {advice}" if has_value else f"{name} has no =VALUE."
+                raise InputError(f"--set takes KNOB=VALUE, and {fault}")
+            try:
+                changes[name] = KNOBS[name].check(value)
+            except ValueError as error:
+                raise InputError(f"--set {name} {error}") from None
+        # An alpha that the space ties to the rank stays tied to it.
+        if "lora_rank" in changes and (tie := self._written("lora_alpha")) in ("r", "2r"):
+            changes.setdefault("lora_alpha", tie)
+        if reason := contradiction(replace(self.trial.config, **changes)):
+            raise InputError(f"--set: {reason}.")
+        return replace(self, changes=changes)
+
+    def _written(self, knob: str) -> object:
+        return self.study.manifest.space["space"].get(knob)
 
     def point(self, device_name: str) -> Json:
         """The trial's knobs. On another device, what the space left to `auto` is chosen anew."""
         manifest = self.study.manifest
         moved = device_name != manifest.device["name"]
-        auto = [k for k in KNOBS if moved and manifest.space["space"].get(k) == "auto"]
-        return vars(self.trial.config) | dict.fromkeys(auto, "auto")
+        auto = [k for k in KNOBS if moved and self._written(k) == "auto"]
+        return vars(self.trial.config) | dict.fromkeys(auto, "auto") | self.changes
 
 
 def _stored_spec(folder: StudyFolder, location: StudyLocation) -> tuple[Spec, list[str]]:
@@ -82,6 +114,9 @@ def _stored_spec(folder: StudyFolder, location: StudyLocation) -> tuple[Spec, li
                 section[key] = [moved(str(name)) for name in names]
             elif isinstance(names, str):
                 section[key] = moved(names)
+        file, _, function = (written.get("goal") or {}).get("metric", "").rpartition(":")
+        if file:
+            written["goal"]["metric"] = f"{moved(file)}:{function}"
 
     if folder.space.exists():
         spec = load_spec(folder.space, edit=follow_move)

@@ -4,11 +4,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from sweeper.core.files import Json
-from sweeper.core.knobs import KNOBS, defaults
+from sweeper.core.knobs import KNOBS, TrialConfig, defaults
+from sweeper.core.lengths import goal_size
 from sweeper.results.frontier import frontier
 from sweeper.results.manifest import Manifest
 from sweeper.results.trial import Trial
-from sweeper.spec.domains import Choice, Domain, parse_domain, searched
+from sweeper.spec.domains import Choice, Domain, ends, parse_domain, searched
+from sweeper.spec.schema import FINALIST_LENGTH
 
 
 @dataclass(frozen=True)
@@ -17,7 +19,7 @@ class Study:
 
     manifest: Manifest
     trials: list[Trial]  # in order of number
-    finalists: list[Trial] = field(default_factory=list)
+    finalists: list[Trial] = field(default_factory=list)  # longer trainings of some trials
 
     @property
     def complete(self) -> list[Trial]:
@@ -33,7 +35,11 @@ class Study:
 
     @cached_property
     def domains(self) -> dict[str, Domain]:
-        written = {**defaults(KNOBS), **self.manifest.space["space"]}
+        space = self.manifest.space
+        written = {**defaults(KNOBS), **space["space"]}
+        written["epochs"] = space.get("goal", {}).get("epochs", 1)
+        if isinstance(templates := space["data"].get("prompt_template"), list):
+            written["prompt_template"] = templates
         knobs = {name: parse_domain(name, value) for name, value in written.items()}
         return {"model": Choice(tuple(self.manifest.models)), **knobs}
 
@@ -42,12 +48,31 @@ class Study:
         return searched(self.domains)
 
     @property
-    def train_examples(self) -> int:
-        return int(self.manifest.space["budget"]["train_examples"])
+    def trainings(self) -> list[Trial]:
+        return [trial for trial in (*self.trials, *self.finalists) if trial.has_trained]
+
+    def examples_seen(self, trial: Trial) -> int:
+        """By that trial or longer training, if it ran to its end."""
+        if not trial.share_of_goal:
+            times = FINALIST_LENGTH if trial in self.finalists else 1
+            return times * int(self.manifest.space["budget"]["train_examples"])
+        rows = self.manifest.data(trial.config)["train_examples"]
+        return goal_size(rows, trial.share_of_goal, trial.config.epochs)[1]
+
+    def work(self, config: TrialConfig, share: float) -> float:
+        """In trainings of the goal's length, which is the longest if epochs are searched."""
+        return share * config.epochs / float(max(ends(self.domains["epochs"])))
+
+    @property
+    def work_done(self) -> float:
+        return sum(self.work(each.config, each.share_of_goal or 0) for each in self.trainings)
 
     def row(self, trial: Trial) -> Json:
         return trial.to_row(pareto=trial.number in self.frontier_numbers)
 
     def epoch_seconds(self, trial: Trial) -> float:
-        tokens: int = self.manifest.models[trial.config.model]["data"]["tokens"]
+        tokens: int = self.manifest.data(trial.config)["tokens"]
         return tokens / trial.result.tokens_per_second
+
+    def training_seconds(self, trial: Trial) -> float:
+        return trial.config.epochs * self.epoch_seconds(trial)

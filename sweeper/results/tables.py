@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -33,7 +33,7 @@ def open_study(path: Path) -> Study:
     """From the folder's plain files alone, with neither Optuna nor its database."""
     folder = StudyFolder(path.expanduser())
     manifest, curves = folder.manifest(), {}
-    with suppress(OSError, ValueError):  # Only the report's last chart needs them.
+    with suppress(OSError, ValueError):  # The tables can do without them.
         curves = json.loads(folder.curves.read_text(encoding="utf-8"))
     tables = {"trials": folder.trials, "finalists": folder.finalists}
     for name, table in tables.items():
@@ -45,22 +45,21 @@ def open_study(path: Path) -> Study:
     return Study(manifest, *(read_trials(tables[name], curves.get(name, {})) for name in tables))
 
 
-def read_trials(path: Path, curves: Mapping[str, list[float]]) -> list[Trial]:
+def read_trials(path: Path, curves: Json) -> list[Trial]:
     if not path.exists():
         return []
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             rows = csv.DictReader(file)
-            return [Trial.from_row(_parsed(row), curves.get(row["trial"], [])) for row in rows]
+            return [Trial.from_row(_parsed(row), curves) for row in rows]
     except (KeyError, ValueError, TypeError) as error:
         raise InputError(
             f"{path} is damaged ({error}). Delete it, and `sweeper run` writes it again."
         ) from None
 
 
-def _curves(trials: Sequence[Trial]) -> dict[int, list[float]]:
-    trained = (trial for trial in trials if trial.train_losses)
-    return {trial.number: [round(loss, 4) for loss in trial.train_losses] for trial in trained}
+def _curves(trials: Sequence[Trial]) -> Json:
+    return {trial.key: trial.curves for trial in trials if trial.curves}
 
 
 def _write(path: Path, rows: Iterable[Json]) -> None:

@@ -8,7 +8,8 @@ from uuid import uuid4
 from sweeper.core.errors import InputError
 from sweeper.core.files import Json, write_text
 
-FORMAT_VERSION = 1
+# Version 1 lacks `kept_step`, `scores`, and each evaluation's `exact_match`.
+FORMAT_VERSION = 2
 _NAME = "training.json"
 
 
@@ -28,6 +29,8 @@ class TrainingState:
     seconds: float = 0  # in optimizer steps
     peak_memory_bytes: int = 0
     heaviest: list[list[int]] = field(default_factory=list)  # batches metered so far, on a CPU
+    kept_step: int | None = None  # whose weights were saved, if it was not the last
+    scores: dict[str, float] = field(default_factory=dict)  # the user's scorer, before and after
     format_version: int = FORMAT_VERSION
 
     @classmethod
@@ -43,7 +46,7 @@ class TrainingState:
         try:
             stored = json.loads(path.read_text(encoding="utf-8"))
             if stored["format_version"] <= FORMAT_VERSION:
-                return cls(**stored)
+                return cls(**stored | {"format_version": FORMAT_VERSION})
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{path} is damaged, or is not sweeper's.") from None
         raise InputError(f"{folder} was written by a newer sweeper. Upgrade sweeper.")
@@ -64,8 +67,12 @@ class TrainingState:
             vars(self).update(vars(TrainingState(self.settings)))
         self.settings = self.settings | settings
 
-    def checkpoint(self, folder: Path) -> Path:
-        return folder / f"checkpoint-{self.step}"
+    def checkpoint(self, folder: Path, step: float | None = None) -> Path:
+        return folder / f"checkpoint-{int(step or self.step)}"
+
+    @property
+    def kept_evaluation(self) -> dict[str, float]:
+        return next(e for e in self.evaluations if e["step"] == (self.kept_step or self.step))
 
     def write(self, folder: Path) -> None:
         write_text(folder / _NAME, json.dumps(asdict(self), indent=1, ensure_ascii=False) + "\n")

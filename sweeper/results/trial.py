@@ -1,6 +1,6 @@
 """A finished trial, and its two stored forms: JSON in Optuna's database, and a row of a table."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 
 from sweeper.core.files import Json
 from sweeper.core.knobs import KNOBS, TrialConfig
@@ -34,7 +34,8 @@ _RELEASED_COLUMNS = """
     uncorrected_tokens_per_second yardstick_seconds
 """
 _MEASURED = [measure.name for measure in MEASURES if measure.in_tables]
-COLUMNS = tuple(dict.fromkeys([*_RELEASED_COLUMNS.split(), *KNOBS, *_MEASURED]))
+COLUMNS = tuple(dict.fromkeys([*_RELEASED_COLUMNS.split(), *KNOBS, *_MEASURED, "share_of_goal"]))
+_CURVES = ("train_losses", "example_nats", "example_scores")  # which the tables do not keep
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Trial:
     started: float = 0  # seconds since the epoch, which the tables do not keep
     seconds: float = 0
     predicted_peak_memory_bytes: int | None = None
+    share_of_goal: float | None = None  # of its rows, in a study that has a goal
 
     @property
     def state(self) -> str:
@@ -67,6 +69,20 @@ class Trial:
         return self.outcome.train_losses if isinstance(self.outcome, Completed | Stopped) else []
 
     @property
+    def curves(self) -> dict[str, list[float]]:
+        return {name: found for name in _CURVES if (found := getattr(self.outcome, name, None))}
+
+    @property
+    def key(self) -> str:
+        """It tells the longer trainings of one trial apart."""
+        return f"{self.number} {self.share_of_goal}" if self.share_of_goal else str(self.number)
+
+    @property
+    def has_trained(self) -> bool:
+        """It made a training of its own, and did not take another trial's loss."""
+        return self.state == "stopped" or (self.is_complete and self.result.loss_from_trial is None)
+
+    @property
     def uses_budget(self) -> bool:
         return not isinstance(self.outcome, Interrupted | PredictedOutOfMemory)
 
@@ -77,16 +93,19 @@ class Trial:
         return {column: cells.get(column) for column in COLUMNS}
 
     @classmethod
-    def from_row(cls, row: Json, train_losses: list[float]) -> "Trial":
+    def from_row(cls, row: Json, curves: Json) -> "Trial":
         """`row` holds only the cells that are filled."""
-        kind, cells = _OUTCOMES[row["state"]], {"reason": "", "train_losses": train_losses} | row
+        kind, cells = _OUTCOMES[row["state"]], {"reason": ""} | row
         outcome: Outcome
         if kind is OutOfMemory:
             outcome = OutOfMemory.from_reason(row.get("reason", ""))
         else:
             outcome = kind(**_among(cells, kind))
         config = TrialConfig(**_among(row, TrialConfig))
-        return cls(row["trial"], config, outcome, **_among(row, cls))
+        trial = cls(row["trial"], config, outcome, **_among(row, cls))
+        own = curves.get(trial.key, {})
+        own = {"train_losses": own} if isinstance(own, list) else own  # as format 1 has it
+        return replace(trial, outcome=replace(outcome, **_among(own, kind)))
 
     def to_json(self) -> Json:
         return asdict(self) | {"state": self.state}

@@ -7,9 +7,12 @@ from uuid import uuid4
 
 from sweeper.core.errors import InputError
 from sweeper.core.files import Json
-from sweeper.core.knobs import KNOBS
+from sweeper.core.knobs import KNOBS, SPACE_KNOBS
+from sweeper.core.lengths import trial_share
+from sweeper.core.scorer import Scorer
 from sweeper.data.example import Sample
 from sweeper.results.manifest import Manifest
+from sweeper.spec.domains import ends
 from sweeper.spec.rules import Rules
 from sweeper.spec.schema import Spec, dated
 
@@ -20,13 +23,22 @@ def resolved_space(spec: Spec) -> Json:
     top = spec.model_dump(
         include={"name", "seed", "revision", "trust_remote_code"}, exclude_none=True
     )
+    if len(spec.templates) > 1:
+        data["prompt_template"] = spec.templates
+    budget = spec.budget.model_dump(exclude={"time", "hang_timeout", "full_trainings"})
+    if spec.goal:
+        # These two have no default under a goal.
+        unset = {"trials", "train_examples"} - spec.budget.model_fields_set
+        budget = spec.budget.model_dump(exclude={"time", "hang_timeout", *unset})
+        top["goal"] = {"epochs": spec.domains["epochs"].written(), "metric": spec.goal.metric}
+        top["goal"] |= {"time": f"{spec.goal.time:f}s"} if spec.goal.time else {}
     return top | {
         "model": _written(source.location for source in spec.model),
         "data": data,
         "device": spec.device.model_dump(exclude_none=True),
-        "budget": spec.budget.model_dump(exclude={"time", "hang_timeout"}),
+        "budget": budget,
         "search": spec.search.model_dump(),
-        "space": {name: spec.domains[name].written() for name in KNOBS},
+        "space": {name: spec.domains[name].written() for name in SPACE_KNOBS},
     }
 
 
@@ -35,7 +47,23 @@ def _written(sources: Iterable[object]) -> str | list[str]:
     return names[0] if len(names) == 1 else names
 
 
-def new_manifest(spec: Spec, rules: Rules, samples: Mapping[str, Sample]) -> Manifest:
+def new_manifest(
+    spec: Spec,
+    rules: Rules,
+    samples: Mapping[tuple[str, str], Sample],
+    scorer: Scorer | None = None,
+) -> Manifest:
+    """`samples` are by model and prompt template."""
+    models = {}
+    for name, facts in rules.models.items():
+        first = samples[name, spec.templates[0]]
+        models[name] = {
+            "revision": facts.source.revision,
+            "architecture": facts.architecture,
+            "data": asdict(first.summary),
+            "scored": first.eval_digest,
+            "templates": {t: asdict(samples[name, t].summary) for t in spec.templates if t},
+        }
     return Manifest(
         id=uuid4().hex,
         name=dated(spec.name),
@@ -43,17 +71,18 @@ def new_manifest(spec: Spec, rules: Rules, samples: Mapping[str, Sample]) -> Man
         device=rules.device.stored(),
         memory_limit_bytes=spec.device.memory_limit or rules.device.free_bytes,
         versions=rules.device.versions,
-        models={
-            name: {
-                "revision": facts.source.revision,
-                "architecture": facts.architecture,
-                "data": asdict(samples[name].summary),
-                "scored": samples[name].eval_digest,
-            }
-            for name, facts in rules.models.items()
-        },
+        models=models,
         split="row",
+        trial_share=_trial_share(spec, first.summary.train_examples) if spec.goal else None,
+        scorer_digest=scorer.digest if scorer else None,
     )
+
+
+def _trial_share(spec: Spec, rows: int) -> float:
+    epochs = [float(value) for value in ends(spec.domains["epochs"])]
+    if "train_examples" in spec.budget.model_fields_set:
+        return min(1, spec.budget.train_examples / (rows * max(epochs)))
+    return trial_share(rows * min(epochs) / int(max(ends(spec.domains["effective_batch_size"]))))
 
 
 def check_same_space(old: Manifest, spec: Spec, folder: Path) -> None:
@@ -63,8 +92,11 @@ def check_same_space(old: Manifest, spec: Spec, folder: Path) -> None:
         return {
             "seed": space["seed"],
             "device.memory_limit": space["device"].get("memory_limit"),
-            **{f"budget.{k}": space["budget"][k] for k in ("train_examples", "eval_examples")},
-            **{f"space.{k}": space["space"].get(k, KNOBS[k].default) for k in KNOBS},
+            **{f"budget.{k}": space["budget"].get(k) for k in ("train_examples", "eval_examples")},
+            **{f"space.{k}": space["space"].get(k, KNOBS[k].default) for k in SPACE_KNOBS},
+            "goal.epochs": space.get("goal", {}).get("epochs"),
+            # A scorer's file may move. Its digest is checked later.
+            "goal.metric": space.get("goal", {}).get("metric", "").rpartition(":")[2] or None,
         }
 
     before = settings(old.space) | {"model": list(old.models)}
@@ -76,7 +108,11 @@ def check_same_measurements(old: Manifest, new: Manifest, folder: Path) -> None:
     changes = list(
         _differences({"the device": old.device["name"]}, {"the device": new.device["name"]})
     )
+    if old.scorer_digest != new.scorer_digest:
+        changes.append("the file of goal.metric has changed")
     for name, model in old.models.items():
+        if model.get("templates", {}) != new.models[name]["templates"]:
+            changes.append("the list in data.prompt_template, or the data, has changed")
         if model["revision"] != new.models[name]["revision"]:
             changes.append(f"{name} is a different revision")
         if model["data"]["digest"] != new.models[name]["data"]["digest"]:

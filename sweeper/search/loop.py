@@ -1,11 +1,13 @@
 """Keep every worker busy with trials until the budget or the space is used up."""
 
+import math
 import re
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import cast
 
 from sweeper.core.errors import InputError
@@ -13,13 +15,16 @@ from sweeper.core.knobs import TrialConfig
 from sweeper.core.outcomes import Completed, Failed, Interrupted, Outcome, OutOfMemory, Prediction
 from sweeper.reporting.terminal import Terminal
 from sweeper.results.trial import Trial
+from sweeper.search.goal.planner import GoalPlanner
 from sweeper.search.planner import Planner, Proposal
 from sweeper.search.setup import Setup
 from sweeper.search.store import StudyStore
+from sweeper.training.job import Job
 from sweeper.workers.messages import Predict, RunTrial
 from sweeper.workers.pool import Worker, WorkerPool
 
 _SAME_FAILURES = 3
+_SCORED_FROM = 0.25  # of the goal's rows, for a trial to be given to the user's scorer
 
 
 class RepeatedFailure(Exception):
@@ -46,15 +51,19 @@ class TrialLoop:
         pool: WorkerPool,
         terminal: Terminal,
         publish: Callable[[], None],
+        keep_in: Callable[[int], Path] | None = None,
     ) -> None:
+        """`keep_in` gives the folder for the weights of a trial's full-length training."""
         self._setup, self._store, self._pool = setup, store, pool
-        self._terminal, self._publish = terminal, publish
-        self._planner = Planner(setup, store, terminal.end_trial)
+        self._terminal, self._publish, self._keep_in = terminal, publish, keep_in
+        planner = Planner(setup, store, terminal.end_trial, pool.switch.check)
+        self._planner = GoalPlanner(setup, store, planner) if setup.manifest.goal else planner
         self._running: dict[Future[Outcome], _Running] = {}
         self._failures: list[str] = []
         self._lost: set[TrialConfig] = set()
 
     def run(self) -> None:
+        self._terminal.begin_study(self._store.snapshot(), self._pool.switch.deadline)
         try:
             while self._start_trials():
                 future = self._pool.switch.first_done(self._running)
@@ -66,33 +75,54 @@ class TrialLoop:
             for future, trial in self._running.items():
                 has_ended = future.done() and not future.exception()
                 self._finish(trial, future.result() if has_ended else Interrupted())
-        if self._store.used < self._setup.budget.trials:
+        if not self._setup.manifest.goal and self._has_trials_left():
             self._terminal.say("Every configuration that might fit has been tried.")
+
+    def _has_trials_left(self) -> bool:
+        started = sum(not each.proposal.longer_than for each in self._running.values())
+        return self._store.used + started < (self._setup.most_trials or math.inf)
 
     def _start_trials(self) -> bool:
         """False once nothing is running and nothing is left to start."""
-        while self._store.used + len(self._running) < self._setup.budget.trials:
+        while self._has_trials_left():
             self._pool.switch.check()
-            busy = [trial.worker for trial in self._running.values()]
-            if not (
-                worker := next((each for each in self._pool.workers if each not in busy), None)
-            ):
+            taken = [each.worker for each in self._running.values()]
+            if not (idle := [worker for worker in self._pool.workers if worker not in taken]):
                 break
-            configs = [trial.proposal.job.config for trial in self._running.values()]
-            if not (proposal := self._planner.propose(configs, partial(self._predict, worker))):
+            busy = [each.proposal for each in self._running.values()]
+            if not (proposal := self._planner.propose(busy, partial(self._predict, idle[0]))):
                 break
-            job = proposal.job
-            trial = _Running(
-                self._store.begin(proposal.point, job.config), proposal, worker, time.time()
-            )
-            self._terminal.begin_trial(trial.number, job.config)
-            if job.cost and job.loss:
-                self._finish(trial, Completed.of(job.cost, job.loss))
-                self._publish()
-            else:
-                future = self._pool.send(RunTrial(job), worker, self._terminal.advance)
-                self._running[cast(Future[Outcome], future)] = trial
+            self._start(proposal, idle[0])
         return bool(self._running)
+
+    def _start(self, proposal: Proposal, worker: Worker) -> None:
+        job, shorter = self._with_examples(proposal, worker), proposal.longer_than
+        number = shorter.number if shorter else self._store.begin(proposal.point, job.config)
+        trial = _Running(number, proposal, worker, time.time())
+        self._terminal.begin_trial(number, job.config, proposal.share if shorter else None)
+        if job.cost and job.loss:
+            self._finish(trial, Completed.of(job.cost, job.loss))
+            self._publish()
+            return
+        if proposal.share == 1 and self._keep_in and not job.loss:
+            job = replace(job, keep_in=self._keep_in(number))
+        future = self._pool.send(RunTrial(job), worker, self._terminal.advance)
+        self._running[cast(Future[Outcome], future)] = trial
+
+    def _with_examples(self, proposal: Proposal, worker: Worker) -> Job:
+        """Under a goal, each length has examples of its own."""
+        job, read = proposal.job, self._setup.read_examples
+        if job.loss or not (proposal.share and read):
+            return job
+        examples = read(job.config, proposal.share, worker)
+        # Generating takes long, and the shortest trainings' answers say little.
+        is_scored = proposal.longer_than or proposal.share >= _SCORED_FROM
+        return replace(
+            job,
+            sample=replace(job.sample, train=examples),
+            train_examples=len(examples),
+            scorer=self._setup.scorer if is_scored else None,
+        )
 
     def _predict(self, worker: Worker, config: TrialConfig) -> int | None:
         self._pool.switch.check()
@@ -113,11 +143,14 @@ class TrialLoop:
         return outcome
 
     def _finish(self, trial: _Running, outcome: Outcome) -> None:
-        config, predicted = trial.proposal.job.config, trial.proposal.predicted_bytes
-        seconds = time.time() - trial.started
-        finished = Trial(trial.number, config, outcome, trial.started, seconds, predicted)
-        self._store.finish(finished)
-        self._terminal.end_trial(finished)
+        proposal, seconds = trial.proposal, time.time() - trial.started
+        facts = trial.started, seconds, proposal.predicted_bytes, proposal.share
+        finished = Trial(trial.number, proposal.job.config, outcome, *facts)
+        if not proposal.longer_than:
+            self._store.finish(finished)
+        elif not isinstance(outcome, Interrupted):
+            self._store.add_finalist(finished)
+        self._terminal.end_trial(finished, is_longer=bool(proposal.longer_than))
 
     def _notice_failures(self, outcome: Outcome) -> None:
         if isinstance(outcome, Failed):

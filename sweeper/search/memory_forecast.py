@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.outcomes import Completed, OutOfMemory, PredictedOutOfMemory
-from sweeper.core.sharing import cost_key
+from sweeper.core.sharing import cost_key, needs_as_much_memory
 from sweeper.core.units import format_size
 from sweeper.results.trial import Trial
 
@@ -26,20 +26,22 @@ class MemoryForecast:
             if isinstance(trial.outcome, Completed) and trial.predicted_peak_memory_bytes
         ]
         self._ratio = min(ratios) ** 2 / max(ratios) if ratios else 1.0
-        self._ran_out = {
-            cost_key(trial.config): trial
+        self._ran_out = [
+            trial
             for trial in trials
             if isinstance(trial.outcome, OutOfMemory) and not trial.outcome.external
-        }
+        ]
         self.is_checked = bool(ratios or self._ran_out)
 
     def verdict(
         self, config: TrialConfig, predicted_bytes: int | None
     ) -> PredictedOutOfMemory | None:
-        if same := self._ran_out.get(cost_key(config)):
-            return PredictedOutOfMemory(
-                f"needs the same memory as trial {same.number}, which ran out"
-            )
+        for trial in self._ran_out:
+            if needs_as_much_memory(config, trial.config):
+                is_same = cost_key(config) == cost_key(trial.config)
+                amount = "the same memory" if is_same else "no less memory"
+                than = f"{'as' if is_same else 'than'} trial {trial.number}"
+                return PredictedOutOfMemory(f"needs {amount} {than}, which ran out")
         if predicted_bytes and predicted_bytes * self._ratio > self._limit * (1 + _MARGIN):
             needs, limit = format_size(predicted_bytes), format_size(self._limit)
             return PredictedOutOfMemory(f"would need {needs}, and the limit is {limit}")

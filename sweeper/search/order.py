@@ -65,7 +65,7 @@ class TrialOrder:
 
     def order(self, draws: Iterator[Point], trials_left: int) -> Iterator[Point]:
         """`draws` are the sampler's, and all of them come in the end."""
-        free = self._free_trials()
+        free = self.free_trials()
         yield from (
             point for point, gain in free if gain > _WORTHWHILE_GAIN or len(free) >= trials_left
         )
@@ -81,11 +81,11 @@ class TrialOrder:
             drawn.append(point)
             yield from self._training(self._with_opening_values(point), seen)
         yield from (point for point, _ in free)
-        yield from self._probes()
+        yield from self.probes()
         yield from drawn
         yield from draws
 
-    def _free_trials(self) -> list[tuple[Point, float]]:
+    def free_trials(self) -> list[tuple[Point, float]]:
         """Each family's best loss at its other measured costs, if that would join the frontier.
 
         Each comes with the share by which it lowers the loss at that cost, the largest first.
@@ -117,16 +117,16 @@ class TrialOrder:
         )
         has_tried_the_rates = len(self._trained) >= len(_OPENING_RATES)
         if has_tried_the_rates and probes < _PROBES_PER_TRAINING * len(self._trained):
-            yield from self._probes()
+            yield from self.probes()
 
-    def _probes(self) -> Iterator[Point]:
+    def probes(self) -> Iterator[Point]:
         """Unmeasured settings of the frontier's families, the most promising first."""
         leading = {family(trial.config) for trial in self._store.snapshot().frontier}
         standing, scored = self._standing_of_executions(), []
         for place, (key, best) in enumerate(self._best.items()):
             if key not in leading or not shares_loss(best.config):
                 continue
-            for point, config in self._executions(self._store.point(best)):
+            for point, config in self.executions(self._store.point(best)):
                 if cost_key(config) not in self._measured.costs:
                     novelty = min(
                         [1.0, *(_distance(config, trial.config) for trial in self._costs[key])]
@@ -175,11 +175,15 @@ class TrialOrder:
 
     def _training(self, point: Point, seen: set[Key]) -> Iterator[Point]:
         """If its loss is unknown, the point on each setting in turn, the likely fastest first."""
-        options = self._executions(point)
+        options = self.executions(point)
         if not options or loss_key(options[0][1]) in seen:
             return
         if not shares_loss(options[0][1]):
             yield point  # Its loss will hold for one setting alone, so it keeps the sampler's.
+        yield from self.fastest_first(point)
+
+    def fastest_first(self, point: Point) -> list[Point]:
+        """The point under each choice of the knobs that change only speed and memory."""
 
         def speed_rank(option: tuple[Point, TrialConfig]) -> tuple[float, ...]:
             """By measured speed. Failing that, recomputing costs more than a smaller batch."""
@@ -188,9 +192,9 @@ class TrialOrder:
             thrifts = [_thrift(config, name) for name in reversed(EXECUTION)]
             return SPEED.badness(probed.result) if probed else 0, _last_resorts(config), *thrifts
 
-        yield from (point for point, _ in sorted(options, key=speed_rank))
+        return [point for point, _ in sorted(self.executions(point), key=speed_rank)]
 
-    def _executions(self, point: Point) -> list[tuple[Point, TrialConfig]]:
+    def executions(self, point: Point) -> list[tuple[Point, TrialConfig]]:
         every = product(*(landmarks(self._domains[name]) for name in EXECUTION))
         points = ({**point, **dict(zip(EXECUTION, values, strict=True))} for values in every)
         return [(each, config) for each in points if (config := self._rules.resolve(each))]

@@ -1,14 +1,23 @@
 """Choose the next trial, and work out how little of it must really run."""
 
+import math
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, product
 
 from sweeper.core.knob import Point
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.outcomes import PredictedOutOfMemory
-from sweeper.core.sharing import Key, cost_key, family, loss_key
+from sweeper.core.sharing import (
+    GROWING,
+    TUNING,
+    Key,
+    cost_key,
+    family,
+    loss_key,
+    needs_as_much_memory,
+)
 from sweeper.results.trial import Trial
 from sweeper.search.measured import Measured
 from sweeper.search.memory_forecast import MemoryForecast
@@ -16,13 +25,15 @@ from sweeper.search.order import TrialOrder
 from sweeper.search.sampler import candidates
 from sweeper.search.setup import Setup
 from sweeper.search.store import StudyStore
-from sweeper.spec.domains import Choice, Range
+from sweeper.spec.domains import Choice, Domain, Range, ends
 from sweeper.training.job import Job, Rival
 
 PredictPeak = Callable[[TrialConfig], int | None]
 
 # After this many candidates that look too large, the smallest is run to check the predictor.
 _MOST_UNCHECKED = 1000
+# In a space with more memory configurations, those above one that is too large get no row.
+_MOST_LISTED = 256
 _LEAST_STINT = 3  # trials in a row on one model, if its share of the budget allows
 
 
@@ -33,54 +44,99 @@ class Proposal:
     point: Point
     job: Job
     predicted_bytes: int | None
+    share: float | None = None  # of the goal's rows
+    longer_than: Trial | None = None  # It is no new trial, but a longer training of this one.
 
 
 class Planner:
     """Takes the first candidate that is new, can run, and is not clearly too large."""
 
-    def __init__(self, setup: Setup, store: StudyStore, on_skip: Callable[[Trial], None]) -> None:
-        self._setup, self._store, self._on_skip = setup, store, on_skip
-        self._predicted: dict[Key, int | None] = {
-            cost_key(trial.config): trial.predicted_peak_memory_bytes
-            for trial in store.trials
-            if trial.predicted_peak_memory_bytes
-        }
-        domains = self._setup.domains.values()
-        self._endless = any(isinstance(domain, Range) and not domain.whole for domain in domains)
+    def __init__(
+        self,
+        setup: Setup,
+        store: StudyStore,
+        on_skip: Callable[[Trial], None],
+        check_stop: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._setup, self._store = setup, store
+        self._on_skip, self._check_stop = on_skip, check_stop
+        self._predicted: dict[TrialConfig, int | None] = {}  # one for each `cost_key`
+        self._by_cost: dict[Key, int | None] = {}
+        for trial in store.trials:
+            if trial.predicted_peak_memory_bytes:
+                self._remember(trial.config, trial.predicted_peak_memory_bytes)
+        domains = setup.domains
+        self._endless = any(isinstance(each, Range) and not each.whole for each in domains.values())
+        self._is_vast = math.prod(_count(domains[name]) for name in GROWING) > _MOST_LISTED
 
-    def propose(self, busy: Collection[TrialConfig], predict: PredictPeak) -> Proposal | None:
+    def propose(self, busy: Collection[Proposal], predict: PredictPeak) -> Proposal | None:
         """None once nothing new is left that might fit. Skipped configurations are recorded."""
-        trials = self._store.trials
-        forecast = MemoryForecast(trials, self._setup.manifest.memory_limit_bytes)
+        configs = [each.job.config for each in busy]
+        if self._is_vast and not self._store.snapshot().complete and not busy:
+            # Memory only grows from the smallest, so if none of those fits, nothing does.
+            smallest = self.first_runnable(self._smallest(), configs, predict)
+            if smallest is None or self._is_too_large(smallest):
+                return smallest
+        points = chain(self._unfinished(), self._setup.first, self._candidates(configs))
+        return self.first_runnable(points, configs, predict)
+
+    def first_runnable(
+        self, points: Iterable[Point], busy: Collection[TrialConfig], predict: PredictPeak
+    ) -> Proposal | None:
+        trials, forecast = self._store.trials, self._forecast()
         done = {trial.config for trial in trials if trial.uses_budget} | set(busy)
-        skipped = {
-            self._skip_key(trial.config) for trial in trials if trial.state == "predicted_oom"
-        }
-        too_large: list[Proposal] = []
-        chosen = None
-        for point in chain(self._unfinished(), self._setup.first, self._candidates(busy)):
+        diverged = {loss_key(t.config) for t in trials if getattr(t.outcome, "diverged", False)}
+        skipped = {self._skip_key(t.config) for t in trials if t.state == "predicted_oom"}
+        too_large = [each for each, size in self._predicted.items() if forecast.verdict(each, size)]
+        unchecked: list[Proposal] = []
+        for point in points:
+            self._check_stop()
             config = self._setup.rules.resolve(point)
-            if config is None or config in done:
+            if config is None or config in done or loss_key(config) in diverged:
                 continue
-            if not self._setup.search.predict_memory:
-                return Proposal(point, self._job(config), None)
-            if (key := cost_key(config)) not in self._predicted:
-                self._predicted[key] = predict(config)
-            proposal = Proposal(point, self._setup.job(config), self._predicted[key])
+            if self._is_vast and cost_key(config) not in self._by_cost:
+                is_above = any(needs_as_much_memory(config, other) for other in too_large)
+                if is_above or forecast.verdict(config, None):
+                    continue
+            proposal = Proposal(point, self._setup.job(config), self._predict(config, predict))
             if not (verdict := forecast.verdict(config, proposal.predicted_bytes)):
-                chosen = proposal
-                break
+                return replace(proposal, job=self.job(config))
+            if self._is_vast and config not in too_large:
+                too_large.append(config)
             if not forecast.is_checked:
-                too_large.append(proposal)
-                if len(too_large) >= _MOST_UNCHECKED:
+                unchecked.append(proposal)
+                if len(unchecked) >= _MOST_UNCHECKED:
                     break
             elif self._skip_key(config) not in skipped:
                 skipped.add(self._skip_key(config))
                 self._skip(proposal, verdict)
-        if too_large and not chosen and not busy:
+        if unchecked and not busy:
             # Until one real trial has checked the predictor, it rules nothing out.
-            chosen = min(too_large, key=lambda offer: offer.predicted_bytes or 0)
-        return chosen and replace(chosen, job=self._job(chosen.job.config))
+            smallest = min(unchecked, key=lambda offer: offer.predicted_bytes or 0)
+            return replace(smallest, job=self.job(smallest.job.config))
+        return None
+
+    def _forecast(self) -> MemoryForecast:
+        return MemoryForecast(self._store.trials, self._setup.manifest.memory_limit_bytes)
+
+    def _is_too_large(self, proposal: Proposal) -> bool:
+        return bool(self._forecast().verdict(proposal.job.config, proposal.predicted_bytes))
+
+    def _predict(self, config: TrialConfig, predict: PredictPeak) -> int | None:
+        if self._setup.search.predict_memory and cost_key(config) not in self._by_cost:
+            self._remember(config, predict(config))
+        return self._by_cost.get(cost_key(config))
+
+    def _remember(self, config: TrialConfig, size: int | None) -> None:
+        self._predicted[config] = self._by_cost[cost_key(config)] = size
+
+    def _smallest(self) -> Iterator[Point]:
+        """The least batch and rank, under each choice of the other knobs that bear on memory."""
+        domains = self._setup.domains
+        values = {name: ends(domain) for name, domain in domains.items()}
+        values |= {name: (min(values[name]),) for name in (*GROWING, "learning_rate")}
+        values |= {name: values[name][:1] for name in TUNING}
+        return (dict(zip(values, each, strict=True)) for each in product(*values.values()))
 
     def _skip_key(self, config: TrialConfig) -> object:
         """With a continuous range, one row stands for every trial that needs the same memory."""
@@ -116,7 +172,7 @@ class Planner:
 
     def _model_to_stay_on(self) -> str | None:
         """Loading a model is slow, so each gets half its share of the trials in one stint."""
-        names = list(self._setup.samples)
+        names = list(self._setup.rules.models)
         if len(names) == 1 or self._setup.search.sampler == "grid":
             return None
         ran = [trial.config.model for trial in self._store.trials if trial.uses_budget]
@@ -126,7 +182,7 @@ class Planner:
             return ran[-1]
         return next((name for name in names if name not in ran), None)
 
-    def _job(self, config: TrialConfig) -> Job:
+    def job(self, config: TrialConfig) -> Job:
         measured, search = Measured(self._store.trials), self._setup.search
         on_frontier = self._store.snapshot().frontier_numbers
         rivals = [
@@ -134,7 +190,9 @@ class Planner:
                 trial.number,
                 trial.result,
                 same_cost=cost_key(trial.config) == cost_key(config),
+                # Under a goal, a training that starts slowly may still end best.
                 may_stop_it=search.stop_early
+                and not self._setup.manifest.goal
                 and trial.config.model == config.model
                 and trial.config.effective_batch_size == config.effective_batch_size,
             )
@@ -150,3 +208,7 @@ class Planner:
             if (same := measured.costs.get(cost_key(config))) and same.result.is_reliable:
                 job = replace(job, cost=same.result.cost(same.number))
         return job
+
+
+def _count(domain: Domain) -> float:
+    return len(domain.values) if isinstance(domain, Choice) else domain.high - domain.low + 1

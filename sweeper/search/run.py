@@ -1,19 +1,22 @@
 """A whole run: set up, search, and publish the results."""
 
+import shutil
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
 from sweeper.core.errors import InputError, NoResultError, SweeperError
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.masking import redact_url
+from sweeper.core.sharing import setting
 from sweeper.core.stopping import Stop, StopSwitch
 from sweeper.reporting.report.page import write_report
 from sweeper.reporting.summary import why_no_result
 from sweeper.reporting.terminal import Terminal
 from sweeper.results.folder import StudyFolder
 from sweeper.results.manifest import Manifest
+from sweeper.results.pick import Pick
 from sweeper.results.study import Study
 from sweeper.results.tables import read_trials, write_tables
 from sweeper.search.finalists import train_finalists
@@ -101,16 +104,16 @@ class _Run:
         store = self._store = self._store or self._open_store(setup.manifest)
         store.manifest = setup.manifest
         self._publish(seconds=60)
-        terminal.begin_study(
-            list(spec.searched), spec.budget.trials, store.trials, pool.switch.deadline
-        )
-        TrialLoop(setup, store, pool, terminal, self._publish).run()
+        # A cluster's nodes may not share this disk.
+        keep_in = None if spec.cluster.ray else self._folder.kept_training
+        TrialLoop(setup, store, pool, terminal, self._publish, keep_in).run()
         train_finalists(setup, store, pool, terminal, self._publish)
 
     def finish(self) -> Study | None:
         switch, study = self._pool.switch, self._store.snapshot() if self._store else None
         if study:
             write_tables(self._folder, study)
+            self._forget_beaten(study)
             write_report(self._folder, with_picture=not switch.signal)  # A stop must be quick.
             self._logger.send(
                 partial(self._runs.deliver, study, "KILLED" if switch.signal else "FINISHED")
@@ -121,6 +124,15 @@ class _Run:
                     f"MLflow lacks some runs. The next run on {path} delivers them."
                 )
         return study
+
+    def _forget_beaten(self, study: Study) -> None:
+        """Of the full-length trainings, only the pick's weights are worth their room."""
+        whole = [trial for trial in study.trainings if trial.share_of_goal == 1]
+        with suppress(NoResultError):
+            picked = setting(Pick().of(study).config) if whole else None
+            for trial in whole:
+                if setting(trial.config) != picked:
+                    shutil.rmtree(self._folder.kept_training(trial.number), ignore_errors=True)
 
     def _tracking(self) -> dict[str, str]:
         return {"uri": redact_url(self._uri), "experiment": self._spec.experiment}

@@ -1,14 +1,17 @@
 """Everything that is settled before the first trial: the device, the models and the data."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 from sweeper.core.errors import InputError
 from sweeper.core.knob import Point
 from sweeper.core.knobs import TrialConfig
+from sweeper.core.lengths import goal_size
 from sweeper.core.measures import BITS_PER_BYTE
+from sweeper.core.scorer import Scorer
 from sweeper.core.units import format_size
-from sweeper.data.example import Sample
+from sweeper.data.example import Example, Sample
 from sweeper.reporting.terminal import Terminal
 from sweeper.results.folder import StudyFolder
 from sweeper.results.manifest import Manifest
@@ -19,8 +22,10 @@ from sweeper.spec.rules import Rules
 from sweeper.spec.schema import Budget, Search, Spec
 from sweeper.training.job import Job
 from sweeper.workers.group import start_workers
-from sweeper.workers.messages import PrepareSample
-from sweeper.workers.pool import WorkerPool
+from sweeper.workers.messages import PrepareSample, ReadExamples
+from sweeper.workers.pool import Worker, WorkerPool
+
+Variant = tuple[str, str]  # a model's name, and a prompt template if those are searched
 
 
 @dataclass(frozen=True)
@@ -32,14 +37,19 @@ class Setup:
     search: Search
     seed: int
     rules: Rules
-    samples: dict[str, Sample]
+    samples: dict[Variant, Sample]
     manifest: Manifest
+    most_trials: int | None = None
     first: Sequence[Point] = ()  # to try before any other
+    scorer: Scorer | None = None
+    # For a goal: the examples of a training on that share of its rows.
+    read_examples: Callable[[TrialConfig, float, Worker], list[Example]] | None = None
 
     def job(self, config: TrialConfig) -> Job:
         source, limit = self.rules.models[config.model].source, self.manifest.memory_limit_bytes
-        sample, examples = self.samples[config.model], self.budget.train_examples
-        return Job(config, source, sample, examples, self.seed, limit)
+        sample = self.samples[config.model, config.prompt_template]
+        job = Job(config, source, sample, self.budget.train_examples, self.seed, limit)
+        return replace(job, metric=self.manifest.metric.name)
 
 
 def set_up(
@@ -61,20 +71,23 @@ def set_up(
             f"device.memory_limit is {format_size(limit)}, but {device.name} has only "
             f"{format_size(device.total_bytes)}. Lower it, or remove it to use what is free."
         )
-    models, samples = {}, {}
-    for source in spec.sources:
+    models, samples, tokenizations = {}, {}, {}
+    for source, template in product(spec.sources, spec.templates):
         terminal.status(f"Tokenizing the data for {source.name}")
+        variant = source.name, template
+        tokenizations[variant] = spec.tokenization(source, template=template)
         # A GPU's steps are short, so more of them are timed.
-        request = PrepareSample(
-            spec.tokenization(source), spec.sample_sizes(2 if device.accelerator else 1)
-        )
-        models[source.name], samples[source.name] = pool.ask(request, workers.reader)
-    if spec.cluster.ray:
+        sizes = spec.sample_sizes(2 if device.accelerator else 1)
+        request = PrepareSample(tokenizations[variant], sizes)
+        models[source.name], samples[variant] = pool.ask(request, workers.reader)
+        _check_same_answers(samples[source.name, spec.templates[0]], samples[variant], template)
+    if spec.cluster.ray and not spec.goal:
         workers.reader.close()
     rules = Rules(device, models)
     notes = rules.review(spec.domains)
 
-    manifest = new_manifest(spec, rules, samples)
+    scorer = Scorer.read(*spec.goal.scorer) if spec.goal and spec.goal.scorer else None
+    manifest = new_manifest(spec, rules, samples, scorer)
     if old:
         check_same_measurements(old, manifest, folder.path)
         notes += [
@@ -89,8 +102,8 @@ def set_up(
     terminal.say(
         f"Device: {workers.size} x {device.name}, limit {format_size(manifest.memory_limit_bytes)}"
     )
-    for name, sample in samples.items():
-        summary = sample.summary
+    for (name, template), sample in samples.items():
+        summary, name = sample.summary, f"{name} under {template!r}" if template else name
         terminal.say(
             f"Data for {name}: {summary.train_examples:,} rows to train on "
             f"({summary.tokens:,} tokens), {summary.eval_examples:,} held out"
@@ -104,4 +117,24 @@ def set_up(
         notes.append(f"{len(warm_start) - len(first)} warm-start trials lie outside this space.")
     for note in dict.fromkeys(notes):
         terminal.warn(note)
-    return Setup(spec.domains, spec.budget, spec.search, spec.seed, rules, samples, manifest, first)
+
+    def read_examples(config: TrialConfig, share: float, idle: Worker) -> list[Example]:
+        size = goal_size(manifest.data(config)["train_examples"], share, config.epochs)
+        tokenization = tokenizations[config.model, config.prompt_template]
+        reader = workers.reader if spec.cluster.ray else idle
+        return pool.ask(ReadExamples(tokenization, *size), reader)
+
+    settings = spec.domains, spec.budget, spec.search, spec.seed, rules, samples, manifest
+    return Setup(*settings, spec.most_trials, first, scorer, read_examples)
+
+
+def _check_same_answers(first: Sample, other: Sample, template: str) -> None:
+    def answers(sample: Sample) -> list[list[int]]:
+        return [example.tokens[example.trained].tolist() for example in sample.eval]
+
+    if answers(first) != answers(other):
+        raise InputError(
+            f"Under the prompt_template {template!r} other held-out tokens are scored than under "
+            "the first, so their losses would not compare. Raise data.max_length until no row is "
+            "cut, and let every template name the same columns."
+        )

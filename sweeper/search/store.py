@@ -44,7 +44,7 @@ class StudyStore:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         self.manifest = manifest
         self.distributions = {
-            knob: _distribution(domain) for knob, domain in searched(domains).items()
+            knob: distribution(domain) for knob, domain in searched(domains).items()
         }
         self._fixed = {knob: ends(domain)[0] for knob, domain in domains.items()}
         self._storage = optuna.storages.get_storage(storage)
@@ -74,10 +74,7 @@ class StudyStore:
         return {**self._fixed, **self.params[trial.number]}
 
     def add_finalist(self, trial: Trial) -> None:
-        self.finalists = [
-            *(other for other in self.finalists if other.number != trial.number),
-            trial,
-        ]
+        self.finalists = [other for other in self.finalists if other.key != trial.key] + [trial]
         self.study.set_user_attr("finalists", [finalist.to_json() for finalist in self.finalists])
 
     def begin(self, point: Point, config: TrialConfig) -> int:
@@ -125,7 +122,7 @@ class StudyStore:
             self.finish(trial)
 
 
-def _distribution(domain: Domain) -> BaseDistribution:
+def distribution(domain: Domain) -> BaseDistribution:
     if isinstance(domain, Choice):
         return CategoricalDistribution(domain.values)
     if domain.whole:

@@ -1,7 +1,7 @@
 """Each untrained model's loss, which is what a trial has to beat."""
 
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import product
 
 from sweeper.core.errors import InputError, not_finite
@@ -21,13 +21,13 @@ def score_untrained(
 ) -> None:
     """This is also each model's first load, so a broken one is refused before any trial."""
     baselines = setup.manifest.baselines
-    for name in reversed(list(setup.samples)):  # The first model then stays loaded.
+    for name in reversed(list(setup.rules.models)):  # The first model then stays loaded.
         if name in baselines:
             continue
         terminal.status(f"Loading {name} and scoring it untrained")
         overflows = []
         for config in _least_quantized_first(setup, name):
-            result = pool.call(ScoreUntrained(setup.job(config)))
+            result = pool.call(ScoreUntrained(replace(setup.job(config), scorer=setup.scorer)))
             if isinstance(result, UntrainedLoss) and not math.isfinite(result.eval_loss):
                 overflows.append(not_finite(name, config.precision, result.eval_loss))
                 continue
@@ -52,6 +52,7 @@ def _least_quantized_first(setup: Setup, model: str) -> list[TrialConfig]:
     for quantization, precision in product(quantizations, ends(domains["precision"])):
         # A new adapter changes nothing, and unlike `full` it leaves the base loaded for the trials.
         point: Json = {"model": model, "method": "lora", "lora_rank": 1}
+        point |= {"prompt_template": ends(domains["prompt_template"])[0]}
         point |= {"quantization": quantization, "precision": precision}
         point |= {"batch_size": min(ends(domains["batch_size"])), "effective_batch_size": 2**16}
         if config := setup.rules.resolve(point):

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from sweeper.core.errors import suggest
 from sweeper.core.knob import Knob, Value
 from sweeper.core.knobs import KNOBS
 
@@ -17,6 +16,9 @@ class Choice:
     def written(self) -> object:
         return list(self.values) if len(self.values) > 1 else self.values[0]
 
+    def holds(self, value: Value) -> bool:
+        return value in self.values
+
 
 @dataclass(frozen=True)
 class Range:
@@ -29,6 +31,9 @@ class Range:
 
     def written(self) -> object:
         return {"low": self.low, "high": self.high, "log": self.log}
+
+    def holds(self, value: Value) -> bool:
+        return not isinstance(value, str) and self.low <= value <= self.high
 
 
 Domain = Choice | Range
@@ -49,8 +54,6 @@ def landmarks(domain: Domain) -> tuple[Value, ...]:
 
 def parse_domain(name: str, written: object) -> Domain:
     """Raises a ValueError that completes "space.<name> ..."."""
-    if name not in KNOBS:
-        raise ValueError(f"is not a knob. {suggest(name, KNOBS)}")
     knob = KNOBS[name]
     if isinstance(written, dict):
         return _parse_range(knob, written)

@@ -9,8 +9,8 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from sweeper.core.files import Json
 from sweeper.core.knob import Knob
-from sweeper.core.knobs import KNOBS
-from sweeper.spec.schema import Spec
+from sweeper.core.knobs import KNOBS, SPACE_KNOBS
+from sweeper.spec.schema import SECTIONS, Spec
 
 Schema = Json
 _TEXT: Schema = {"type": "string"}
@@ -19,6 +19,7 @@ _NAMES: Schema = {"anyOf": [_TEXT, {"type": "array", "items": _TEXT, "minItems":
 _WRITTEN: dict[str, Schema] = {
     "model": _NAMES,
     "train": _NAMES,
+    "prompt_template": _NAMES,
     "eval": {"anyOf": [{"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1}, _NAMES]},
     "memory_limit": {"type": ["string", "integer"], "examples": ["6GiB"]},
     "time": _TEXT | {"examples": ["90m"]},
@@ -39,7 +40,9 @@ class _Generator(GenerateJsonSchema):
 
 def schema_text() -> str:
     schema = {"$schema": "http://json-schema.org/draft-07/schema#", **_section(Spec)}
-    schema["properties"]["space"] = _closed({name: _domain(knob) for name, knob in KNOBS.items()})
+    sections = schema["properties"]
+    sections["space"] = _closed({name: _domain(KNOBS[name]) for name in SPACE_KNOBS})
+    sections["goal"]["properties"]["epochs"] = _domain(KNOBS["epochs"])
     return json.dumps(schema | {"required": ["model"]}, indent=1) + "\n"
 
 
@@ -47,10 +50,10 @@ def _section(section: type[BaseModel]) -> Schema:
     generated = section.model_json_schema(schema_generator=_Generator)["properties"]
     return _closed(
         {
-            name: _section(type(field.default))
-            if isinstance(field.default, BaseModel)
+            name: _section(SECTIONS[name])
+            if section is Spec and name in SECTIONS
             else _WRITTEN.get(name, generated[name])
-            for name, field in section.model_fields.items()
+            for name in section.model_fields
         }
     )
 

@@ -4,16 +4,16 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from sweeper.core.errors import InputError, suggest
 from sweeper.core.files import Json
 from sweeper.core.knob import Point
-from sweeper.core.knobs import KNOBS, TrialConfig
+from sweeper.core.knobs import KNOBS, SPACE_KNOBS, TrialConfig
 from sweeper.spec.domains import Range, ends, parse_domain
 from sweeper.spec.rules import contradiction, ruled_points
-from sweeper.spec.schema import Spec
+from sweeper.spec.schema import SECTIONS, Spec
 from sweeper.spec.yaml_file import line_of, read_yaml
 
 _Key = Sequence[str | int]
@@ -50,30 +50,70 @@ def spec_from_dict(written: Mapping[str, Any], needs_data: bool = True) -> Spec:
 
 
 def _check(written: Json, folder: Path, needs_data: bool) -> Spec:
+    if "goal" in written and written["goal"] is None:
+        written = written | {"goal": {}}
+    variants = _for_each_template(written)
+    spec, *others = (_validated(variant, folder) for variant in variants)
+    if needs_data and not spec.data.train:
+        raise _Mistake(["data", "train"], "is missing. Name the file to train on.")
+    if stray := next((name for name in spec.space if name not in SPACE_KNOBS), None):
+        advice = suggest(stray, SPACE_KNOBS)
+        if stray in KNOBS:
+            advice = f"It belongs under {KNOBS[stray].section}."
+        raise _Mistake(["space", stray], f"is not a knob. {advice}")
+    listed = spec.space | ({"epochs": spec.goal.epochs} if spec.goal else {})
+    if len(templates := {each.data.prompt_template: None for each in (spec, *others)}) > 1:
+        listed["prompt_template"] = list(templates)
+    domains = {}
+    for name, value in listed.items():
+        try:
+            domains[name] = parse_domain(name, value)
+        except ValueError as error:
+            raise _Mistake([KNOBS[name].section, name], str(error)) from None
+    spec = spec.model_copy(update={"space": domains})
+    _check_goal(spec)
+    _check_combinations(spec)
+    return spec
+
+
+def _for_each_template(written: Json) -> list[Json]:
+    """A list of prompt templates is checked as that many spaces."""
+    data = written.get("data")
+    if not isinstance(data, dict) or not isinstance(data.get("prompt_template"), list):
+        return [written]
+    if not data["prompt_template"] or None in data["prompt_template"]:
+        raise _Mistake(["data", "prompt_template"], "has a blank in place of a template")
+    return [written | {"data": data | {"prompt_template": one}} for one in data["prompt_template"]]
+
+
+def _validated(written: Json, folder: Path) -> Spec:
     try:
-        spec = Spec.model_validate(written, context={"folder": folder})
+        return Spec.model_validate(written, context={"folder": folder})
     except ValidationError as error:
         # A misspelt key explains a missing one, so it goes first.
         first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
         raise _Mistake(first["loc"], _explain(first)) from None
-    if needs_data and not spec.data.train:
-        raise _Mistake(["data", "train"], "is missing. Name the file to train on.")
-    domains = {}
-    for name, value in spec.space.items():
-        try:
-            domains[name] = parse_domain(name, value)
-        except ValueError as error:
-            raise _Mistake(["space", name], str(error)) from None
-    spec = spec.model_copy(update={"space": domains})
-    _check_combinations(spec)
-    return spec
+
+
+def _check_goal(spec: Spec) -> None:
+    if not spec.goal and "full_trainings" in spec.budget.model_fields_set:
+        raise _Mistake(["budget", "full_trainings"], "needs a goal. Add `goal: {}`.")
+    if spec.goal and spec.search.finalists:
+        raise _Mistake(
+            ["search", "finalists"],
+            "is not for a study with a goal, which plans its own. Remove it.",
+        )
+    if spec.goal and not spec.search.share_training:
+        raise _Mistake(["search", "share_training"], "must be true in a study with a goal")
 
 
 def _check_combinations(spec: Spec) -> None:
     values: Point = {name: ends(domain) for name, domain in spec.domains.items()}
     for name, domain in spec.space.items():
         if spec.search.sampler == "grid" and isinstance(domain, Range) and not domain.whole:
-            raise _Mistake(["space", name], "is a range, and the grid sampler needs a list.")
+            raise _Mistake(
+                [KNOBS[name].section, name], "is a range, and the grid sampler needs a list."
+            )
     batch, step = max(values["batch_size"]), max(values["effective_batch_size"])
     if batch > step:
         raise _Mistake(
@@ -95,7 +135,7 @@ def _explain(error: ErrorDetails) -> str:
         return f"must be a section with indented keys under it, not {error['input']!r}"
     if error["type"] == "extra_forbidden":
         *parents, key = error["loc"]
-        section: Any = Spec.model_fields[str(parents[0])].annotation if parents else Spec
+        section = SECTIONS[str(parents[0])] if parents else Spec
         home = _home_of(str(key))
         advice = f"It belongs {home}." if home else suggest(key, section.model_fields)
         return f"is not a setting. {advice}"
@@ -105,9 +145,9 @@ def _explain(error: ErrorDetails) -> str:
 
 def _home_of(key: str) -> str | None:
     if key in KNOBS:
-        return "under space"
-    for name, field in Spec.model_fields.items():
-        if isinstance(field.default, BaseModel) and key in type(field.default).model_fields:
+        return f"under {KNOBS[key].section}"
+    for name, section in SECTIONS.items():
+        if key in section.model_fields:
             return f"under {name}"
     return "at the top level" if key in Spec.model_fields else None
 

@@ -23,6 +23,7 @@ from sweeper.spec.values import (
     ChatTemplate,
     Count,
     Encoding,
+    Metric,
     Models,
     Name,
     PostgresUrl,
@@ -105,12 +106,27 @@ class DeviceSpec(Section):
     capability: Annotated[float, Field(ge=5, lt=20)] | None = None
 
 
+class Goal(Section):
+    """The training that will really be run."""
+
+    epochs: Any = 1  # as it is written. `Spec.domains` has it checked.
+    metric: Metric = "eval_loss"
+    time: Seconds | None = None
+
+    @property
+    def scorer(self) -> tuple[Path, str] | None:
+        """The file and the name of the user's own function."""
+        file, _, name = self.metric.rpartition(":")
+        return (Path(file), name) if file else None
+
+
 class Budget(Section):
     trials: Count = 24
     time: Seconds | None = None
     hang_timeout: Seconds = 600
     train_examples: Count = 256
     eval_examples: Count = 64
+    full_trainings: Annotated[float, Field(gt=0, le=1000), NOT_A_FLAG] = 2
 
 
 class Search(Section):
@@ -152,6 +168,7 @@ class SampleSizes:
     timed: int
     held_out: int
     longest: int
+    with_rows: bool = False  # the held-out rows as the file has them, for a scorer
 
 
 class Spec(Section):
@@ -164,8 +181,9 @@ class Spec(Section):
     trust_remote_code: bool = False
     data: DataSpec = DataSpec()
     device: DeviceSpec = DeviceSpec()
+    goal: Goal | None = None
     budget: Budget = Budget()
-    space: Json = {}  # of Domain, once loaded
+    space: Json = {}  # Once loaded it holds domains, also of the knobs in other sections.
     search: Search = Search()
     tracking: Tracking = Tracking()
     storage: PostgresUrl | None = None
@@ -183,18 +201,37 @@ class Spec(Section):
         undated = re.sub(r"^\{date\}[-_ ./]*|[-_ ./]*\{date\}", "", self.name)
         return self.tracking.experiment or undated or "sweeper"
 
-    def tokenization(self, model: ModelSource, read_weights: bool = True) -> Tokenization:
+    @property
+    def most_trials(self) -> int | None:
+        """With a goal, `budget.trials` is a limit only if it is given."""
+        is_given = "trials" in self.budget.model_fields_set
+        return self.budget.trials if is_given or not self.goal else None
+
+    @property
+    def templates(self) -> list[str]:
+        """The prompt templates that are searched, or else one blank."""
+        return [str(template) for template in ends(self.domains["prompt_template"])]
+
+    def data_with(self, template: str) -> DataSpec:
+        return self.data.model_copy(update={"prompt_template": template}) if template else self.data
+
+    def tokenization(
+        self, model: ModelSource, read_weights: bool = True, template: str = ""
+    ) -> Tokenization:
         has_adapters = ends(self.domains["method"]) != ("full",)
-        return Tokenization(model, self.data, self.seed, read_weights and has_adapters)
+        return Tokenization(
+            model, self.data_with(template), self.seed, read_weights and has_adapters
+        )
 
     def sample_sizes(self, timed_steps: int = 1) -> SampleSizes:
         examples = self.budget.train_examples
         step = int(max(ends(self.domains["effective_batch_size"])))
         return SampleSizes(
-            train=examples * (FINALIST_LENGTH if self.search.finalists else 1),
+            train=0 if self.goal else examples * (FINALIST_LENGTH if self.search.finalists else 1),
             timed=step * max(1, min(timed_steps, examples // step)),
             held_out=self.budget.eval_examples,
             longest=int(max(ends(self.domains["batch_size"]))),
+            with_rows=bool(self.goal and self.goal.scorer),
         )
 
     @property
@@ -215,3 +252,10 @@ class Spec(Section):
     @property
     def searched(self) -> dict[str, Domain]:
         return searched(self.domains)
+
+
+SECTIONS: dict[str, type[Section]] = {
+    name: type(field.default)
+    for name, field in Spec.model_fields.items()
+    if isinstance(field.default, Section)
+} | {"goal": Goal}

@@ -2,11 +2,15 @@
 
 import codecs
 import re
+from importlib.util import decode_source
 from pathlib import Path
+from symtable import symtable
 from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, ValidationInfo
 
+from sweeper.core.errors import suggest
+from sweeper.core.measures import METRICS
 from sweeper.core.models import ModelSource
 from sweeper.core.units import parse_duration, parse_size
 from sweeper.spec.sources import Source, parse_sources
@@ -47,6 +51,23 @@ def _chat_template(text: str, info: ValidationInfo) -> str:
         return _beside_space(text, info).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise ValueError(f"must be a Jinja template, or a UTF-8 file with one: {error}") from None
+
+
+def _metric(text: str, info: ValidationInfo) -> str:
+    """A built-in metric's name, or a scorer as `<absolute path>:<function>`. No code is run."""
+    if (name := text.strip().lower().replace(" ", "_").replace("-", "_")) in METRICS:
+        return name
+    file, _, function = text.strip().rpartition(":")
+    if not file.endswith(".py"):
+        raise ValueError(f"cannot be {text!r}. {suggest(text, [*METRICS, 'score.py:name'])}")
+    path = _beside_space(file, info)
+    try:
+        names = symtable(decode_source(path.read_bytes()), str(path), "exec").get_identifiers()
+    except (OSError, SyntaxError, ValueError) as error:
+        raise ValueError(f"names a scorer that cannot be read: {error}") from None
+    if function not in names:
+        raise ValueError(f"names {function!r}, which {path.name} does not define")
+    return f"{path}:{function}"
 
 
 def _encoding(name: str) -> str:
@@ -98,6 +119,7 @@ Models = Annotated[tuple[ModelSource, ...], PlainValidator(_models)]
 Sources = Annotated[tuple[Source, ...], PlainValidator(_sources)]
 SourcesOrShare = Annotated[tuple[Source, ...] | float, PlainValidator(_sources_or_share)]
 PromptTemplate = Annotated[str, AfterValidator(_prompt_template)]
+Metric = Annotated[str, AfterValidator(_metric)]
 ChatTemplate = Annotated[str, AfterValidator(_chat_template)]
 Encoding = Annotated[str, AfterValidator(_encoding)]
 PostgresUrl = Annotated[str, AfterValidator(_postgres_url)]

@@ -1,13 +1,18 @@
 """Bring MLflow up to date with a study: one parent run, and a child run for each trial."""
 
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from sweeper.core.errors import NoResultError
 from sweeper.core.knob import label
 from sweeper.core.knobs import describe
 from sweeper.core.measures import BITS_PER_BYTE, EVAL_LOSS, MEASURES
+from sweeper.reporting.reasons import as_json, headline, reasons
+from sweeper.reporting.words import labelled_numbers
 from sweeper.results.folder import StudyFolder
+from sweeper.results.pick import Pick
 from sweeper.results.study import Study
 from sweeper.results.trial import Trial
 from sweeper.tracking.client import connect, experiment_id, log, run_name
@@ -21,7 +26,7 @@ _STATUS = {"complete": "FINISHED", "failed": "FAILED"}
 _METRICS = [*(measure.name for measure in MEASURES), "predicted_peak_memory_bytes"]
 _TAGS = ("state", "pareto", "reason", "loss_from_trial", "speed_from_trial")
 _ALL_RUNS = 3  # mlflow.entities.ViewType.ALL: a run that the user deleted is not sent again
-_RunKey = tuple[str, int]  # the tag that marks a child run, and its value
+_RunKey = tuple[str, str]  # the tag that marks a child run, and its trial's `key`
 
 
 class StudyRuns:
@@ -36,15 +41,41 @@ class StudyRuns:
         if not is_current:
             self._open(study)
         for trial in study.trials:
-            self._deliver(("trial", trial.number), trial, trial.number in study.frontier_numbers)
+            self._deliver(("trial", trial.key), trial, trial.number in study.frontier_numbers)
         for trial in study.finalists:
             if trial.state != "failed":  # It is tried again, and a run's results cannot change.
-                self._deliver(("finalist_of", trial.number), trial, pareto=False)
+                self._deliver(("finalist_of", trial.key), trial, pareto=False)
         if status:
+            self._mark_pick(study)
             self._client.set_terminated(self._parent, status)
             for path in filter(Path.exists, self._folder.artifacts):
                 self._client.log_artifact(self._parent, str(path))
         self._is_current = True
+
+    def _mark_pick(self, study: Study) -> None:
+        """The parent run leads with the default pick, and that trial's own run is tagged."""
+        try:
+            pick, found = Pick().of(study), Pick().recommendation(study)
+        except NoResultError:
+            return
+        title = headline(study, found) if found else f"The balanced pick is trial {pick.number}"
+        facts = reasons(study, found) if found else labelled_numbers(study, pick)
+        lines = [title, "", *(f"{name}: {text}" for name, text in facts.items())]
+        # MLflow shows this as Markdown, where indented lines stay plain text.
+        tags = {"mlflow.note.content": "\n".join(f"    {line}" for line in lines)}
+        tags["picked_trial"] = str(pick.number)
+        numbers = as_json(study, found) if found else {}
+        numbers |= {f"pick_{each.name}": each.of(pick.result) for each in study.manifest.objectives}
+        metrics = [(name, n, 0) for name, n in numbers.items() if not isinstance(n, str)]
+        log(self._client, self._parent, int(time.time() * 1000), {}, metrics, tags)
+        picked = self._runs.get(("trial", pick.key))
+        for run in self._client.search_runs(
+            [self._experiment], f"{search_filter(self._manifest)} and tags.pick = 'true'"
+        ):
+            if run.info.run_id != picked:
+                self._client.delete_tag(run.info.run_id, "pick")
+        if picked and ("trial", pick.key) not in self._deleted:
+            self._client.set_tag(picked, "pick", "true")
 
     def _open(self, study: Study) -> None:
         self._client, self._manifest = connect(self._uri), study.manifest
@@ -71,9 +102,9 @@ class StudyRuns:
         for run in self._search():
             deleted = run.info.lifecycle_stage == "deleted"
             tags = run.data.tags
-            key = next(
-                ((tag, int(tags[tag])) for tag in ("trial", "finalist_of") if tag in tags), None
-            )
+            share = f" {tags['share_of_goal']}" if "share_of_goal" in tags else ""
+            kinds = (tag for tag in ("trial", "finalist_of") if tag in tags)
+            key = next(((tag, tags[tag] + share) for tag in kinds), None)
             if key is None:
                 parent = parent if deleted else run.info.run_id
                 continue
@@ -117,6 +148,8 @@ class StudyRuns:
         if key not in self._runs:
             name = f"#{trial.number} {describe(trial.config, self._searched)}"
             family = {"mlflow.parentRunId": self._parent, key[0]: str(trial.number)}
+            if trial.share_of_goal:
+                family["share_of_goal"] = str(trial.share_of_goal)
             self._runs[key] = self._create(
                 f"finalist {name}" if is_finalist else name, family, start_ms
             )

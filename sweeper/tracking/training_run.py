@@ -22,9 +22,14 @@ def deliver_training(picked: PickedTrial, state: TrainingState, status: str) -> 
     run = _run(client, experiment_id(client, uri, picked.study.manifest.experiment), picked, state)
     sent = int(run.data.metrics.get("step", -1))
     metrics = [(name, value, step) for name, value, step in _metrics(state) if step > sent]
-    knobs = picked.trial.config.values() | {"epochs": state.settings["epochs"]}
+    knobs = (
+        picked.trial.config.values() | picked.changes | {"epochs": float(state.settings["epochs"])}
+    )
     log(client, run.info.run_id, int(time.time() * 1000), knobs, metrics)
     if status == "FINISHED":
+        saved = {f"saved_{name}": value for name, value in state.kept_evaluation.items()}
+        saved |= {f"score_{when}": value for when, value in state.scores.items()}
+        log(client, run.info.run_id, 0, {}, [(name, value, 0) for name, value in saved.items()])
         client.log_dict(run.info.run_id, state.samples, "samples.json")
     if status == "RUNNING":
         client.update_run(run.info.run_id, status)
@@ -35,8 +40,8 @@ def deliver_training(picked: PickedTrial, state: TrainingState, status: str) -> 
 def _metrics(state: TrainingState) -> Iterator[Metric]:
     yield from (("train_loss", loss, step) for step, loss in enumerate(state.train_losses, 1))
     for evaluation in state.evaluations:
-        for name in ("eval_loss", "token_accuracy"):
-            yield name, evaluation[name], int(evaluation["step"])
+        step = int(evaluation["step"])
+        yield from ((name, value, step) for name, value in evaluation.items() if name != "step")
     if state.step:
         yield SPEED.name, state.tokens / state.seconds, state.step
     if state.peak_memory_bytes:

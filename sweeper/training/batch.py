@@ -17,7 +17,7 @@ class Batch:
 
     numbers: Tensor  # every index below, so that the batch reaches the device in one copy
     lengths: tuple[int, ...]  # padding included
-    n_trained: int
+    trained_counts: tuple[int, ...]  # of each example
     full_length: bool  # every row is just as long as the data's longest, so this shape will recur
     is_filler: bool = (
         False  # It runs only to keep in step with other processes, and counts for nothing.
@@ -37,7 +37,12 @@ class Batch:
         (targets_at,) = trained.nonzero()
         parts = [tokens, positions, targets_at - 1, tokens[targets_at], offsets]
         numbers = torch.from_numpy(np.concatenate(parts))
-        return cls(numbers, tuple(lengths), len(targets_at), set(lengths) == {longest})
+        counts = tuple(example.n_trained for example in examples)
+        return cls(numbers, tuple(lengths), counts, set(lengths) == {longest})
+
+    @property
+    def n_trained(self) -> int:
+        return sum(self.trained_counts)
 
     def to(self, device: torch.device, backend: Backend) -> "Batch":
         # Copied on a CPU too, so that the memory meter counts it as it does on a GPU.

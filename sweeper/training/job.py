@@ -1,11 +1,13 @@
 """What a worker needs to run one trial. Nothing here imports torch."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.measures import Cost, Loss
 from sweeper.core.models import ModelSource
 from sweeper.core.outcomes import Completed
+from sweeper.core.scorer import Scorer
 from sweeper.data.example import Sample
 
 
@@ -42,3 +44,6 @@ class Job:
     loss: Loss | None = None  # if known, training and evaluation are skipped
     rivals: list[Rival] = field(default_factory=list)
     yardstick_seconds: float | None = None  # the pace that the study states its speeds at
+    metric: str = "eval_loss"  # the goal's
+    scorer: Scorer | None = None  # if given, answers are generated for it
+    keep_in: Path | None = None  # a folder for the weights of a full-length training

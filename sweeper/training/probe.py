@@ -30,4 +30,4 @@ def probe(trainer: Trainer, longest: list[Example], held_out: list[Example]) -> 
     ]
     longer = any(len(ours) > len(its) for ours, its in zip(worst_held_out, worst, strict=False))
     if longer or sum(most_trained) > batch.n_trained:
-        trainer.evaluate(worst_held_out)
+        trainer.tally(*trainer.micro_batches(worst_held_out))

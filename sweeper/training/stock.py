@@ -48,8 +48,8 @@ class StockLoss:
                 wrap = partial(_offloaded, self._offloader)
             set_checkpointing(model, wrap)
 
-    def __call__(self, batch: Batch, hits: Tensor | None = None) -> Tensor:
-        """The sum of the loss over the batch's trained tokens. `hits` counts those guessed."""
+    def __call__(self, batch: Batch, tally: Tensor | None = None) -> Tensor:
+        """The sum of the loss over the batch's trained tokens. `Trainer.tally` says the rest."""
         self._offloader.begin_batch()
         rows = 1 if self._flat else len(batch.lengths)
         inputs: dict[str, object] = {"input_ids": batch.tokens.view(rows, -1)}
@@ -59,10 +59,12 @@ class StockLoss:
         dtype = compute_dtype(self._config.precision)
         with torch.autocast(batch.numbers.device.type, dtype, enabled=dtype != torch.float32):
             logits = self.forward(**inputs, use_cache=False).logits
-        if hits is not None:
-            hits += (logits.argmax(-1).flatten()[batch.predictors] == batch.targets).sum()
         labels = torch.full_like(batch.tokens, -100).index_copy_(0, batch.predictors, batch.targets)
-        return F.cross_entropy(logits.flatten(0, 1).float(), labels, reduction="sum")
+        losses = F.cross_entropy(logits.flatten(0, 1).float(), labels, reduction="none")
+        if tally is not None:
+            tally[0] = losses[batch.predictors]
+            tally[1] = logits.argmax(-1).flatten()[batch.predictors] == batch.targets
+        return losses.sum()
 
 
 def _padded_attention(model: PreTrainedModel, config: TrialConfig, device: Device) -> str:

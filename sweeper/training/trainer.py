@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from sweeper.core.evaluations import Evaluation
+from sweeper.core.internals import set_attention
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.outcomes import Phase
 from sweeper.data.example import Example
@@ -30,7 +32,15 @@ class Score:
 
     total_nats: float
     loss: float
-    accuracy: float  # 0 unless it was asked for
+    token_accuracy: float
+    exact_match: float  # the share of examples whose every trained token is the likeliest one
+    # For each of this process's examples: its loss, and the share of its tokens that were right.
+    example_nats: list[float]
+    example_accuracies: list[float]
+
+    def at(self, step: int) -> Evaluation:
+        shares = {"token_accuracy": self.token_accuracy, "exact_match": self.exact_match}
+        return {"step": step, "eval_loss": self.loss, **shares}
 
 
 class Trainer:
@@ -54,6 +64,7 @@ class Trainer:
         self.parallelism = parallelism or Replicated(ProcessGroup())
         self.parameters = [p for p in model.parameters() if p.requires_grad]
         self._where = self.parameters[0].device
+        self._stock_attention = "eager" if config.attention == "eager" else "sdpa"
         loss_type = StockLoss if config.kernels == "none" else FusedLoss
         self.loss = loss_type(model, config, device, self.backend)
         self._dropouts = [
@@ -111,21 +122,40 @@ class Trainer:
         self.on_phase("optimizer")
         self.parallelism.update(self)
 
-    def evaluate(self, examples: Sequence[Example], with_accuracy: bool = False) -> Score:
+    def evaluate(self, examples: Sequence[Example]) -> Score:
         """One micro-batch at a time, so that memory does not grow with the examples."""
-        nats = torch.zeros((), dtype=torch.float64, device=self._where)
-        hits = torch.zeros((), dtype=torch.int64, device=self._where) if with_accuracy else None
-        with self._evaluating():
-            for batch in self.parallelism.batches(self, examples, len(examples)):
-                self.on_phase("evaluation")
-                placed = batch.to(self._where, self.backend)
-                if batch.is_filler:
-                    self.loss(placed)
-                else:
-                    nats += self.loss(placed, hits)
-        total, right = self.parallelism.group.sum(nats, 0 if hits is None else hits)
+        nats: list[float] = []
+        accuracies: list[float] = []
+        right = 0
+        for batch in self.parallelism.batches(self, examples, len(examples)):
+            tally = self.tally(batch).cpu().double()
+            for losses, hits in [] if batch.is_filler else tally.split(batch.trained_counts, 1):
+                nats.append(float(losses.sum()))
+                accuracies.append(float(hits.mean()))
+                right += int(hits.sum())
+        total, all_right, exact = self.parallelism.group.sum(sum(nats), right, accuracies.count(1))
         tokens = sum(example.n_trained for example in examples)
-        return Score(total, total / tokens, right / tokens)
+        shares = all_right / tokens, exact / len(examples)
+        return Score(total, total / tokens, *shares, nats, accuracies)
+
+    def tally(self, batch: Batch) -> Tensor:
+        """Two rows: each trained token's loss, and 1 if it was the model's likeliest token."""
+        self.on_phase("evaluation")
+        tally = torch.empty(2, batch.n_trained, device=self._where)
+        with self._evaluating():
+            self.loss(batch.to(self._where, self.backend), tally)
+        return tally
+
+    def retire(self) -> PreTrainedModel:
+        """Free what only training needs, and return the model as transformers would run it."""
+        self.optimizer.state.clear()
+        set_attention(self.model, self._stock_attention)
+        for module in self.model.modules():
+            if getattr(module, "gradient_checkpointing", False):
+                module.gradient_checkpointing = False
+        for module in self._dropouts:
+            module.eval()
+        return self.model
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

@@ -2,14 +2,19 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from statistics import fmean
 
 from sweeper.core.measures import Cost, Loss
 from sweeper.core.outcomes import Completed, Phase, Progress, Stopped, UntrainedLoss
 from sweeper.training.adapters import make_trainable
 from sweeper.training.base_cache import BaseCache
 from sweeper.training.early_stop import is_hopeless
+from sweeper.training.generation import Prompt, generate, room_for_answers
 from sweeper.training.job import Job
-from sweeper.training.loading import resident_tensors
+from sweeper.training.kept import Keeper
+from sweeper.training.loading import load_tokenizer, resident_tensors
 from sweeper.training.loop import Diverged, count_steps, train
 from sweeper.training.memory import PeakMeter
 from sweeper.training.probe import probe
@@ -43,7 +48,11 @@ class TrialRun:
         with PeakMeter(trainer, self._job.memory_limit_bytes).measuring():
             trainer.evaluate([max(self._job.sample.eval, key=len)])
         self._bases.yardstick.read()  # One more chance to see the machine at its best.
-        return UntrainedLoss(*self._evaluate(trainer), self._job.config.quantization)
+        found, quantization = self._evaluate(trainer), self._job.config.quantization
+        metrics = {
+            name: getattr(found, name) for name in ("token_accuracy", "exact_match", "score")
+        }
+        return UntrainedLoss(found.eval_loss, found.bits_per_byte, quantization, **metrics)
 
     def _enter(self, phase: Phase) -> None:
         self.phase = phase
@@ -72,14 +81,15 @@ class TrialRun:
     def _measure_loss(self, trainer: Trainer, cost: Cost) -> Loss | Stopped:
         job = self._job
         rivals = [rival for rival in job.rivals if rival.can_stop(cost)]
-        examples, steps = (
-            job.sample.train[: job.train_examples],
-            count_steps(job.train_examples, job.config),
-        )
+        examples = job.sample.train[: job.train_examples]
+        steps = count_steps(job.train_examples, job.config)
+        keeper = job.keep_in and Keeper(trainer, job.sample.eval, steps, job.metric, job.keep_in)
         losses: list[float] = []
         try:
-            for loss, _ in train(trainer, examples, steps, job.seed):
+            for loss, tokens in train(trainer, examples, steps, job.seed):
                 losses.append(loss)
+                if keeper:
+                    keeper.after_step(loss, tokens)
                 self._done = len(losses) / (steps + 1)
                 for rival in rivals:
                     if is_hopeless(losses, rival.result.train_losses):
@@ -87,12 +97,39 @@ class TrialRun:
                         return Stopped(f"{reason} of {steps}", losses)
         except Diverged as cause:
             return Stopped(f"diverged: {cause}", losses)
-        loss, bits_per_byte = self._evaluate(trainer)
-        if not math.isfinite(loss):
-            return Stopped(f"diverged: the eval loss is {loss}", losses)
-        return Loss(eval_loss=loss, bits_per_byte=bits_per_byte, train_losses=losses)
+        found = self._evaluate(trainer)
+        if not math.isfinite(found.eval_loss):
+            return Stopped(f"diverged: the eval loss is {found.eval_loss}", losses)
+        return replace(found, train_losses=losses)
 
-    def _evaluate(self, trainer: Trainer) -> tuple[float, float]:
-        """The held-out loss per token in nats, and per byte in bits."""
-        score = trainer.evaluate(self._job.sample.eval)
-        return score.loss, score.total_nats / math.log(2) / self._job.sample.eval_bytes
+    def _evaluate(self, trainer: Trainer) -> Loss:
+        job = self._job
+        score = trainer.evaluate(job.sample.eval)
+        scores = {
+            "token_accuracy": score.example_accuracies,
+            "exact_match": [float(share == 1) for share in score.example_accuracies],
+        }.get(job.metric, [])
+        is_scored = job.scorer is not None and math.isfinite(score.loss)
+        if job.scorer and is_scored:
+            scores = job.scorer.scores(job.sample.eval_rows, self._answers(trainer))
+        return Loss(
+            eval_loss=score.loss,
+            bits_per_byte=score.total_nats / math.log(2) / job.sample.eval_bytes,
+            token_accuracy=score.token_accuracy,
+            exact_match=score.exact_match,
+            score=fmean(scores) if is_scored else None,
+            example_nats=score.example_nats,
+            example_scores=scores,
+        )
+
+    def _answers(self, trainer: Trainer) -> list[str]:
+        meter = PeakMeter(trainer, self._job.memory_limit_bytes)
+
+        def within_limit() -> AbstractContextManager[None]:
+            self._enter("evaluation")
+            return meter.measuring()
+
+        prompts = [Prompt.of(example) for example in self._job.sample.eval]
+        tokenizer, room = load_tokenizer(self._job.source), room_for_answers(prompts)
+        answers = generate(trainer.retire(), tokenizer, prompts, room, within_limit)
+        return [answer.text for answer in answers]

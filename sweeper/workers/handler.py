@@ -7,17 +7,18 @@ from typing import cast
 
 from sweeper.core.models import ModelFacts
 from sweeper.core.outcomes import Outcome, Prediction, UntrainedLoss
-from sweeper.data.example import Sample
+from sweeper.data.example import Example, Sample
 from sweeper.data.pretokenized import write_pretokenized
 from sweeper.data.shapes import Shape
 from sweeper.data.survey import Survey, survey, write_dump
 from sweeper.data.texts import open_source
 from sweeper.devices.device import Device
+from sweeper.spec.schema import Tokenization
 from sweeper.training.base_cache import BaseCache
 from sweeper.training.loading import examine, load_tokenizer
 from sweeper.training.out_of_memory import explain, out_of_memory_message
 from sweeper.training.prediction.predictor import Predictor
-from sweeper.training.preparation import prepare
+from sweeper.training.preparation import Prepared, prepare
 from sweeper.training.trial import TrialRun
 from sweeper.workers.messages import (
     Answer,
@@ -25,6 +26,7 @@ from sweeper.workers.messages import (
     OnProgress,
     Predict,
     PrepareSample,
+    ReadExamples,
     ReadShape,
     Reply,
     Request,
@@ -41,6 +43,7 @@ class Handler:
     def __init__(self, device: Device, report: OnProgress) -> None:
         self._bases, self._report = BaseCache(device), report
         self._predictor = Predictor()
+        self._data: dict[str, Prepared] = {}
         gc.freeze()  # Collecting after each trial then skips the libraries' million objects.
 
     def handle(self, request: Request[Answer]) -> Reply[Answer]:
@@ -64,8 +67,21 @@ class Handler:
 
     @_answer.register
     def _prepare(self, request: PrepareSample) -> tuple[ModelFacts, Sample]:
-        data = prepare(request.tokenization)
+        data = self._prepared(request.tokenization)
         return data.facts, data.sample(request.sizes)
+
+    @_answer.register
+    def _read_examples(self, request: ReadExamples) -> list[Example]:
+        data = self._prepared(request.tokenization)
+        stream = data.train.first(data.seed, request.rows).stream(data.seed, 0, request.examples)
+        once: dict[bytes, Example] = {}  # Later passes then take no more memory.
+        return [once.setdefault(e.tokens.tobytes() + e.trained.tobytes(), e) for e in stream]
+
+    def _prepared(self, wanted: Tokenization) -> Prepared:
+        """A study goes on with the data that it began with, even if the file is edited."""
+        if (key := repr(wanted)) not in self._data:
+            self._data[key] = prepare(wanted)
+        return self._data[key]
 
     @_answer.register
     def _survey(self, request: SurveyData) -> Survey:

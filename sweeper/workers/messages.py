@@ -47,6 +47,15 @@ class PrepareSample(Request[tuple[ModelFacts, Sample]]):
 
 
 @dataclass(frozen=True)
+class ReadExamples(Request[list[Example]]):
+    """What a training on the first `rows` rows sees, in order. It passes over them as needed."""
+
+    tokenization: Tokenization
+    rows: int
+    examples: int
+
+
+@dataclass(frozen=True)
 class SurveyData(Request[Survey]):
     tokenization: Tokenization
     dump: Path | None = None  # a file to write every train example to

@@ -1,75 +1,18 @@
 """The real loop, planner and Optuna, over a made-up worker whose numbers are known."""
 
-import math
 from collections import Counter
 from itertools import groupby
-from pathlib import Path
 
 import pytest
-from optuna.storages import InMemoryStorage
 
-from sweeper.core.measures import Cost, Loss
-from sweeper.core.outcomes import Completed, OutOfMemory, Prediction
-from sweeper.core.stopping import StopSwitch
-from sweeper.data.example import DataSummary, Sample
-from sweeper.reporting.terminal import Terminal
-from sweeper.search.identity import new_manifest
-from sweeper.search.loop import TrialLoop
-from sweeper.search.setup import Setup
-from sweeper.search.store import StudyStore
-from sweeper.spec.load import spec_from_dict
-from sweeper.spec.rules import Rules
+from sweeper.core.stopping import Stop, StopSwitch
+from sweeper.reporting.summary import why_no_result
 from sweeper.training.early_stop import is_hopeless
-from sweeper.workers.messages import Predict
-from sweeper.workers.pool import WorkerPool
-from tests.spec.test_rules import CPU, LLAMA
-
-MB = 10**6
-RATES = {"low": 1e-4, "high": 1e-2, "log": True}
-GRID = {"batch_size": [1, 2, 4, 8], "checkpointing": [False, True], "learning_rate": [1e-4, 1e-3]}
+from tests.search.made_up import GRID, RATES, MadeUpWorker, search
 
 
-def memory(config):
-    return MB * (100 + config.lora_rank + config.batch_size * (10 if config.checkpointing else 100))
-
-
-class MadeUpWorker:
-    alive = True
-
-    def __init__(self, store, bias, errors):
-        self._store, self._bias, self._errors = store, bias, dict(errors)
-
-    def call(self, request, on_progress):
-        if isinstance(request, Predict):
-            return Prediction(memory(request.config) * self._bias, 0, 0, 0, lower_bound=False)
-        job, config, number = request.job, request.job.config, len(self._store.trials)
-        if memory(config) > job.memory_limit_bytes:
-            return OutOfMemory("forward", "")
-        speed = (50 + config.batch_size) * (0.7 if config.checkpointing else 1)
-        cost = Cost(
-            tokens_per_second=speed,
-            tokens_per_second_error=speed * self._errors.get(number, 0),
-            peak_memory_bytes=memory(config),
-            yardstick_seconds=job.yardstick_seconds or 1 + number,
-        )
-        value = 1 + abs(math.log10(config.learning_rate) + 3) + 1 / config.lora_rank
-        return Completed.of(
-            job.cost or cost, job.loss or Loss(eval_loss=value, bits_per_byte=value)
-        )
-
-
-def study(space, trials=100, limit=10**4, bias=1.0, seed=0, model="m", errors=(), **search):
-    written = dict(model=model, space=space, search=search, seed=seed, budget={"trials": trials})
-    spec = spec_from_dict(written | {"device": {"memory_limit": limit * MB}}, needs_data=False)
-    rules = Rules(CPU, {source.name: LLAMA for source in spec.model})
-    samples = dict.fromkeys(rules.models, Sample([], [], [], 1, [], DataSummary(*[0] * 6, "")))
-    manifest = new_manifest(spec, rules, samples)
-    setup = Setup(spec.domains, spec.budget, spec.search, seed, rules, samples, manifest)
-    store = StudyStore(InMemoryStorage(), "s", spec.domains, manifest)
-    pool = WorkerPool(Path("unused"), StopSwitch(None))
-    pool.add(MadeUpWorker(store, bias, errors))
-    TrialLoop(setup, store, pool, Terminal(quiet=True), publish=lambda: None).run()
-    return store.trials
+def study(*arguments, **options):
+    return search(*arguments, **options).trials
 
 
 def states(records):
@@ -140,6 +83,35 @@ def test_the_guided_search_finds_the_trade_offs_at_the_best_rate():
         (it.config.batch_size, it.config.checkpointing) for it in good
     }
     assert sum(it.outcome.loss_from_trial is None for it in records) <= 9
+
+
+def test_a_rate_that_diverged_is_not_trained_again_for_each_batch_size():
+    records = study(GRID, loss=lambda config, _: 1 if config.learning_rate < 1e-3 else float("nan"))
+    assert states(records) == {"complete": 8, "stopped": 1}
+
+
+def test_a_known_oom_does_not_run_again_without_predictions():
+    space = {"batch_size": [1, 4, 8], "learning_rate": [1e-4, 3e-4, 1e-3]}
+    records = study(space, limit=400, predict_memory=False, sampler="grid")
+    assert states(records) == {"complete": 3, "oom": 1, "predicted_oom": 5}
+
+
+@pytest.mark.parametrize("sampler", ["tpe", "grid"])
+@pytest.mark.parametrize(("limit", "fitting"), [(50, 0), (204, 4)])
+def test_what_is_larger_than_too_large_is_never_predicted(sampler, limit, fitting):
+    space = {"batch_size": {"low": 1, "high": 16}, "lora_rank": {"low": 1, "high": 256}}
+    store = search(space, limit=limit, sampler=sampler)
+    assert states(store.trials)["complete"] == fitting
+    assert len(MadeUpWorker.requests) < 60
+    assert fitting or why_no_result(store.snapshot()).startswith("Nothing fits")
+
+
+def test_a_vast_grid_stops_when_its_time_is_up():
+    space = {name: {"low": 1, "high": 10_000} for name in ("lora_rank", "effective_batch_size")}
+    with pytest.raises(Stop):  # Under `full` the ranks all run alike, so each is passed over.
+        search(
+            space | {"method": "full", "batch_size": 1}, 10**6, switch=StopSwitch(1), sampler="grid"
+        )
 
 
 def test_every_model_is_tried_and_seldom_reloaded():

@@ -8,7 +8,6 @@ from sweeper.core.measures import MEMORY, Measure
 from sweeper.reporting.words import labelled_numbers
 from sweeper.results.study import Study
 from sweeper.results.trial import Trial
-from sweeper.spec.schema import FINALIST_LENGTH
 
 Figure = Json
 BLUE, GREY, RED = "#1f66c1", "#aeb6c2", "#c0392b"
@@ -78,9 +77,9 @@ def curves(study: Study, picks: list[Trial]) -> Figure:
     by_number = {trial.number: trial for trial in study.trials}
     sources = dict.fromkeys(map(_trained_by, (*picks, *study.frontier, *study.trials)))
     known = [by_number[n] for n in sources if n in by_number and by_number[n].train_losses]
-    examples, data = study.train_examples, []
-    runs = [(trial, examples, "") for trial in known[:_MOST_CURVES]]
-    runs += [(trial, FINALIST_LENGTH * examples, "finalist ") for trial in study.finalists]
+    runs = [(trial, study.examples_seen(trial), "") for trial in known[:_MOST_CURVES]]
+    runs += [(trial, study.examples_seen(trial), "finalist ") for trial in study.finalists]
+    data = []
     palette = ["#1f66c1", "#e07b00", "#2a9d55", "#9b4dca", "#00a0b0", "#a0522d", "#d6459b", "#666"]
     for place, (trial, seen, prefix) in enumerate(runs):
         losses = trial.train_losses
@@ -94,7 +93,7 @@ def curves(study: Study, picks: list[Trial]) -> Figure:
             end = {"x": [seen], "y": [trial.result.eval_loss], "mode": "markers"}
             marker = {"color": colour, "symbol": "diamond", "size": 11}
             data.append(shared | end | {"marker": marker, "showlegend": False})
-    width = max((seen for _, seen, _ in runs), default=examples)
+    width = max((seen for _, seen, _ in runs), default=1)
     for model, baseline in study.manifest.baselines.items():
         flat = {"x": [0, width], "y": [baseline["eval_loss"]] * 2, "mode": "lines"}
         line = {"color": "black", "dash": "dash", "width": 1}

@@ -10,13 +10,15 @@ from sweeper.core.files import Json, write_text
 from sweeper.core.knob import short_value
 from sweeper.core.measures import SPEED
 from sweeper.core.units import format_size
-from sweeper.reporting.cautions import cautions
+from sweeper.reporting.cautions import cautions, loss_given_up
+from sweeper.reporting.reasons import for_goal, headline, reasons
 from sweeper.reporting.report import charts
 from sweeper.reporting.report.effects import effects
 from sweeper.reporting.report.fit_map import fit_map
 from sweeper.reporting.words import command, labelled_numbers, settings
 from sweeper.results.folder import StudyFolder
 from sweeper.results.pick import Pick
+from sweeper.results.recommendation import Recommendation
 from sweeper.results.study import Study
 from sweeper.results.tables import open_study
 from sweeper.results.trial import Trial
@@ -29,6 +31,11 @@ def write_report(folder: StudyFolder, with_picture: bool = True) -> None:
     picks = {
         title: Pick(prefer=prefer).of(study) for prefer, title in _TITLES.items() if study.frontier
     }
+    goal = for_goal(study)
+    found = goal if isinstance(goal, Recommendation) else None
+    if found:
+        picks = {"For the goal": found.trial} | {k: v for k, v in picks.items() if k != "Balanced"}
+    notes = [goal] if isinstance(goal, str) else list(loss_given_up(study, Pick()))
     distinct = list({trial.number: trial for trial in picks.values()}.values())
     figures = {}
     if picks:
@@ -45,7 +52,8 @@ def write_report(folder: StudyFolder, with_picture: bool = True) -> None:
         searched=list(study.searched),
         counts=Counter(trial.state for trial in study.trials),
         picks=[_card(study, folder, title, trial) for title, trial in picks.items()],
-        cautions=list(cautions(study, distinct)),
+        cautions=[*notes, *cautions(study, distinct[:1] if found else distinct)],
+        goal=found and {"headline": headline(study, found), "reasons": reasons(study, found)},
         figures=figures,
         fit=fit_map(study),
         effects=list(effects(study)),

@@ -47,8 +47,8 @@ class FusedLoss:
         self._offloader = Offloader(backend) if config.checkpointing == "offload" else None
         self._originals = [parameter for _, parameter in copies]
 
-    def __call__(self, batch: Batch, hits: Tensor | None = None) -> Tensor:
-        """The sum of the loss over the batch's trained tokens. `hits` counts those guessed."""
+    def __call__(self, batch: Batch, tally: Tensor | None = None) -> Tensor:
+        """The sum of the loss over the batch's trained tokens. `Trainer.tally` says the rest."""
         if self._originals:
             with torch.no_grad():
                 copy_each_(self.working_tensors, self._originals)
@@ -71,7 +71,7 @@ class FusedLoss:
             batch.targets,
             self._softcap,
             self._chunk,
-            hits,
+            tally,
             self._device.widening_products,
         )
 

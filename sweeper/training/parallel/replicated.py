@@ -84,6 +84,14 @@ class Replicated:
         trainer.scaler.load_state_dict(state["scaler"])
 
 
+def save_weights(trainer: "Trainer", folder: Path) -> None:
+    """A checkpoint that loads like any other, but has no optimizer state to go on with."""
+    state = {"optimizer": {"state": {}}, "weights": trainer.parallelism.weights(trainer)}
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "state.pt").open("wb") as file:
+        torch.save(state | {"scaler": trainer.scaler.state_dict()}, file)
+
+
 def _fill(live: Json, saved: Json) -> None:
     for name, value in saved.items():
         if isinstance(value, dict):  # bitsandbytes nests its tensors when it saves them.

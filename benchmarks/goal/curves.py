@@ -1,0 +1,84 @@
+"""A task's trainings. Each is run once and kept in a file, so that replaying a search is cheap."""
+
+import json
+import math
+import time
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from benchmarks.goal.tasks import Task
+from sweeper.core.files import Json
+from sweeper.core.knobs import TrialConfig
+from sweeper.data.example import Sample
+from sweeper.spec.load import spec_from_dict
+from sweeper.spec.rules import Rules
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+    from sweeper.training.preparation import Prepared
+
+CHECKPOINTS = (1 / 9, 1 / 3)  # of a full training, where Hyperband looks at its loss
+
+
+class Curves:
+    def __init__(self, task: Task, data: Path, folder: Path) -> None:
+        self.task, self._file = task, folder / f"{task.name}.curves.jsonl"
+        self.space = task.space(data, folder)
+        self.spec = spec_from_dict(self.space)
+        lines = self._file.read_text().splitlines() if self._file.exists() else []
+        self._known = {tuple(found["key"]): found for found in map(json.loads, lines)}
+
+    def training(self, rank: int, rate: float, share: float = 1, seed: int = 0) -> Json:
+        """The goal's training on that share of the rows. `seed` draws adapters and order."""
+        if (key := (rank, rate, share, seed)) not in self._known:
+            self._known[key] = {"key": key} | self._measure(*key)
+            with self._file.open("a") as file:
+                file.write(json.dumps(self._known[key]) + "\n")
+        return self._known[key]
+
+    @cached_property
+    def _prepared(self) -> tuple["Prepared", "PreTrainedModel"]:
+        import torch
+
+        from sweeper.training.loading import load_base
+        from sweeper.training.preparation import prepare
+
+        data = prepare(self.spec.tokenization(self.spec.sources[0]))
+        return data, load_base(data.facts.source, "none", torch.float32, "cpu")
+
+    @cached_property
+    def prepared_study(self) -> tuple[Rules, Sample]:
+        from sweeper.devices.opening import open_device
+
+        data = self._prepared[0]
+        rules = Rules(open_device("cpu"), {data.facts.source.name: data.facts})
+        return rules, data.sample(self.spec.sample_sizes())
+
+    def _measure(self, rank: int, rate: float, share: float, seed: int) -> Json:
+        from sweeper.training.adapters import make_trainable
+        from sweeper.training.loop import Diverged, count_steps, train
+        from sweeper.training.trainer import Trainer
+
+        (data, base), (rules, sample), task = self._prepared, self.prepared_study, self.task
+        name, device = data.facts.source.name, rules.device
+        point = self.space["space"] | {"model": name, "lora_rank": rank, "learning_rate": rate}
+        config = rules.resolve(point)
+        assert isinstance(config, TrialConfig)
+        part = data.train.first(0, round(share * len(data.train)))
+        examples = task.epochs * len(part)
+        trainer = Trainer(make_trainable(base, config, seed), config, device, task.max_length)
+        steps, start = count_steps(examples, config), time.perf_counter()
+        looks = [round(place * steps) for place in CHECKPOINTS if share == 1 and not seed]
+        found: Json = {"rows": len(part), "train_losses": [], "checkpoints": []}
+        try:
+            for loss, _ in train(trainer, part.stream(seed, 0, examples), steps, seed):
+                found["train_losses"].append(loss)
+                if len(found["train_losses"]) in looks:
+                    found["checkpoints"].append(trainer.evaluate(sample.eval).loss)
+        except Diverged:
+            return found | {"loss": math.inf}
+        return (
+            found | vars(trainer.evaluate(sample.eval)) | {"seconds": time.perf_counter() - start}
+        )

@@ -1,0 +1,72 @@
+"""The pick for a goal, with its reasons, for the terminal, the report and MLflow."""
+
+from sweeper.core.errors import NoResultError
+from sweeper.core.files import Json
+from sweeper.core.knobs import describe
+from sweeper.core.units import format_duration, format_size
+from sweeper.reporting.words import length
+from sweeper.results.forecast import Forecast
+from sweeper.results.pick import Pick
+from sweeper.results.recommendation import Recommendation, has_room
+from sweeper.results.study import Study
+from sweeper.results.trial import Trial
+
+
+def for_goal(study: Study) -> Recommendation | str | None:
+    """The default pick of a study that has a goal, or else why there is none."""
+    try:
+        return Pick().recommendation(study)
+    except NoResultError as cause:
+        return str(cause)
+
+
+def headline(study: Study, found: Recommendation) -> str:
+    knobs = describe(found.trial.config, study.searched)
+    return f"For the goal, use trial {found.trial.number}{knobs and ': '}{knobs}"
+
+
+def reasons(study: Study, found: Recommendation) -> dict[str, str]:
+    trial, limit = found.trial, format_size(study.manifest.memory_limit_bytes)
+    epochs = f"{trial.config.epochs:g} epoch{'' if trial.config.epochs == 1 else 's'}"
+    tight = "" if has_room(study, trial) else ", which leaves little room"
+    lines = {
+        found.estimate.measure.label: _ending(study, found),
+        "training": f"{epochs} in about {format_duration(study.training_seconds(trial))}",
+        "peak memory": f"{format_size(trial.result.peak_memory_bytes)} of {limit}{tight}",
+    }
+    if other := found.in_place_of:
+        lines["in place of"] = f"{_other(study, other, trial)}, and is no better beyond noise"
+    if (other := found.runner_up) and other is not found.in_place_of:
+        gap = f"{abs(found.runner_up_gap):.1%} {'higher' if found.runner_up_gap >= 0 else 'lower'}"
+        lines["runner-up"] = f"{_other(study, other, trial)}, for a loss forecast to be {gap}"
+    return lines | {"the search": f"{study.work_done:.2f} full trainings"}
+
+
+def as_json(study: Study, found: Recommendation) -> Json:
+    return {
+        "forecast": found.estimate.value,
+        "forecast_low": found.estimate.low,
+        "forecast_high": found.estimate.high,
+        "forecast_of": found.estimate.measure.name,
+        "training_seconds": study.training_seconds(found.trial),
+        "search_cost_in_full_trainings": study.work_done,
+    }
+
+
+def _ending(study: Study, found: Recommendation) -> str:
+    estimate, config = found.estimate, found.trial.config
+    text = estimate.measure.format
+    untrained = study.manifest.baselines.get(config.model, {}).get(estimate.measure.name)
+    before = "" if untrained is None else f"; untrained, {text(untrained)}"
+    if estimate.is_measured:
+        return f"{text(estimate.value)}, measured at the goal's full length{before}"
+    longest = Forecast(study).longest(config)
+    basis = length(longest.share_of_goal or 1) if longest else "other settings"
+    interval = f"likely {text(estimate.low)} to {text(estimate.high)}"
+    return f"about {text(estimate.value)} ({interval}), forecast from {basis}{before}"
+
+
+def _other(study: Study, other: Trial, pick: Trial) -> str:
+    differing = [k for k in study.searched if vars(other.config)[k] != vars(pick.config)[k]]
+    seconds = format_duration(study.training_seconds(other))
+    return f"trial {other.number} ({describe(other.config, differing)}), which takes {seconds}"

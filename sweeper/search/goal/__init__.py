@@ -1,0 +1,1 @@
+"""The search for the settings that do best at the end of the goal's training."""

@@ -1,0 +1,91 @@
+"""The real loop, planners and Optuna, over a made-up worker whose numbers are known."""
+
+import math
+from pathlib import Path
+from typing import ClassVar
+
+from optuna.storages import InMemoryStorage
+
+from sweeper.core.measures import Cost, Loss
+from sweeper.core.outcomes import Completed, OutOfMemory, Prediction, Stopped
+from sweeper.core.stopping import StopSwitch
+from sweeper.data.example import DataSummary, Sample
+from sweeper.reporting.terminal import Terminal
+from sweeper.search.identity import new_manifest
+from sweeper.search.loop import TrialLoop
+from sweeper.search.setup import Setup
+from sweeper.search.store import StudyStore
+from sweeper.spec.load import spec_from_dict
+from sweeper.spec.rules import Rules
+from sweeper.workers.messages import Predict
+from sweeper.workers.pool import WorkerPool
+from tests.spec.test_rules import CPU, LLAMA
+
+MB, ROWS = 10**6, 3200
+RATES = {"low": 1e-4, "high": 1e-2, "log": True}
+GRID = {"batch_size": [1, 2, 4, 8], "checkpointing": [False, True], "learning_rate": [1e-4, 1e-3]}
+
+
+def memory(config):
+    return MB * (100 + config.lora_rank + config.batch_size * (10 if config.checkpointing else 100))
+
+
+class MadeUpWorker:
+    alive = True
+    requests: ClassVar[list] = []  # of the latest search
+
+    def __init__(self, store, bias, errors, loss):
+        self._loss = loss
+        self._store, self._bias, self._errors = store, bias, dict(errors)
+
+    def call(self, request, on_progress):
+        self.requests.append(request)
+        if isinstance(request, Predict):
+            return Prediction(memory(request.config) * self._bias, 0, 0, 0, lower_bound=False)
+        job, config, number = request.job, request.job.config, len(self._store.trials)
+        if memory(config) > job.memory_limit_bytes:
+            return OutOfMemory("forward", "")
+        speed = (50 + config.batch_size) * (0.7 if config.checkpointing else 1)
+        cost = Cost(
+            tokens_per_second=speed,
+            tokens_per_second_error=speed * self._errors.get(number, 0),
+            peak_memory_bytes=memory(config),
+            yardstick_seconds=job.yardstick_seconds or 1 + number,
+        )
+        value = self._loss(config, job.train_examples / config.epochs / ROWS)
+        loss = value if isinstance(value, Loss) else Loss(eval_loss=value, bits_per_byte=value)
+        if not math.isfinite(loss.eval_loss):
+            return Stopped("diverged: the loss is nan at step 1")
+        return Completed.of(job.cost or cost, job.loss or loss)
+
+
+def plain_loss(config, share):
+    return 1 + abs(math.log10(config.learning_rate) + 3) + 1 / config.lora_rank
+
+
+def search(
+    space, trials=100, limit=10**4, bias=1.0, seed=0, model="m", errors=(), loss=plain_loss,
+    goal=None, budget=None, workers=1, storage=None, switch=None, publish=None, **search,
+):  # fmt: skip
+    """Returns the study's store."""
+    written = dict(model=model, space=space, search=search, seed=seed, budget={"trials": trials})
+    if goal is not None:
+        written |= dict(goal=goal, budget=budget or {})
+    spec = spec_from_dict(written | {"device": {"memory_limit": limit * MB}}, needs_data=False)
+    rules = Rules(CPU, {source.name: LLAMA for source in spec.model})
+    sample = Sample([], [], [], 1, [], DataSummary(ROWS, 0, 10 * ROWS, 0, 0, 0, ""))
+    samples = {(name, ""): sample for name in rules.models}
+    manifest = new_manifest(spec, rules, samples)
+    settings = spec.domains, spec.budget, spec.search, seed, rules, samples, manifest
+
+    def read_examples(config, share, worker):
+        return [None] * round(share * ROWS * config.epochs)
+
+    setup = Setup(*settings, spec.most_trials, read_examples=read_examples)
+    store = StudyStore(storage or InMemoryStorage(), "s", spec.domains, manifest)
+    pool = WorkerPool(Path("unused"), switch or StopSwitch(None))
+    MadeUpWorker.requests.clear()
+    for _ in range(workers):
+        pool.add(MadeUpWorker(store, bias, errors, loss))
+    TrialLoop(setup, store, pool, Terminal(quiet=True), publish or (lambda: None)).run()
+    return store

@@ -1,0 +1,168 @@
+"""The search for a goal, on made-up losses in which short trials mislead."""
+
+import math
+from dataclasses import replace
+
+import optuna
+import pytest
+from optuna.storages import InMemoryStorage
+
+from sweeper.core.errors import NoResultError
+from sweeper.core.measures import Loss
+from sweeper.core.sharing import setting
+from sweeper.reporting.cautions import at_the_edge
+from sweeper.results.pick import Pick
+from sweeper.workers.messages import RunTrial
+from tests.search.made_up import MB, RATES, ROWS, MadeUpWorker, search
+
+SPACE = {"learning_rate": RATES, "lora_rank": [2, 8, 32]}
+
+
+def drifting(config, share):
+    """The best rate falls from 1.3e-3 to 1e-3 with the length, and a low rank falls behind."""
+    off = math.log(config.learning_rate / 1e-3 * share**0.1)
+    return share**-0.2 * (1 + 0.05 * off**2 + 0.2 * share**0.5 / config.lora_rank)
+
+
+def study(space=SPACE, goal=None, loss=drifting, **options):
+    return search(space, goal=goal or {}, loss=loss, **options).snapshot()
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("budget", [0.5, 1, 2, 5])
+def test_the_pick_is_near_the_best_within_the_budget(seed, budget):
+    found = study(budget={"full_trainings": budget}, seed=seed)
+    trained = [r.job for r in MadeUpWorker.requests if isinstance(r, RunTrial) and not r.job.loss]
+    assert sum(job.train_examples for job in trained) / ROWS == found.work_done <= budget
+    assert sum(trial.share_of_goal for trial in found.finalists) >= found.work_done / 2
+    pick = Pick().recommendation(found)
+    final, best = drifting(pick.trial.config, 1), 1 + 0.2 / 32
+    assert final < best * (1.02 if budget >= 1 else 1.15)
+    assert pick.estimate.low <= final <= pick.estimate.high
+    assert pick.estimate.is_measured == (budget >= 2)
+
+
+def test_every_setting_comes_from_optunas_sampler(monkeypatch):
+    suggested, ask = set(), optuna.Study.ask
+
+    def recording(study, *arguments):
+        trial = ask(study, *arguments)
+        if isinstance(study.sampler, optuna.samplers.TPESampler):
+            suggested.add(trial.params["learning_rate"])
+        return trial
+
+    monkeypatch.setattr(optuna.Study, "ask", recording)
+    assert {trial.config.learning_rate for trial in study().trials} <= suggested
+    # A sampler that knows only one rate leaves the search with no other.
+    monkeypatch.setattr(optuna.samplers.TPESampler, "sample_relative", lambda *_: {})
+    monkeypatch.setattr(optuna.samplers.TPESampler, "sample_independent", lambda *a: a[-1].high)
+    assert study({"learning_rate": RATES}).trials[0].config.learning_rate == RATES["high"]
+
+
+def test_a_setting_that_starts_slowly_can_still_win():
+    def late_bloomer(config, share):
+        return share**-0.2 * (1.01 - 0.1 * share if config.method == "dora" else 1)
+
+    assert Pick().of(study({"method": ["lora", "dora"]}, loss=late_bloomer)).config.method == "dora"
+
+
+def test_a_rate_that_diverges_only_in_a_long_training_is_not_picked():
+    def fragile(config, share):
+        breaks = share > 0.1 and config.learning_rate > 5e-4
+        return math.nan if breaks else drifting(config, share)
+
+    found = study({"learning_rate": [1e-4, 3e-4, 1e-3]}, loss=fragile)
+    assert Pick().of(found).config.learning_rate == 3e-4
+
+
+def test_epochs_are_searched_and_an_overfitting_count_loses():
+    def overfitting(config, share):
+        return drifting(config, share) * {1: 1.1, 2: 1, 4: 1.2}[config.epochs]
+
+    assert Pick().of(study({}, {"epochs": [1, 2, 4]}, overfitting)).config.epochs == 2
+
+
+def test_the_pick_is_the_fastest_that_leaves_room_and_memory_is_no_aim():
+    space = SPACE | {"batch_size": [1, 2, 4, 8], "checkpointing": [False, True]}
+    found = study(space, limit=540)  # A batch of 4 needs up to 532 MB.
+    config = Pick().of(found).config
+    assert (config.lora_rank, config.batch_size, config.checkpointing) == (32, 2, False)
+    assert len({trial.result.peak_memory_bytes for trial in found.frontier}) > 2
+    assert Pick(max_memory=200 * MB).of(found).config.checkpointing
+
+
+def test_a_goal_that_nothing_meets_in_time_says_so():
+    with pytest.raises(NoResultError, match=r"within goal\.time\. The fastest"):
+        Pick().of(study(goal={"time": "1s"}))
+
+
+def test_goal_time_rules_out_the_longer_training():
+    def longer_is_better(config, share):
+        return drifting(config, share) / config.epochs**0.2
+
+    # An epoch takes about ten minutes.
+    found = study({}, {"epochs": [1, 2, 4], "time": "25m"}, longer_is_better)
+    assert Pick().of(found).config.epochs == 2
+
+
+def with_examples(value, noise, hits=None):
+    nats = [value + noise * (-1) ** n for n in range(100)]
+    scores = [] if hits is None else [float(n < hits) for n in range(100)]
+    share = None if hits is None else hits / 100
+    return Loss(
+        eval_loss=value,
+        bits_per_byte=value,
+        example_nats=nats,
+        example_scores=scores,
+        exact_match=share,
+    )
+
+
+@pytest.mark.parametrize(("noise", "epochs"), [(0.5, 1), (0.001, 2)])
+def test_among_those_equal_within_noise_the_fastest_wins(noise, epochs):
+    def barely_better(config, share):
+        return with_examples(1, 0) if config.epochs == 1 else with_examples(0.995, noise)
+
+    found = study({}, {"epochs": [1, 2]}, barely_better, budget={"full_trainings": 6})
+    assert Pick().of(found).config.epochs == epochs
+
+
+@pytest.mark.parametrize(("hits", "method"), [(52, "lora"), (70, "dora")])
+def test_the_metric_overrules_the_loss_only_where_it_tells_settings_apart(hits, method):
+    def disagreeing(config, share):
+        return with_examples(1, 0, 50) if config.method == "lora" else with_examples(1.03, 0, hits)
+
+    found = Pick().recommendation(
+        study({"method": ["lora", "dora"]}, {"metric": "exact_match"}, disagreeing)
+    )
+    assert found.trial.config.method == method
+    assert found.estimate.measure.name == "exact_match"
+
+
+def test_a_pick_at_the_edge_of_the_space_is_named():
+    found = study({"learning_rate": [1e-5, 3e-5, 1e-4]})
+    assert "learning_rate 0.0001 is at the top" in next(at_the_edge(found, Pick().of(found)))
+
+
+@pytest.mark.parametrize("stop_after", [1, 5, 9])
+def test_a_search_that_is_stopped_goes_on_as_it_would_have(stop_after):
+    def trainings(found):
+        return [(setting(each.config), each.share_of_goal) for each in found.trainings]
+
+    storage, calls = InMemoryStorage(), iter(range(stop_after))
+    with pytest.raises(StopIteration):
+        study(storage=storage, publish=lambda: next(calls))
+    assert trainings(study(storage=storage)) == trainings(study())
+
+
+def test_several_workers_share_the_work_and_repeat_none():
+    found = study(workers=3, budget={"full_trainings": 4})
+    keys = [(setting(each.config), each.share_of_goal) for each in found.trainings]
+    assert len(keys) == len(set(keys))
+    assert 3.5 < found.work_done <= 4
+
+
+def test_a_given_number_of_trials_ends_the_search():
+    found = study(budget={"trials": 3})
+    assert (len(found.trials), found.finalists) == (3, [])
+    assert not Pick().recommendation(replace(found)).estimate.is_measured
