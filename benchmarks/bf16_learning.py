@@ -13,7 +13,8 @@ from sweeper.core.models import ModelSource
 from sweeper.devices.opening import backend_of, open_device
 from sweeper.spec.rules import Rules
 from sweeper.training.adapters import make_trainable
-from sweeper.training.loading import examine, load_base, load_tokenizer
+from sweeper.training.examining import examine
+from sweeper.training.loading import load_base, load_tokenizer
 from sweeper.training.optimizers import learning_rate
 from sweeper.training.precision import weight_dtype
 from sweeper.training.trainer import Trainer

@@ -167,7 +167,7 @@ def our_trainer(base: Any, folder: str, longest: int, **knobs: Any) -> Any:
     from sweeper.core.models import ModelSource
     from sweeper.spec.rules import Rules
     from sweeper.training.adapters import make_trainable
-    from sweeper.training.loading import examine
+    from sweeper.training.examining import examine
     from sweeper.training.trainer import Trainer
 
     device = _device()

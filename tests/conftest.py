@@ -66,3 +66,15 @@ def home(tmp_path, empty_mlflow_database):
     """A working directory whose MLflow database is already made, which saves seconds."""
     shutil.copy(empty_mlflow_database, tmp_path)
     return tmp_path
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """The folder of a tiny model of any architecture, shrunk from its own defaults."""
+    from tests import families
+
+    @functools.cache
+    def folder(architecture, **changes):
+        return families.save_model(tmp_path_factory.mktemp(architecture), architecture, **changes)
+
+    return folder

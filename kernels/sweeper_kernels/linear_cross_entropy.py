@@ -26,6 +26,7 @@ def linear_cross_entropy(
     chunk: int,
     tally: Tensor | None = None,
     widening: bool = False,
+    bias: Tensor | None = None,
 ) -> Tensor:
     """The summed cross-entropy of `hidden @ weight.T`, over `chunk` rows at a time.
 
@@ -33,7 +34,7 @@ def linear_cross_entropy(
     `widening` is as in `add_product_`.
     """
     settings = softcap, chunk, torch.is_grad_enabled(), widening
-    return _LinearCrossEntropy.apply(hidden, weight, ops, targets, *settings, tally)
+    return _LinearCrossEntropy.apply(hidden, weight, bias, ops, targets, *settings, tally)
 
 
 def _logits(hidden: Tensor, matrix: Tensor) -> Tensor:
@@ -51,6 +52,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         ctx: Any,
         hidden: Tensor,
         weight: Tensor,
+        bias: Tensor | None,
         ops: ModuleType,
         targets: Tensor,
         softcap: float,
@@ -64,12 +66,16 @@ class _LinearCrossEntropy(torch.autograd.Function):
         hidden_grad = torch.empty_like(hidden, dtype=summed_as) if with_grad else None
         trained = with_grad and weight.requires_grad
         weight_grad = torch.zeros_like(weight, dtype=summed_as) if trained else None
+        bias_trained = with_grad and bias is not None and bias.requires_grad
+        bias_grad = weight.new_zeros(len(weight), dtype=torch.float32) if bias_trained else None
         matrix = weight.to(hidden.dtype)
         losses = []
         for start in range(0, len(hidden), chunk):
             rows = slice(start, start + chunk)
             part = hidden[rows]
             logits = _logits(part, matrix)
+            if bias is not None:
+                logits += bias
             if tally is not None:
                 tally[1, rows] = logits.argmax(1) == targets[rows]
             grad_scale = ctx.scale if with_grad else 0
@@ -78,8 +84,10 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 add_product_(hidden_grad[rows], logits, matrix, 0, widening)
             if weight_grad is not None:
                 add_product_(weight_grad, logits.T, part, 1, widening)
+            if bias_grad is not None:
+                bias_grad += logits.sum(0, dtype=torch.float32)
             del logits
-        ctx.grads = hidden_grad, weight_grad
+        ctx.grads = hidden_grad, weight_grad, bias_grad
         return torch.cat(losses, out=None if tally is None else tally[0]).sum()
 
     @staticmethod

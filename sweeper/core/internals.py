@@ -4,7 +4,7 @@ ruff keeps them out of every other module, and tests/test_internals.py fails whe
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
 from traceback import walk_tb
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -26,6 +26,7 @@ FLASH_ATTENTION = torch.ops.aten._flash_attention_forward
 EFFICIENT_ATTENTION = torch.ops.aten._efficient_attention_forward
 EFFICIENT_ATTENTION_BACKWARD = torch.ops.aten._efficient_attention_backward.default
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default  # what `Tensor.item` calls
+GROUPED_PRODUCT = torch.ops.aten._grouped_mm.default  # of each expert with its own tokens
 copy_each_ = torch._foreach_copy_
 
 
@@ -61,6 +62,15 @@ def set_attention(model: "PreTrainedModel", name: str) -> None:
 def set_checkpointing(model: "PreTrainedModel", wrap: Callable[..., object]) -> None:
     """The public switch takes no function of ours, and its name differs between versions."""
     model._set_gradient_checkpointing(True, wrap)
+
+
+def passes_keywords_to_attention(model: "PreTrainedModel") -> bool:
+    return bool(model._supports_attention_backend) and takes_any_attention(model)
+
+
+def without_allocator_warmup() -> AbstractContextManager[None]:
+    """transformers first reserves room for every weight that it will not quantize itself."""
+    return _replaced("transformers.modeling_utils", "caching_allocator_warmup", lambda *_: None)
 
 
 def conversion_errors(error: BaseException) -> Iterator[str]:

@@ -1,8 +1,11 @@
 """Where a model is, what its configuration tells, and which files make it up."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from hashlib import sha256
 from pathlib import Path
+
+from sweeper.core.knob import Value
 
 _BLOCK, _BLOCKS = 2**16, 256
 
@@ -15,6 +18,9 @@ class ModelSource:
     location: str  # a hub id or an absolute folder
     revision: str | None = None
     trust_remote_code: bool = False
+    adapter: str | None = None  # to go on from: a hub id or an absolute folder
+    new_tokens: tuple[str, ...] = ()
+    new_token_ids: tuple[int, ...] = ()  # once the model has been examined
 
 
 @dataclass(frozen=True)
@@ -23,7 +29,7 @@ class ModelFacts:
 
     source: ModelSource  # its revision is now a hub commit, or a folder's fingerprint
     architecture: str
-    fused: bool  # the fused layers are tested on this architecture
+    fused: bool  # Whole layers are fused for this architecture. Any other takes the general path.
     softcapped_attention: bool
     has_sdpa: bool
     can_checkpoint: bool
@@ -34,6 +40,16 @@ class ModelFacts:
     linear_layers: tuple[str, ...] = ()  # those that `all-linear` means
     stacked_experts: bool = False  # `all-linear` adapts these too, as parameters and not as layers
     overflows_fp16: bool = False
+    flat: bool = False  # By its structure, only attention passes anything between tokens.
+    expert_targets: tuple[str, ...] = ()  # names that peft takes to mean stacked experts
+    language_model: str | None = None  # its path, inside a multimodal model
+    has_experts: bool = False
+    tied_head: bool = False
+    # What a quantized checkpoint or an adapter fixes: by knob, its value and the cause.
+    fixed: Mapping[str, tuple[Value, str]] = field(default_factory=dict)
+    unusual_adapter: bool = False  # It has parts that only peft's own layers compute.
+    adapter_digest: str | None = None
+    notes: tuple[str, ...] = ()
 
     @property
     def attention_layers(self) -> list[str]:

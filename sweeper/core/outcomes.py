@@ -100,6 +100,8 @@ class UntrainedLoss:
     token_accuracy: float
     exact_match: float
     score: float | None
+    path: str = ""  # for a model on the general path: in words, which of its parts are on
+    flat: bool = True
 
 
 @dataclass(frozen=True)

@@ -151,7 +151,8 @@ def trainer() -> str:
     from sweeper.data.example import Example
     from sweeper.spec.rules import Rules
     from sweeper.training.adapters import make_trainable
-    from sweeper.training.loading import examine, make_ready, skeleton
+    from sweeper.training.examining import examine
+    from sweeper.training.loading import make_ready, skeleton
     from sweeper.training.precision import weight_dtype
     from sweeper.training.trainer import Trainer
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ruamel.yaml import YAML
 
+from sweeper.core.errors import InputError
 from sweeper.core.units import format_size
 from sweeper.devices.kinds import stored_device
 from sweeper.exporting.recipes import Recipe
@@ -18,12 +19,17 @@ _COMMANDS = {"trl": "trl sft --config FILE", "axolotl": "axolotl train FILE"}
 def export(picked: PickedTrial, tool: str, ask: Ask) -> str:
     spec, config = picked.spec, picked.trial.config
     facts, sample = ask(PrepareSample(picked.tokenization, spec.sample_sizes()))
+    if spec.adapter or spec.data.new_tokens:
+        what = "an adapter to go on from" if spec.adapter else "data.new_tokens"
+        raise InputError(f"An export cannot carry {what}. Use `sweeper train`.")
     data = picked.folder.path.resolve() / f"tokens-{sample.summary.digest[:8]}"
     recipe = Recipe(config, facts, data, spec.data.max_length, spec.seed)
     settings = recipe.trl() if tool == "trl" else recipe.axolotl()
     ask(WriteTokens(picked.tokenization, data))
 
     stock = replace(config, kernels="none", padding_free=False)
+    if config.attention == "flash" and not facts.fused:
+        stock = replace(stock, attention="sdpa")
     if config.checkpointing == "selective":
         stock = replace(stock, checkpointing=True)
     device = stored_device(picked.study.manifest.device)

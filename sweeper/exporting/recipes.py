@@ -141,10 +141,15 @@ class Recipe:
 
     def _targets(self) -> list[str]:
         targets = self.config.lora_targets
-        if targets not in ("all-linear", "attention"):
+        if targets not in ("all-linear", "attention") and not self.facts.language_model:
             return targets.split(",")
         if targets == "all-linear" and self.facts.stacked_experts:
             self.notes.append("The pick also adapted the experts and their router; this does not.")
         paths = self.facts.attention_layers if targets == "attention" else self.facts.linear_layers
+        if self.facts.language_model:  # A short name would match the other towers too.
+            if targets in ("all-linear", "attention"):
+                return list(paths)
+            endings = tuple(f".{name}" for name in targets.split(","))
+            return [path for path in self.facts.adaptable if f".{path}".endswith(endings)]
         # The part after the layer's number names the same module in every layer.
         return list(dict.fromkeys(re.sub(r".*\.\d+\.", "", path) for path in paths))

@@ -21,6 +21,7 @@ from sweeper.devices.kinds import HOST
 from sweeper.devices.opening import backend_of
 from sweeper.finetune import checkpoints, merging, model_folder, saving
 from sweeper.finetune.loop import CheckpointedTraining, DataSchedule
+from sweeper.finetune.model_card import write_card
 from sweeper.finetune.trying import Tryout
 from sweeper.reporting.terminal import Terminal
 from sweeper.results.picked import PickedTrial
@@ -30,10 +31,12 @@ from sweeper.spec.rules import Rules
 from sweeper.tracking.background import BackgroundLogger
 from sweeper.tracking.training_run import deliver_training
 from sweeper.training.adapters import make_trainable
+from sweeper.training.general.loss import GeneralLoss
 from sweeper.training.kept import KeptTraining
 from sweeper.training.loading import load_base
 from sweeper.training.loop import Diverged
 from sweeper.training.memory import PeakMeter
+from sweeper.training.multimodal import is_multimodal
 from sweeper.training.out_of_memory import out_of_memory_message
 from sweeper.training.parallel.processes import ProcessGroup
 from sweeper.training.parallel.replicated import Replicated
@@ -83,7 +86,14 @@ class FinalTraining:
         for note in sample.notes:
             terminal.warn(note)
         is_same_data = sample.summary.digest == options.picked.data["digest"]
-        self._is_as_studied = is_same_data and self._source == options.picked.source
+        self._is_as_studied = (
+            is_same_data and self._source.revision == options.picked.source.revision
+        )
+        if data.facts.adapter_digest != options.picked.study.manifest.models[config.model].get(
+            "adapter"
+        ):
+            terminal.warn("The adapter to go on from has changed since the study.")
+            self._is_as_studied = False
         if not is_same_data:
             terminal.warn("The data gives other tokens than in the study, so the peak may differ.")
         if self._source.revision != options.picked.source.revision:
@@ -120,6 +130,8 @@ class FinalTraining:
                 "not hold."
             )
             point["kernels"] = "none"
+            if not self._data.facts.fused and point["attention"] == "flash":
+                point["attention"] = "auto"
         rules = Rules(device, {self._source.name: self._data.facts})
         rules.review({name: Choice((value,)) for name, value in point.items()})
         config = rules.resolve(point)
@@ -171,9 +183,13 @@ class FinalTraining:
         if group.is_main and not state.samples:
             self._terminal.status("Sampling the untrained model")
             state.samples = self._tryout.questions()
-            self._try(base, "before")
+            started_from = self._source.adapter and replace(config, lora_dropout=0)
+            self._try(
+                make_trainable(base, started_from, 0, self._source) if started_from else base,
+                "before",
+            )
             state.write(options.folder)
-        model = make_trainable(base, config, options.picked.spec.seed)
+        model = make_trainable(base, config, options.picked.spec.seed, self._source)
         started = saving.starting_adapters(model, config)
         sharded = bool(self._sharding)
         parallelism = Sharded(group, self._terminal.warn) if sharded else Replicated(group)
@@ -185,6 +201,8 @@ class FinalTraining:
             stock_optimizer=sharded,
             parallelism=parallelism,
         )
+        if isinstance(trainer.loss, GeneralLoss):
+            self._terminal.say(f"It trains on the general path. {trainer.loss.parts}")
         meter = None
         if self._device.counts_memory or not sharded:  # A CPU's meter cannot see into shards.
             meter = PeakMeter(trainer, peak_bytes=state.peak_memory_bytes, heaviest=state.heaviest)
@@ -232,9 +250,8 @@ class FinalTraining:
 
     def _usage(self, model: PreTrainedModel) -> Json:
         data = self._options.picked.tokenization.data
-        return {"prompt_template": data.prompt_template, "chat": data.chat} | self._tryout.stops(
-            model
-        )
+        usage: Json = {"prompt_template": data.prompt_template, "chat": data.chat}
+        return usage | {"multimodal": is_multimodal(model.config)} | self._tryout.stops(model)
 
     def _finish(self) -> None:
         folder, state = self._options.folder, self._state
@@ -260,6 +277,8 @@ class FinalTraining:
             merging.remove_adapter(folder)
         if stops := state.usage.get("eos_token_id"):
             saving.set_stops(folder, stops)
+        saving.copy_processor(self._source, folder)
+        write_card(folder, self._source, self._config, state)
         model_folder.share_weights(folder)
 
     def _try(self, model: PreTrainedModel, when: str) -> None:

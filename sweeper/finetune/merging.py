@@ -6,13 +6,14 @@ is kept.
 """
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from pathlib import Path
 
 import torch
 from accelerate import cpu_offload
 from peft import PeftModel
+from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
@@ -20,8 +21,10 @@ from sweeper.core.knobs import TrialConfig
 from sweeper.core.models import ModelSource
 from sweeper.data.example import Example
 from sweeper.finetune.model_folder import ADAPTER_FILES, KEPT_ADAPTER
-from sweeper.training.loading import load_base
+from sweeper.training.experts import packed_stacks
+from sweeper.training.loading import load_base, load_config
 from sweeper.training.precision import weight_dtype
+from sweeper.training.quantizing import stored_as
 
 
 def merge(
@@ -32,9 +35,16 @@ def merge(
     for name in ADAPTER_FILES:
         shutil.copy(folder / name, kept)
     losses: dict[str, float] = {}
-    for kind in ("original",) if config.quantization == "none" else ("dequantized", "original"):
-        model = load_base(source, "none", weight_dtype(config.precision), "cpu")
-        if kind == "dequantized":
+    dtype, kinds = weight_dtype(config.precision), []
+    if config.quantization != "none":
+        kinds.append("dequantized")
+    if not (is_stored_so := stored_as(load_config(source)) == config.quantization):
+        kinds.append("original")
+    for kind in kinds:
+        model = load_base(source, "none", dtype, device if is_stored_so else "cpu", whole=True)
+        if is_stored_so:
+            model = _expanded(model, dtype)
+        elif kind == "dequantized":
             _round_as_trained(model, source, config, device)
         model = _merged(model, kept)
         losses[kind] = _eval_loss(model, held_out, device)
@@ -50,22 +60,46 @@ def remove_adapter(folder: Path) -> None:
         (folder / name).unlink(missing_ok=True)
 
 
+def _expanded(quantized: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
+    """A plain model on the host. Each layer is expanded on its own, so the device needs no more."""
+    config = deepcopy(quantized.config)
+    del config.quantization_config
+    with torch.device("meta"):
+        model = type(quantized)(config)
+    weights = {name: p.data.cpu() for name, p in quantized.named_parameters(remove_duplicate=False)}
+    for name, weight in (weights | dict(_dequantized(quantized, dtype))).items():
+        owner, _, own_name = name.rpartition(".")
+        setattr(model.get_submodule(owner), own_name, torch.nn.Parameter(weight, False))
+    for name, buffer in quantized.named_buffers(remove_duplicate=False):
+        owner, _, own_name = name.rpartition(".")
+        setattr(model.get_submodule(owner), own_name, buffer.cpu())
+    model.tie_weights()
+    model.generation_config = quantized.generation_config
+    return model
+
+
 def _round_as_trained(
     model: PreTrainedModel, source: ModelSource, config: TrialConfig, device: str
 ) -> None:
+    dtype = weight_dtype(config.precision)
+    for name, weight in _dequantized(load_base(source, config.quantization, dtype, device), dtype):
+        model.get_parameter(name).data = weight
+
+
+def _dequantized(model: PreTrainedModel, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     from bitsandbytes import functional, nn
 
-    quantized = load_base(source, config.quantization, weight_dtype(config.precision), device)
-    for name, layer in quantized.named_modules():
+    for name, layer in model.named_modules():
+        for part, stack in packed_stacks(layer).items():
+            yield f"{name}.{part}", stack.expanded().to("cpu", dtype)
         if isinstance(layer, nn.Linear4bit):
             weight = functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state)
         elif isinstance(layer, nn.Linear8bitLt):
             weight = functional.int8_vectorwise_dequant(layer.state.CB, layer.state.SCB)
         else:
             continue
-        target = model.get_submodule(name)
-        weight = weight.T if isinstance(target, Conv1D) else weight
-        target.weight.data = weight.to("cpu", target.weight.dtype).contiguous()
+        weight = weight.T if getattr(layer, "source_cls", None) is Conv1D else weight
+        yield f"{name}.weight", weight.to("cpu", dtype).contiguous()
 
 
 def _merged(base: PreTrainedModel, adapter: Path) -> PreTrainedModel:

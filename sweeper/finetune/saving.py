@@ -1,5 +1,7 @@
 """Write what was trained in the forms that stock peft and transformers load."""
 
+import shutil
+from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
 
@@ -8,15 +10,22 @@ from peft import PeftModel, get_peft_model_state_dict
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
+from transformers.utils import cached_file
 
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.models import ModelSource
 from sweeper.finetune.model_folder import ADAPTER_WEIGHTS
 from sweeper.training.loading import load_base, make_ready
+from sweeper.training.multimodal import is_multimodal
 from sweeper.training.precision import weight_dtype
 
 Weights = dict[str, Tensor]
 _SHARD_SIZE = "2GB"  # The host holds one shard at a time, and may have less memory than the GPU.
+_PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+)
 
 
 def starting_adapters(model: PreTrainedModel, config: TrialConfig) -> Weights:
@@ -35,6 +44,9 @@ def save_adapter(
 ) -> None:
     settings = deepcopy(model.peft_config["default"])
     settings.base_model_name_or_path, settings.task_type = source.location, "CAUSAL_LM"
+    if is_multimodal(model.config):  # With a task, peft would load the language model's class.
+        own = {"base_model_class": type(model).__name__, "parent_library": "transformers"}
+        settings.task_type, settings.auto_mapping = None, own
     settings.revision = None if Path(source.location).is_absolute() else source.revision
     settings.init_lora_weights, settings.inference_mode = True, True
     weights = {name: weight.cpu() for name, weight in weights.items()}
@@ -52,10 +64,20 @@ def save_adapter(
 
 def save_whole(weights: Weights, source: ModelSource, config: TrialConfig, folder: Path) -> None:
     """Through a fresh model, since the one that trained has settings of ours, or is sharded."""
-    model = load_base(source, "none", weight_dtype(config.precision), "cpu")
+    model = load_base(source, "none", weight_dtype(config.precision), "cpu", whole=True)
     for name, parameter in model.named_parameters():
-        parameter.data = weights[name].to(parameter.dtype)
+        if name in weights:  # The other towers are as they were.
+            parameter.data = weights[name].to(parameter.dtype)
     model.save_pretrained(folder, max_shard_size=_SHARD_SIZE)
+
+
+def copy_processor(source: ModelSource, folder: Path) -> None:
+    """As files, since loading a processor needs the libraries of its images and sound."""
+    for name in _PROCESSOR_FILES:
+        with suppress(OSError):
+            shutil.copyfile(
+                cached_file(source.location, name, revision=source.revision), folder / name
+            )
 
 
 def set_stops(folder: Path, tokens: list[int]) -> None:

@@ -38,6 +38,8 @@ def print_trained(picked: PickedTrial, state: TrainingState, folder: Path) -> No
         print(f"Peak memory:    {format_size(state.peak_memory_bytes)} (the sweep: {promised})")
     is_adapter = (folder / "adapter_config.json").exists()
     loader = "peft.AutoPeftModelForCausalLM" if is_adapter else "transformers.AutoModelForCausalLM"
+    if state.usage.get("multimodal"):
+        loader = "peft.AutoPeftModel" if is_adapter else "transformers.AutoModelForImageTextToText"
     print(f"Load it with:   {loader}.from_pretrained({str(folder)!r})")
     if template := state.usage.get("prompt_template"):
         turn = ", as a user's turn" if state.usage["chat"] else ""

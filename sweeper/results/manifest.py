@@ -45,6 +45,7 @@ class Manifest:
             if not isinstance(written := settings[key], float):
                 names = written if isinstance(written, list) else [written]
                 settings[key] = ", ".join(PurePath(name).name for name in names)
+        settings["new_tokens"] = settings["new_tokens"] or None
         if template := settings["chat_template"]:
             settings["chat_template"] = f"digest {sha256(template.encode()).hexdigest()[:8]}"
         if template := settings["prompt_template"]:

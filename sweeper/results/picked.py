@@ -109,7 +109,12 @@ def _stored_spec(folder: StudyFolder, location: StudyLocation) -> tuple[Spec, li
 
     def follow_move(written: Json) -> None:
         data = written.get("data") or {}
-        for section, key in ((written, "model"), (data, "train"), (data, "eval")):
+        for section, key in (
+            (written, "model"),
+            (written, "adapter"),
+            (data, "train"),
+            (data, "eval"),
+        ):
             if isinstance(names := section.get(key), list):
                 section[key] = [moved(str(name)) for name in names]
             elif isinstance(names, str):

@@ -20,9 +20,9 @@ from sweeper.spec.schema import Spec, dated
 def resolved_space(spec: Spec) -> Json:
     """The space with its defaults filled in and its paths absolute. It holds no passwords."""
     data = {k: _written(v) if isinstance(v, tuple) else v for k, v in spec.data if v is not None}
-    top = spec.model_dump(
-        include={"name", "seed", "revision", "trust_remote_code"}, exclude_none=True
-    )
+    data = {key: value for key, value in data.items() if value != []}
+    kept = {"name", "seed", "revision", "trust_remote_code", "adapter"}
+    top = spec.model_dump(include=kept, exclude_none=True)
     if len(spec.templates) > 1:
         data["prompt_template"] = spec.templates
     budget = spec.budget.model_dump(exclude={"time", "hang_timeout", "full_trainings"})
@@ -60,6 +60,7 @@ def new_manifest(
         models[name] = {
             "revision": facts.source.revision,
             "architecture": facts.architecture,
+            "adapter": facts.adapter_digest,
             "data": asdict(first.summary),
             "scored": first.eval_digest,
             "templates": {t: asdict(samples[name, t].summary) for t in spec.templates if t},
@@ -113,6 +114,8 @@ def check_same_measurements(old: Manifest, new: Manifest, folder: Path) -> None:
     for name, model in old.models.items():
         if model.get("templates", {}) != new.models[name]["templates"]:
             changes.append("the list in data.prompt_template, or the data, has changed")
+        if model.get("adapter") != new.models[name]["adapter"]:
+            changes.append("the adapter to go on from has changed")
         if model["revision"] != new.models[name]["revision"]:
             changes.append(f"{name} is a different revision")
         if model["data"]["digest"] != new.models[name]["data"]["digest"]:

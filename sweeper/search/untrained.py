@@ -42,6 +42,11 @@ def score_untrained(
             terminal.warn(overflow)
         if name not in baselines:
             terminal.warn(f"{name} could not be scored untrained. See {folder.log}")
+    for name, untrained in baselines.items():
+        if untrained.get("path"):
+            terminal.say(f"{name} trains on the general path. {untrained['path']}")
+        if not untrained.get("flat", True):  # so that the tables show what really runs
+            setup.rules.models[name] = replace(setup.rules.models[name], flat=False)
     folder.write_manifest(setup.manifest)
 
 

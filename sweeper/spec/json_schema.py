@@ -19,6 +19,7 @@ _NAMES: Schema = {"anyOf": [_TEXT, {"type": "array", "items": _TEXT, "minItems":
 _WRITTEN: dict[str, Schema] = {
     "model": _NAMES,
     "train": _NAMES,
+    "new_tokens": _NAMES,
     "prompt_template": _NAMES,
     "eval": {"anyOf": [{"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1}, _NAMES]},
     "memory_limit": {"type": ["string", "integer"], "examples": ["6GiB"]},

@@ -6,7 +6,7 @@ from itertools import product
 
 from sweeper.core.errors import InputError, suggest
 from sweeper.core.files import Json
-from sweeper.core.knob import Affects, Point
+from sweeper.core.knob import Affects, Point, label
 from sweeper.core.knobs import ADAPTER_KNOBS, KNOBS, TrialConfig, defaults
 from sweeper.core.models import ModelFacts
 from sweeper.devices.device import Device
@@ -38,7 +38,9 @@ def contradiction(config: TrialConfig) -> str | None:
     return None
 
 
-def _needs_stock_layers(config: TrialConfig) -> str | None:
+def _needs_stock_layers(config: TrialConfig, facts: ModelFacts) -> str | None:
+    if facts.unusual_adapter:
+        return "this adapter"
     if config.method != "full" and "lm_head" in config.lora_targets.split(","):
         return "an adapter on lm_head"
     return "both dora and lora_dropout" if config.method == "dora" and config.lora_dropout else None
@@ -49,7 +51,7 @@ class Rules:
     """Turns points of a space into what would run on this device, with these models."""
 
     device: Device
-    models: Mapping[str, ModelFacts]
+    models: dict[str, ModelFacts]
 
     def resolve(self, point: Point) -> TrialConfig | None:
         """What would really run, or None. Points that would run alike give equal configurations."""
@@ -61,6 +63,10 @@ class Rules:
     def review(self, domains: Mapping[str, Domain]) -> list[str]:
         """What the user should know before the study starts. Raises if nothing can run."""
         notes: dict[str, None] = {}
+        for facts in self.models.values():
+            for name, (value, cause) in facts.fixed.items():
+                if set(ends(domains[name])) - {value, KNOBS[name].default}:
+                    notes[f"{name} is always {label(value)}, as {cause}."] = None
         obstacles = []
         for point in ruled_points(domains):
             if contradiction(written := TrialConfig(**point)):
@@ -78,7 +84,8 @@ class Rules:
 
     def _settle(self, config: TrialConfig) -> TrialConfig:
         facts, device = self.models[config.model], self.device
-        changes: Json = {}
+        fixed: Json = {name: value for name, (value, _) in facts.fixed.items()}
+        config, changes = replace(config, **fixed), Json()
         if config.method == "full":
             changes |= defaults(ADAPTER_KNOBS)
         elif (times := {"r": 1, "2r": 2}.get(str(config.lora_alpha))) is not None:
@@ -87,19 +94,19 @@ class Rules:
         precision = self._best_precision(config) if config.precision == "auto" else config.precision
 
         kernels = config.kernels
-        if not facts.fused or _needs_stock_layers(config):
+        if _needs_stock_layers(config, facts):
             kernels = "none"
         elif kernels == "auto":
             kernels = "triton" if device.compiles_triton and not device.triton_fault else "torch"
 
-        attention = config.attention
+        attention, can_be_flat = config.attention, facts.fused or (facts.flat and kernels != "none")
         if facts.softcapped_attention or not facts.has_sdpa:
             attention = "eager"
         elif attention == "auto":
-            flash = facts.fused and device.flash_attention and precision != "fp32"
+            flash = can_be_flat and device.flash_attention and precision != "fp32"
             attention = "flash" if flash else "sdpa"
 
-        flat = config.padding_free and facts.fused
+        flat = config.padding_free and can_be_flat
         changes |= dict(
             precision=precision, kernels=kernels, attention=attention, padding_free=flat
         )
@@ -114,6 +121,8 @@ class Rules:
 
     def _obstacle(self, config: TrialConfig) -> str | None:
         facts, device = self.models[config.model], self.device
+        if reason := contradiction(config):  # with what the checkpoint has fixed
+            return f"{reason}."
         bf16 = config.precision.startswith("bf16")
         if bf16 and not (device.native_bf16 or device.emulates_bf16):
             return f"precision {config.precision} needs an Ampere or newer GPU. Use fp16."
@@ -132,7 +141,13 @@ class Rules:
         if config.lora_init != "default" and "lm_head" in config.lora_targets.split(","):
             return f"lora_init {config.lora_init} on lm_head could rewrite a tied embedding too."
         variant = config.method == "dora" or config.lora_init != "default" or config.lora_dropout
-        if variant and facts.stacked_experts and config.lora_targets == "all-linear":
+        targets = set(config.lora_targets.split(","))
+        if config.method == "dora" and "lm_head" in targets and facts.tied_head:
+            return (
+                "dora cannot adapt a tied lm_head, whose unused rows have no direction. Use lora."
+            )
+        on_experts = facts.stacked_experts and targets & {"all-linear", *facts.expert_targets}
+        if variant and on_experts:
             return (
                 "peft adapts experts with plain lora only: no dora, lora_init or lora_dropout. "
                 "Use lora_targets attention."
@@ -141,19 +156,20 @@ class Rules:
             return f"{config.model} does not support checkpointing."
         if not facts.fused and config.checkpointing == "selective":
             return f"checkpointing selective is not available for {facts.architecture} models."
-        if not facts.fused and config.attention == "flash":
+        is_flat = facts.fused or (facts.flat and config.kernels != "none")
+        if config.attention == "flash" and not is_flat:
             return f"attention flash is not available for {facts.architecture} models."
         return None
 
     def _notes(self, point: Point, config: TrialConfig) -> list[str]:
-        facts, device, notes = self.models[config.model], self.device, []
-        if not facts.fused:
+        facts, device = self.models[config.model], self.device
+        notes = list(facts.notes)
+        if facts.has_experts and config.quantization == "int8":
+            notes.append("int8 leaves the experts as they are. Only nf4 makes them smaller.")
+        if config.kernels == "none" and point["kernels"] != "none":
             notes.append(
-                f"{config.model} ({facts.architecture}) has no tested fused layers, so it trains "
-                "on the stock path: kernels none, padding_free false."
+                f"Trials with {_needs_stock_layers(config, facts)} train on the stock path."
             )
-        elif config.kernels == "none" and point["kernels"] != "none":
-            notes.append(f"Trials with {_needs_stock_layers(config)} train on the stock path.")
         elif point["kernels"] == "auto" and device.compiles_triton and device.triton_fault:
             notes.append(f"kernels auto uses PyTorch, as Triton fails: {device.triton_fault}")
         if config.attention == "eager" and point["attention"] != "eager":
@@ -175,9 +191,10 @@ class Rules:
         return notes
 
     def _check_targets(self, config: TrialConfig) -> None:
-        if config.lora_targets in KNOBS["lora_targets"].words:
+        facts = self.models[config.model]
+        if config.lora_targets in KNOBS["lora_targets"].words or "lora_targets" in facts.fixed:
             return
-        paths = self.models[config.model].adaptable
+        paths = (*facts.adaptable, *facts.expert_targets)
         for target in config.lora_targets.split(","):
             if not any(f".{path}".endswith(f".{target}") for path in paths):
                 names = sorted({path.rpartition(".")[2] for path in paths})

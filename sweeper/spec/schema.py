@@ -20,12 +20,14 @@ from sweeper.spec.domains import Choice, Domain, ends, searched
 from sweeper.spec.values import (
     ANY_CASE,
     NOT_A_FLAG,
+    Adapter,
     ChatTemplate,
     Count,
     Encoding,
     Metric,
     Models,
     Name,
+    NewTokens,
     PostgresUrl,
     PromptTemplate,
     Seconds,
@@ -66,6 +68,7 @@ class DataSpec(Section):
     prompt_template: PromptTemplate | None = None
     chat: bool = False
     chat_template: ChatTemplate | None = None
+    new_tokens: NewTokens = ()
     max_length: Annotated[int, Field(ge=2, le=10_000_000), NOT_A_FLAG] = 512
     encoding: Encoding = "utf-8"
     # A study that began in format 1 holds rows out by their text and not their cells, and its
@@ -176,6 +179,7 @@ class Spec(Section):
 
     name: Name
     model: Models
+    adapter: Adapter | None = None
     seed: Annotated[int, Field(ge=0, lt=2**32), NOT_A_FLAG] = 0
     revision: str | None = None
     trust_remote_code: bool = False
@@ -236,7 +240,7 @@ class Spec(Section):
 
     @property
     def sources(self) -> list[ModelSource]:
-        settings = self.revision, self.trust_remote_code
+        settings = self.revision, self.trust_remote_code, self.adapter, self.data.new_tokens
         return [ModelSource(model.name, model.location, *settings) for model in self.model]
 
     @property

@@ -94,6 +94,22 @@ def _models(value: object, info: ValidationInfo) -> tuple[ModelSource, ...]:
     return tuple(sources.values())
 
 
+def _adapter(name: str, info: ValidationInfo) -> str:
+    path = _beside_space(name, info)
+    if not (name.startswith((".", "~", "/")) or name.count("/") != 1 or path.exists()):
+        return name
+    if not (path / "adapter_config.json").is_file():
+        raise ValueError(f"names {path}, which is not a folder with an adapter_config.json")
+    return str(path)
+
+
+def _new_tokens(value: object) -> tuple[str, ...]:
+    tokens = value if isinstance(value, list | tuple) else [value]
+    if wrong := [token for token in tokens if not isinstance(token, str) or not token.strip()]:
+        raise ValueError(f'must be a list of texts in quotes, such as ["<call>"], not {wrong[0]!r}')
+    return tuple(dict.fromkeys(map(str, tokens)))
+
+
 def _postgres_url(url: str) -> str:
     if not re.match(r"postgres(ql)?(\+\w+)?://", url):
         raise ValueError("must be a URL such as postgresql://user:password@host/database")
@@ -119,6 +135,8 @@ Models = Annotated[tuple[ModelSource, ...], PlainValidator(_models)]
 Sources = Annotated[tuple[Source, ...], PlainValidator(_sources)]
 SourcesOrShare = Annotated[tuple[Source, ...] | float, PlainValidator(_sources_or_share)]
 PromptTemplate = Annotated[str, AfterValidator(_prompt_template)]
+Adapter = Annotated[str, AfterValidator(_adapter)]
+NewTokens = Annotated[tuple[str, ...], PlainValidator(_new_tokens)]
 Metric = Annotated[str, AfterValidator(_metric)]
 ChatTemplate = Annotated[str, AfterValidator(_chat_template)]
 Encoding = Annotated[str, AfterValidator(_encoding)]

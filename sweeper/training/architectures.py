@@ -1,8 +1,10 @@
 """The architectures that the fused layers are tested on, and how they differ.
 
-Norm variants and soft-capping go wrong silently, so any other model takes the stock path.
+Norm variants and soft-capping go wrong silently, so any other model takes the general path, which
+checks each of its parts.
 """
 
+import math
 from dataclasses import dataclass
 
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -34,6 +36,15 @@ SILU, GELU = "silu", "gelu_pytorch_tanh"
 
 def activation(config: PreTrainedConfig) -> str | None:
     return getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", None)
+
+
+def rope_switch(config: PreTrainedConfig) -> float:
+    """The length above which long RoPE turns every position of a batch by other angles."""
+    config = config.get_text_config()
+    settings = getattr(config, "rope_parameters", None) or {}
+    if settings.get("rope_type") != "longrope":
+        return math.inf
+    return float(settings["original_max_position_embeddings"])
 
 
 def is_tested(model: PreTrainedModel) -> bool:

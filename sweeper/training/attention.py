@@ -24,6 +24,7 @@ class AttentionRule:
     scale: float
     window: int | None = None  # a token sees this many, itself included
     softcap: float | None = None
+    sinks: Tensor | None = None  # for each head, the score of one more key, which has no value
 
 
 class Attention:
@@ -31,6 +32,7 @@ class Attention:
 
     def __init__(self, batch: Batch, kind: str, device: Device) -> None:
         self._kind, self._lengths = kind, batch.lengths
+        self.windows: set[int] = set()  # that it has been asked for
         self._efficient = device.efficient_attention
         self._longest = max(batch.lengths)
         self._offsets = batch.offsets.to(torch.int32)
@@ -41,12 +43,15 @@ class Attention:
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> list[Tensor]:
         """The result in consecutive pieces, so that nobody need keep a joined copy too."""
         window = rule.window if rule.window and rule.window < self._longest else None
+        self.windows |= {rule.window} if rule.window else set()
+        if self._kind != "eager" and (rule.softcap or rule.sinks is not None):
+            raise ValueError("Only eager attention computes soft caps and sinks.")
         width = q.shape[-1]
         if self._efficient and self._kind != "eager" and (missing := -width % _WIDTH_MULTIPLE):
             # Zeros change no score. Without them a GPU would fall back to quadratic attention.
             q, k, v = (F.pad(x, (0, missing)) for x in (q, k, v))
-            return [piece[..., :width] for piece in self(q, k, v, rule)]
-        if self._kind == "flash" and width <= _WIDEST_FLASH_HEAD:
+            return [piece[..., :-missing] for piece in self(q, k, v, rule)]
+        if self._kind == "flash" and v.shape[-1] == width <= _WIDEST_FLASH_HEAD:
             return [self._flash(q, k, v, rule.scale, window)]
         if self._efficient or self._kind == "eager":
             k, v = (_repeat_heads(x, q.shape[1]) for x in (k, v))
@@ -103,7 +108,10 @@ class Attention:
             if rule.softcap:
                 scores = torch.tanh(scores / rule.softcap) * rule.softcap
             scores = scores.masked_fill(~visible, float("-inf"))
-            mixed = scores.softmax(-1, dtype=torch.float32).to(v.dtype) @ v
+            if rule.sinks is not None:
+                sinks = rule.sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:-1], 1)
+                scores = torch.cat([scores, sinks], -1)
+            mixed = scores.softmax(-1, dtype=torch.float32)[..., :length].to(v.dtype) @ v
         else:
             grouped = q.shape[1] != k.shape[1]
             mixed = F.scaled_dot_product_attention(

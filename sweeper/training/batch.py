@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -17,11 +18,9 @@ class Batch:
 
     numbers: Tensor  # every index below, so that the batch reaches the device in one copy
     lengths: tuple[int, ...]  # padding included
-    trained_counts: tuple[int, ...]  # of each example
+    examples: Sequence[Example]
     full_length: bool  # every row is just as long as the data's longest, so this shape will recur
-    is_filler: bool = (
-        False  # It runs only to keep in step with other processes, and counts for nothing.
-    )
+    is_filler: bool = False  # It counts for nothing, and keeps this process in step with others.
 
     @classmethod
     def of(cls, examples: Sequence[Example], padded: bool, longest: int) -> "Batch":
@@ -37,8 +36,11 @@ class Batch:
         (targets_at,) = trained.nonzero()
         parts = [tokens, positions, targets_at - 1, tokens[targets_at], offsets]
         numbers = torch.from_numpy(np.concatenate(parts))
-        counts = tuple(example.n_trained for example in examples)
-        return cls(numbers, tuple(lengths), counts, set(lengths) == {longest})
+        return cls(numbers, tuple(lengths), examples, set(lengths) == {longest})
+
+    @cached_property
+    def trained_counts(self) -> list[int]:
+        return [example.n_trained for example in self.examples]
 
     @property
     def n_trained(self) -> int:

@@ -1,109 +1,81 @@
-"""Find a model, learn what its configuration tells, and load its weights."""
+"""Load a model's configuration, tokenizer and weights."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from http import HTTPStatus
-from pathlib import Path
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-from huggingface_hub.errors import (
-    GatedRepoError,
-    HfHubHTTPError,
-    HFValidationError,
-    RevisionNotFoundError,
-)
 from torch import Tensor
 from transformers import (
     AutoConfig,
-    AutoModelForCausalLM,
     AutoTokenizer,
-    BitsAndBytesConfig,
+    PreTrainedConfig,
     PreTrainedModel,
 )
-from transformers.pytorch_utils import Conv1D
-from transformers.utils import cached_file
 
 from sweeper.core.errors import InputError
 from sweeper.core.files import Json
-from sweeper.core.internals import has_sdpa
-from sweeper.core.models import ModelFacts, ModelSource, fingerprint
+from sweeper.core.models import ModelSource
 from sweeper.data.tokenizing import Tokenizer
-from sweeper.training.architectures import OVERFLOW_FP16, is_tested
-from sweeper.training.out_of_memory import out_of_memory_message
+from sweeper.training import experts, multimodal, quantizing
+from sweeper.training.hub_errors import explained
 
 
-def examine(source: ModelSource) -> ModelFacts:
-    with _explained(source):
-        path = cached_file(source.location, "config.json", revision=source.revision)
-    if Path(source.location).is_dir():
-        source = replace(source, revision=fingerprint(Path(source.location)))
-    else:
-        # The hub's cache names the folder after the commit, so every later load gets the same one.
-        source = replace(source, revision=Path(path).parent.name)
-    model = skeleton(source, torch.float32)
-    config = model.config.get_text_config()
-    adaptable = (torch.nn.Linear, torch.nn.Embedding, Conv1D)
-    return ModelFacts(
-        source=source,
-        architecture=model.config.model_type,
-        fused=is_tested(model),
-        softcapped_attention=bool(getattr(config, "attn_logit_softcapping", None)),
-        has_sdpa=has_sdpa(model),
-        can_checkpoint=model.supports_gradient_checkpointing,
-        max_positions=getattr(config, "max_position_embeddings", None),
-        vocabulary_size=len(model.get_input_embeddings().weight),
-        has_tokenizer=not Path(source.location).is_dir()
-        or any(Path(source.location).glob("*tokenizer*")),
-        adaptable=tuple(name for name, m in model.named_modules() if isinstance(m, adaptable)),
-        linear_layers=tuple(
-            name
-            for name, m in model.named_modules()
-            if isinstance(m, torch.nn.Linear | Conv1D) and m is not model.get_output_embeddings()
-        ),
-        overflows_fp16=config.model_type in OVERFLOW_FP16,
-        stacked_experts=any("experts" in k and v.ndim == 3 for k, v in model.named_parameters()),
-    )
+def load_config(source: ModelSource) -> PreTrainedConfig:
+    with explained(source):
+        return AutoConfig.from_pretrained(source.location, **_options(source))
 
 
 def skeleton(source: ModelSource, dtype: torch.dtype) -> PreTrainedModel:
     """The model on the meta device: every module and shape, and no weights."""
-    with _explained(source):
-        config = AutoConfig.from_pretrained(source.location, **_options(source))
-    if getattr(config, "quantization_config", None):
-        raise InputError(
-            f"{source.name} is already quantized. Name the original model, and put "
-            "`quantization: [nf4, int8]` in the space to have it quantized as it loads."
-        )
-    with _explained(source), torch.device("meta"):
-        return AutoModelForCausalLM.from_config(
-            config, dtype=dtype, trust_remote_code=source.trust_remote_code
+    config = load_config(source)
+    with explained(source):
+        model = build_on_meta(config, dtype, source.trust_remote_code)
+    if (rows := max(source.new_token_ids, default=0) + 1) > _vocabulary_size(model):
+        config.get_text_config().vocab_size = rows
+        model = build_on_meta(config, dtype, source.trust_remote_code)
+    return model
+
+
+def build_on_meta(config: PreTrainedConfig, dtype: torch.dtype, remote: bool) -> PreTrainedModel:
+    with torch.device("meta"):
+        loader = multimodal.loader_for(config)
+        return multimodal.drop_towers(
+            loader.from_config(config, dtype=dtype, trust_remote_code=remote)
         )
 
 
-def load_tokenizer(source: ModelSource) -> Tokenizer:
-    with _explained(source):
-        tokenizer = AutoTokenizer.from_pretrained(source.location, **_options(source))
+def load_tokenizer(source: ModelSource, with_new_tokens: bool = True) -> Tokenizer:
+    with explained(source):
+        # Mistral's own backend, which is preferred if it is installed, has no offsets or template.
+        tokenizer = AutoTokenizer.from_pretrained(
+            source.location, mistral_format=False, **_options(source)
+        )
     # Given a config.json alone, transformers builds a tokenizer that knows only special tokens.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise InputError(f"{source.name} has no tokenizer files. Save its tokenizer there too.")
     if tokenizer.eos_token_id is None:
         raise InputError(f"The tokenizer of {source.name} has no end-of-text token. Give it one.")
+    if with_new_tokens:
+        known = tokenizer.get_added_vocab()
+        tokenizer.add_tokens([token for token in source.new_tokens if token not in known])
     return tokenizer
 
 
 def load_base(
-    source: ModelSource, quantization: str, dtype: torch.dtype, device: str
+    source: ModelSource, quantization: str, dtype: torch.dtype, device: str, whole: bool = False
 ) -> PreTrainedModel:
-    """The frozen model on the device, ready to train."""
-    with _explained(source):
-        model, report = AutoModelForCausalLM.from_pretrained(
+    """The frozen model on the device, ready to train. Only a `whole` one keeps its other towers."""
+    config = load_config(source)
+    loading = quantizing.plan_loading(config, quantization, dtype, device)
+    with explained(source), ExitStack() as stack:
+        if quantization == "nf4":
+            stack.enter_context(experts.packed_as_they_load(device))
+        model, report = multimodal.loader_for(config).from_pretrained(
             source.location,
             dtype=dtype,
-            device_map={"": device},
-            quantization_config=quantization_config(quantization, dtype),
             output_loading_info=True,
+            **loading.options,
             **_options(source),
         )
     if missing := sorted(report["missing_keys"]):
@@ -111,18 +83,25 @@ def load_base(
             f"{source.name} lacks {len(missing)} of a causal language model's weights, such as "
             f"{missing[0]}. They would be random, so name a complete causal language model."
         )
+    model = loading.finish(model if whole else multimodal.drop_towers(model))
+    if source.new_tokens:
+        _add_rows(model, source)
     return make_ready(model)
 
 
-def quantization_config(quantization: str, dtype: torch.dtype) -> BitsAndBytesConfig | None:
-    if quantization == "nf4":
-        return BitsAndBytesConfig(
-            load_in_4bit=True,
-            bnb_4bit_quant_type="nf4",
-            bnb_4bit_use_double_quant=True,
-            bnb_4bit_compute_dtype=dtype,
-        )
-    return BitsAndBytesConfig(load_in_8bit=True) if quantization == "int8" else None
+def _vocabulary_size(model: PreTrainedModel) -> int:
+    return len(model.get_input_embeddings().weight)
+
+
+@torch.no_grad()
+def _add_rows(model: PreTrainedModel, source: ModelSource) -> None:
+    """A new token starts as the mean of the others, which disturbs the model's answers least."""
+    known = len(load_tokenizer(source, with_new_tokens=False))
+    new = [token for token in source.new_token_ids if token >= known]
+    if new and max(new) >= _vocabulary_size(model):
+        model.resize_token_embeddings(max(new) + 1, mean_resizing=False)
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        layer.weight[new] = layer.weight[:known].mean(0)
 
 
 def make_ready(model: PreTrainedModel) -> PreTrainedModel:
@@ -134,9 +113,18 @@ def make_ready(model: PreTrainedModel) -> PreTrainedModel:
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
         for name, value in list(vars(module).items()):
-            if isinstance(value, float) and any(s in name for s in ("drop", "jitter")):
+            if isinstance(value, float) and "drop" in name:
                 setattr(module, name, 0.0)
-    return model.requires_grad_(False).train()
+    experts.expand_when_called(model)
+    return in_training_mode(model.requires_grad_(False))
+
+
+def in_training_mode(model: PreTrainedModel) -> PreTrainedModel:
+    """Routers that would add noise stay as they are when the model generates."""
+    for module in model.train().modules():
+        if any("jitter" in name for name in vars(module)):
+            module.training = False
+    return model
 
 
 def resident_tensors(model: PreTrainedModel) -> Iterator[Tensor]:
@@ -144,8 +132,11 @@ def resident_tensors(model: PreTrainedModel) -> Iterator[Tensor]:
     yield from model.parameters()
     yield from model.buffers()
     for module in model.modules():
-        state = getattr(getattr(module, "weight", None), "quant_state", None)
-        for owner in (state, getattr(state, "state2", None), getattr(module, "state", None)):
+        stacks = experts.packed_stacks(module).values()
+        states = [getattr(getattr(module, "weight", None), "quant_state", None)]
+        states += [stack.state for stack in stacks]
+        nested = [getattr(state, "state2", None) for state in states]
+        for owner in (*stacks, *states, *nested, getattr(module, "state", None)):
             attributes = getattr(owner, "__dict__", {}).values()
             yield from (value for value in attributes if isinstance(value, Tensor))
 
@@ -157,55 +148,3 @@ def _keep_int8_state(module: Any, _: object) -> None:
 
 def _options(source: ModelSource) -> Json:
     return {"revision": source.revision, "trust_remote_code": source.trust_remote_code}
-
-
-def _hub_error(error: BaseException | None) -> BaseException | None:
-    """transformers and the hub's client each wrap the hub's answer as "couldn't connect"."""
-    while error and not isinstance(error, HfHubHTTPError | HFValidationError):
-        error = error.__cause__
-    return error
-
-
-@contextmanager
-def _explained(source: ModelSource) -> Iterator[None]:
-    """Turn transformers' errors about a model into what the user should do."""
-    try:
-        yield
-    except (OSError, ValueError, ImportError) as error:
-        if out_of_memory_message(error):
-            raise
-        cause, name = _hub_error(error), source.name
-        response = getattr(cause, "response", None)
-        status = response.status_code if response is not None else 0
-        if isinstance(cause, GatedRepoError):
-            advice = (
-                f"{name} is gated. Accept its terms at https://huggingface.co/{name}, "
-                "then run `hf auth login` or set HF_TOKEN."
-            )
-        elif isinstance(cause, RevisionNotFoundError):
-            advice = f"{name} has no revision {source.revision}. Correct or remove `revision`."
-        elif status == HTTPStatus.FORBIDDEN:
-            advice = (
-                f"The hub forbids access to {name} (403). Give your token permission to read it, "
-                "and gated repositories if it is one, at https://huggingface.co/settings/tokens."
-            )
-        elif status == HTTPStatus.TOO_MANY_REQUESTS:
-            advice = (
-                f"The hub has had too many requests from here, and will not serve {name} (429). "
-                "Wait a few minutes. The limit is higher after `hf auth login` or with HF_TOKEN."
-            )
-        elif status >= HTTPStatus.INTERNAL_SERVER_ERROR:
-            advice = f"The hub is down, and cannot serve {name} ({status}). Try again later."
-        elif cause:
-            advice = (
-                f"{name} is neither a folder nor a model that the hub will serve. Check the "
-                "spelling; if it is private or gated, run `hf auth login` or set HF_TOKEN."
-            )
-        elif "trust_remote_code" in str(error):
-            advice = (
-                f"{name} needs to run code from its own repository. If you have read that code "
-                "and trust it, add `trust_remote_code: true` to the space."
-            )
-        else:
-            advice = f"{name} cannot be loaded as a causal language model: {error}"
-        raise InputError(advice.split("\n")[0]) from error

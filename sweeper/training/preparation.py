@@ -12,7 +12,8 @@ from sweeper.data.split import Part, split
 from sweeper.data.texts import open_source
 from sweeper.data.tokenizing import Tokenizer
 from sweeper.spec.schema import DataSpec, SampleSizes, Tokenization
-from sweeper.training.loading import examine, load_tokenizer
+from sweeper.training.examining import examine
+from sweeper.training.loading import load_tokenizer
 from sweeper.training.stop_token import substitute_for
 
 

@@ -18,7 +18,7 @@ def probe(trainer: Trainer, longest: list[Example], held_out: list[Example]) -> 
         trainer.optimizer.zero_grad()  # Only under accumulation does a batch meet older gradients.
 
     worst = list(islice(cycle(longest), config.batch_size))
-    (batch,) = trainer.micro_batches(worst)
+    batch = trainer.batch(worst)
     trainer.accumulate(batch, batch.n_trained)
     trainer.optimizer.zero_grad(set_to_none=False)  # Zero times an overflowed gradient is NaN.
     trainer.update()
@@ -30,4 +30,4 @@ def probe(trainer: Trainer, longest: list[Example], held_out: list[Example]) -> 
     ]
     longer = any(len(ours) > len(its) for ours, its in zip(worst_held_out, worst, strict=False))
     if longer or sum(most_trained) > batch.n_trained:
-        trainer.tally(*trainer.micro_batches(worst_held_out))
+        trainer.tally(trainer.batch(worst_held_out))

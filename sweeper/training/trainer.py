@@ -16,14 +16,15 @@ from sweeper.data.example import Example
 from sweeper.devices.backend import Backend
 from sweeper.devices.device import Device
 from sweeper.devices.opening import backend_of
+from sweeper.training.architectures import rope_switch
 from sweeper.training.batch import Batch
-from sweeper.training.fused.model import FusedLoss
+from sweeper.training.general.loss import GeneralLoss
 from sweeper.training.optimizers import build_optimizer
 from sweeper.training.parallel.interface import Parallelism
 from sweeper.training.parallel.processes import ProcessGroup
 from sweeper.training.parallel.replicated import Replicated
+from sweeper.training.paths import choose_loss
 from sweeper.training.precision import INITIAL_LOSS_SCALE
-from sweeper.training.stock import StockLoss
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,12 @@ class Trainer:
         backend: Backend | None = None,
         stock_optimizer: bool = False,
         parallelism: Parallelism | None = None,
+        traced: bool = False,
     ) -> None:
-        """`longest` is the length of the data's longest row. The default is to train alone."""
+        """`longest` is the length of the data's longest row. The default is to train alone.
+
+        A `traced` model has fake tensors, on which nothing can be checked.
+        """
         self.model, self.config, self.device = model, config, device
         self.backend, self._stock_optimizer = backend or backend_of(device), stock_optimizer
         self._longest, self.on_phase = longest, on_phase
@@ -65,11 +70,10 @@ class Trainer:
         self.parameters = [p for p in model.parameters() if p.requires_grad]
         self._where = self.parameters[0].device
         self._stock_attention = "eager" if config.attention == "eager" else "sdpa"
-        loss_type = StockLoss if config.kernels == "none" else FusedLoss
-        self.loss = loss_type(model, config, device, self.backend)
-        self._dropouts = [
-            module for name, module in model.named_modules() if "lora_dropout" in name
-        ]
+        self._dropouts = [m for name, m in model.named_modules() if "lora_dropout" in name]
+        self._rope_switch = rope_switch(model.config)
+        with self._evaluating():
+            self.loss = choose_loss(model, config, device, self.backend, longest, traced)
         self.reset()
         self.parallelism.attach(self)
 
@@ -95,8 +99,15 @@ class Trainer:
             group["lr"] = rate
 
     def micro_batches(self, examples: Sequence[Example]) -> list[Batch]:
-        size, padded = self.config.batch_size, not self.config.padding_free
-        return [Batch.of(part, padded, self._longest) for part in chunks(examples, size)]
+        """Under long RoPE a batch's longest row sets the angles, so short rows are kept apart."""
+        sides = [
+            [e for e in examples if (len(e) > self._rope_switch) is long] for long in (False, True)
+        ]
+        return [self.batch(part) for side in sides for part in chunks(side, self.config.batch_size)]
+
+    def batch(self, examples: Sequence[Example]) -> Batch:
+        is_flat = self.config.padding_free and self.loss.is_flat
+        return Batch.of(examples, not is_flat, self._longest)
 
     def step(self, examples: Sequence[Example], rate: float) -> float:
         """One optimizer step on the examples of all processes. Returns its mean loss."""
@@ -124,15 +135,14 @@ class Trainer:
 
     def evaluate(self, examples: Sequence[Example]) -> Score:
         """One micro-batch at a time, so that memory does not grow with the examples."""
-        nats: list[float] = []
-        accuracies: list[float] = []
-        right = 0
+        found: dict[int, tuple[float, int]] = {}  # by the example's identity: nats, and hits
         for batch in self.parallelism.batches(self, examples, len(examples)):
-            tally = self.tally(batch).cpu().double()
-            for losses, hits in [] if batch.is_filler else tally.split(batch.trained_counts, 1):
-                nats.append(float(losses.sum()))
-                accuracies.append(float(hits.mean()))
-                right += int(hits.sum())
+            tallies = self.tally(batch).cpu().double().split(batch.trained_counts, 1)
+            for example, (losses, hits) in zip(batch.examples, tallies, strict=True):
+                found[id(example)] = float(losses.sum()), int(hits.sum())
+        own = [(*found[id(e)], e.n_trained) for e in self.parallelism.group.share(examples)]
+        nats, right = [each[0] for each in own], sum(each[1] for each in own)
+        accuracies = [hits / count for _, hits, count in own]
         total, all_right, exact = self.parallelism.group.sum(sum(nats), right, accuracies.count(1))
         tokens = sum(example.n_trained for example in examples)
         shares = all_right / tokens, exact / len(examples)
@@ -149,6 +159,8 @@ class Trainer:
     def retire(self) -> PreTrainedModel:
         """Free what only training needs, and return the model as transformers would run it."""
         self.optimizer.state.clear()
+        if isinstance(self.loss, GeneralLoss):
+            self.loss.remove()
         set_attention(self.model, self._stock_attention)
         for module in self.model.modules():
             if getattr(module, "gradient_checkpointing", False):

@@ -11,6 +11,7 @@ from sweeper.core.outcomes import Completed, Phase, Progress, Stopped, Untrained
 from sweeper.training.adapters import make_trainable
 from sweeper.training.base_cache import BaseCache
 from sweeper.training.early_stop import is_hopeless
+from sweeper.training.general.loss import GeneralLoss
 from sweeper.training.generation import Prompt, generate, room_for_answers
 from sweeper.training.job import Job
 from sweeper.training.kept import Keeper
@@ -52,6 +53,8 @@ class TrialRun:
         metrics = {
             name: getattr(found, name) for name in ("token_accuracy", "exact_match", "score")
         }
+        if isinstance(trainer.loss, GeneralLoss):
+            metrics |= {"path": str(trainer.loss.parts), "flat": trainer.loss.is_flat}
         return UntrainedLoss(found.eval_loss, found.bits_per_byte, quantization, **metrics)
 
     def _enter(self, phase: Phase) -> None:
@@ -66,7 +69,7 @@ class TrialRun:
         with self._bases.backend.meter(resident_tensors(base), job.memory_limit_bytes):
             pass  # The weights alone may be over the limit.
         self._enter("adapters")
-        model = make_trainable(base, job.config, job.seed)
+        model = make_trainable(base, job.config, job.seed, job.source)
         longest = len(job.sample.longest[0])
         return Trainer(model, job.config, self._bases.device, longest, self._enter)
 

@@ -15,7 +15,8 @@ from sweeper.data.texts import open_source
 from sweeper.devices.device import Device
 from sweeper.spec.schema import Tokenization
 from sweeper.training.base_cache import BaseCache
-from sweeper.training.loading import examine, load_tokenizer
+from sweeper.training.examining import examine
+from sweeper.training.loading import load_tokenizer
 from sweeper.training.out_of_memory import explain, out_of_memory_message
 from sweeper.training.prediction.predictor import Predictor
 from sweeper.training.preparation import Prepared, prepare

@@ -166,7 +166,7 @@ def test_a_users_folder_with_the_next_checkpoints_name_is_kept(tmp_path):
     (tmp_path / "checkpoint-5").mkdir()
     (tmp_path / "checkpoint-5/state.pt").write_text("mine")
     checkpoints.create(tmp_path / "checkpoint-5")
-    checkpoints.delete_all_but(None, tmp_path)
+    checkpoints.delete_all_but([], tmp_path)
     assert contents(tmp_path) == {tmp_path / "checkpoint-5-kept-1/state.pt": b"mine"}
 
 

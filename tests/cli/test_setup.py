@@ -20,7 +20,8 @@ def test_init_writes_a_space_that_runs_as_it_is(home, tiny_model):
     assert "plus 0?\nAnswer:\n[[ It is " in shown
     assert "48 rows to train on" in shown
     sweeper(home, "run", "space.yaml", "--trials", 1)
-    assert list(trials(home).state) == list(trials(home, "finalists.csv").state) == ["complete"]
+    assert list(trials(home).state) == ["complete"]
+    assert "For the goal" in sweeper(home, "best", "reports/space").stdout
 
 
 def test_init_keeps_what_it_is_given(home, tiny_model):

@@ -15,7 +15,8 @@ from sweeper.core.models import ModelSource
 from sweeper.data.example import Example
 from sweeper.devices.kinds import planned_gpu
 from sweeper.spec.rules import Rules
-from sweeper.training.loading import examine, skeleton
+from sweeper.training.examining import examine
+from sweeper.training.loading import skeleton
 from sweeper.training.prediction.fake_model import fake_model
 from sweeper.training.prediction.tracer import Tracer, TracingBackend
 from sweeper.training.trainer import Trainer
@@ -48,7 +49,7 @@ def _launches(source: ModelSource, depth: int, knobs: dict[str, Any]) -> int:
     device, mode = planned_gpu(80 * 2**30, 8.0), FakeTensorMode(allow_non_fake_inputs=True)
     config = Rules(device, {source.name: examine(source)}).resolve({"model": source.name} | knobs)
     assert config is not None
-    model = fake_model(skeleton(source, torch.float32), depth, config, mode, type(device))
+    model = fake_model(skeleton(source, torch.float32), source, depth, config, mode, type(device))
     trainer = Trainer(model, config, device, 512, backend=TracingBackend())
     counter, rows = _Counter(trainer), [Example(np.zeros(64, np.int32), np.arange(64) > 0)] * 2
     with mode, counter, ExitStack() as stack:

@@ -58,7 +58,7 @@ def random_point(rng: random.Random, on_gpu: bool) -> dict[str, Any]:
 
 def against_measured(device: Device, each: int) -> list[float]:
     from sweeper.training.base_cache import BaseCache
-    from sweeper.training.loading import examine
+    from sweeper.training.examining import examine
     from sweeper.training.prediction.predictor import Predictor
     from sweeper.training.trial import TrialRun
 
@@ -89,7 +89,7 @@ def against_measured(device: Device, each: int) -> list[float]:
 
 def against_table(table: Path, shapes: Path) -> list[tuple[float | None, bool]]:
     """For each unquantized row: the error if it fitted, and whether the verdict is right."""
-    from sweeper.training.loading import examine
+    from sweeper.training.examining import examine
     from sweeper.training.prediction.predictor import Predictor
 
     a100 = planned_gpu(79 * 2**30, 8.0)

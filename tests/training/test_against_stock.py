@@ -9,8 +9,9 @@ from sweeper.core.knobs import TrialConfig
 from sweeper.core.models import ModelSource
 from sweeper.devices.opening import backend_of
 from sweeper.training.adapters import make_trainable
-from sweeper.training.loading import load_base, quantization_config
+from sweeper.training.loading import load_base
 from sweeper.training.precision import compute_dtype, weight_dtype
+from sweeper.training.quantizing import quantization_config
 from sweeper.training.trainer import Trainer
 from tests import tiny
 from tests.jobs import needs
@@ -18,12 +19,10 @@ from tests.jobs import needs
 
 def our_trainer(folder, device, **knobs):
     needs(device, **knobs)
-    fused = not folder.name.startswith(tuple(tiny.STOCK))
     defaults = dict(
         precision="fp32",
         attention="eager" if folder.name.startswith(("gemma2", "bloom")) else "sdpa",
-        kernels=("triton" if device.compiles_triton else "torch") if fused else "none",
-        padding_free=fused,
+        kernels="triton" if device.compiles_triton else "torch",
         lora_rank=4,
         lora_alpha=8,
     )

@@ -84,7 +84,7 @@ class Hub(BaseHTTPRequestHandler):
 
 def test_each_refusal_of_the_hub_gets_its_own_advice(tmp_path):
     script = (
-        "from sweeper.training.loading import examine, InputError, ModelSource\n"
+        "from sweeper.training.examining import examine, InputError, ModelSource\n"
         "import time; time.sleep = lambda seconds: None\n"  # The hub's client waits and retries.
         "for name in ('a/gated', 'a/absent', 'a/403', 'a/429', 'a/503'):\n"
         "    try: examine(ModelSource(name, name))\n"

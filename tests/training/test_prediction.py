@@ -5,7 +5,7 @@ import pytest
 from sweeper.core.models import ModelSource
 from sweeper.devices.kinds import planned_gpu
 from sweeper.spec.rules import Rules
-from sweeper.training.loading import examine
+from sweeper.training.examining import examine
 from sweeper.training.prediction.predictor import Predictor
 from tests import tiny
 from tests.jobs import Bench

@@ -144,7 +144,7 @@ class MlpBlock:
         low = self.inputs.reduce(normed, context.training)
         wide = self.inputs.outputs(normed, low)
         del normed
-        active = self._ops.glu(*_gate_and_up(wide), self._gelu)
+        active = self._ops.glu(*gate_and_up(wide), self._gelu)
         out_low = self.output.reduce(active, context.training)
         if kept is not None:
             kept.update(stream=stream, low=low, out_low=out_low, wide=wide if keep_wide else None)
@@ -167,7 +167,7 @@ class MlpBlock:
         low_grad = self.output.low_grad(out_grads, out_low)
         active = self.output.input_grad(out_grads, low_grad)
         # After this `active` holds the activations, and `wide` the gradients of gate and up.
-        self._ops.glu_backward_(active, *_gate_and_up(wide), self._gelu)
+        self._ops.glu_backward_(active, *gate_and_up(wide), self._gelu)
         self.output.add_weight_grads(active, out_grads, out_low, low_grad)
         del active, out_grads
         return _through_inputs(self.inputs, wide, low, self._norm, stream, grad)
@@ -194,5 +194,5 @@ def _through_inputs(
     return x_grad
 
 
-def _gate_and_up(wide: list[Tensor]) -> list[Tensor]:
+def gate_and_up(wide: list[Tensor]) -> list[Tensor]:
     return wide if len(wide) == 2 else list(wide[0].chunk(2, 1))

@@ -15,14 +15,16 @@ from sweeper.training.fused.blocks import Context
 from sweeper.training.fused.compute import Compute
 from sweeper.training.fused.layer import Layer
 from sweeper.training.fused.norm import Norm
+from sweeper.training.head import Head, LogitRule
 from sweeper.training.offload import Offloader
 from sweeper.training.precision import compute_dtype
 from sweeper_kernels import load_ops
-from sweeper_kernels.linear_cross_entropy import linear_cross_entropy
 
 
 class FusedLoss:
     """The counterpart of `StockLoss`, for the architectures that it is tested on."""
+
+    is_flat = True
 
     def __init__(
         self, model: PreTrainedModel, config: TrialConfig, device: Device, backend: Backend
@@ -33,10 +35,8 @@ class FusedLoss:
         self._layers = [Layer(m, model.config, config, compute, backend) for m in self._body.layers]
         offset = ARCHITECTURES[model.config.model_type].norm_offset
         self._norm = Norm(self._body.norm, compute, offset)
-        self._head = model.lm_head.weight
-        self._softcap = getattr(model.config, "final_logit_softcapping", None) or 0.0
-        rows = device.logits_chunk_bytes // (len(self._head) * dtype.itemsize)
-        self._chunk = max(128, rows // 128 * 128)
+        softcap = getattr(model.config, "final_logit_softcapping", None) or 0.0
+        self._head = Head(model.lm_head, LogitRule(softcap=softcap), compute, device)
         # Gemma 3 alone has a rotary table for each type of layer.
         per_type = model.config.model_type == "gemma3_text"
         self._rope_arguments = [
@@ -64,16 +64,7 @@ class FusedLoss:
         for layer, arguments in zip(self._layers, self._rope_arguments, strict=True):
             x = layer(x, contexts[arguments], self._offloader)
         x = self._norm.differentiable(x.index_select(0, batch.predictors))
-        return linear_cross_entropy(
-            self._ops,
-            x,
-            self._head,
-            batch.targets,
-            self._softcap,
-            self._chunk,
-            tally,
-            self._device.widening_products,
-        )
+        return self._head.loss(x, batch.targets, tally)
 
     def _angles(self, batch: Batch, arguments: tuple[str, ...]) -> tuple[Tensor, Tensor]:
         # The module reads only the type and device of its first argument, and repeats each angle.

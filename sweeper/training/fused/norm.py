@@ -47,4 +47,6 @@ class _NormFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.norm.backward_(grad, ctx.saved_tensors[0]), None, None
+        # Autograd may have handed the same gradient to another branch too.
+        own = grad.clone(memory_format=torch.contiguous_format)
+        return ctx.norm.backward_(own, ctx.saved_tensors[0]), None, None

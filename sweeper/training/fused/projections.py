@@ -26,6 +26,7 @@ from sweeper.training.fused.gradients import (
     stack_of,
     stacked_gradient_of,
 )
+from sweeper_kernels import torch_ops
 
 
 class _Base:
@@ -39,7 +40,10 @@ class _Base:
 
     def matrix(self) -> Tensor:
         if self._nf4 is not None:
-            return self._ops.dequantize_nf4(self.weight, self._nf4, self._dtype)
+            # The Triton kernel is for bytes whose scales are quantized too, as sweeper stores them.
+            is_usual = self._nf4.nested and self.weight.dtype == torch.uint8
+            ops = self._ops if is_usual else torch_ops
+            return ops.dequantize_nf4(self.weight, self._nf4, self._dtype)
         if self._int8 is not None:
             return self._int8.CB.to(self._dtype).mul_(self._int8.SCB[:, None] / 127)
         return self.weight if self.weight.dtype == self._dtype else self.weight.to(self._dtype)

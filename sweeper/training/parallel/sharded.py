@@ -17,6 +17,7 @@ from torch import Tensor
 from sweeper.core.errors import InputError
 from sweeper.core.files import Json
 from sweeper.data.example import Example
+from sweeper.training.architectures import rope_switch
 from sweeper.training.batch import Batch
 from sweeper.training.optimizers import has_bf16_weights
 from sweeper.training.parallel.processes import ProcessGroup
@@ -54,6 +55,8 @@ class Sharded:
         self.group, self._warn = group, warn
 
     def attach(self, trainer: Trainer) -> None:
+        # Under long RoPE a step's short and long rows may take one batch more.
+        self._spare = int(math.isfinite(rope_switch(trainer.model.config)))
         config = self._config = trainer.config
         self._batches = self._count(config.effective_batch_size)
         self._names = [name for name, p in trainer.model.named_parameters() if p.requires_grad]
@@ -73,7 +76,7 @@ class Sharded:
             accelerator.state.fsdp_plugin.auto_wrap_policy = fsdp_auto_wrap_policy(trainer.model)
         self._model, self._optimizer = accelerator.prepare(trainer.model, trainer.optimizer)
         assert isinstance(trainer.loss, StockLoss)
-        trainer.loss.forward = self._model
+        trainer.loss.forward.call = self._model
 
     def _impose(self, settings: Json) -> None:
         """The pick decides the batch, the clipping, the optimizer and its schedule."""
@@ -90,7 +93,7 @@ class Sharded:
             settings["fp16"].setdefault("initial_scale_power", int(math.log2(INITIAL_LOSS_SCALE)))
 
     def _count(self, examples: int) -> int:
-        return math.ceil(examples / self.group.size / self._config.batch_size)
+        return math.ceil(examples / self.group.size / self._config.batch_size) + self._spare
 
     def batches(self, trainer: Trainer, examples: Sequence[Example], most: int) -> list[Batch]:
         real = trainer.micro_batches(self.group.share(examples))

@@ -1,6 +1,7 @@
 """One configuration's peak memory, from traces of its first two and three layers."""
 
 import logging
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
@@ -16,6 +17,7 @@ from sweeper.core.outcomes import Prediction
 from sweeper.core.sharing import EXECUTION, TUNING
 from sweeper.data.example import Example
 from sweeper.devices.device import Device
+from sweeper.training import starting_adapter
 from sweeper.training.architectures import is_tested
 from sweeper.training.loading import skeleton
 from sweeper.training.prediction.fake_model import fake_model
@@ -46,6 +48,8 @@ class Predictor:
     ) -> Prediction:
         whole = self._skeleton(source)
         depth = _uniform_depth(whole, len(longest[0]))
+        if _names_a_layer(source, config):
+            depth = None
         traces = [
             self._trace(source, layers, config, device, longest, held_out, stock_optimizer)
             for layers in ([2, 3] if depth else [None])
@@ -65,7 +69,7 @@ class Predictor:
     def _build(
         self, source: ModelSource, depth: int | None, config: TrialConfig, kind: type[Device]
     ) -> PreTrainedModel:
-        return fake_model(self._skeleton(source), depth, config, self._mode, kind)
+        return fake_model(self._skeleton(source), source, depth, config, self._mode, kind)
 
     def _trace(
         self,
@@ -78,8 +82,9 @@ class Predictor:
         stock_optimizer: bool,
     ) -> tuple[Peaks, bool]:
         """The peaks, and whether the trace reached the end of the probe."""
-        # The stock path sets its checkpointing on the model. Otherwise one model serves many.
-        no_part_of_it = ["batch_size"] if config.kernels == "none" else EXECUTION
+        # Only the fused path leaves the model as it is, so that one model can serve many.
+        is_fused = config.kernels != "none" and is_tested(self._skeleton(source))
+        no_part_of_it = EXECUTION if is_fused else ["batch_size"]
         same_model = replace(config, **defaults([*TUNING, *no_part_of_it]))
         model = self._model(source, depth, same_model, type(device))
         trainer = Trainer(
@@ -89,6 +94,7 @@ class Predictor:
             len(longest[0]),
             backend=TracingBackend(),
             stock_optimizer=stock_optimizer,
+            traced=True,
         )
         tracer = Tracer(trainer)
         try:
@@ -103,9 +109,18 @@ class Predictor:
         return tracer.peaks, True
 
 
+def _names_a_layer(source: ModelSource, config: TrialConfig) -> bool:
+    """Then the layers differ in their adapters, and the whole model is traced."""
+    if not source.adapter:
+        return bool(re.search(r"\b\d+\b", config.lora_targets))
+    settings = starting_adapter.settings(source)
+    named = settings.target_modules, settings.rank_pattern, settings.layers_to_transform
+    return bool(re.search(r"\b\d+\b", str(named)))
+
+
 def _uniform_depth(model: PreTrainedModel, longest: int) -> int | None:
     """The number of layers, if there are many and all cost the same."""
-    config = model.config
+    config = model.config.get_text_config()
     depth = getattr(config, "num_hidden_layers", 0)
     stacks = [m for m in model.modules() if isinstance(m, torch.nn.ModuleList) and len(m) == depth]
     if depth <= _MOST_TRACED_WHOLE or len(stacks) != 1:
@@ -113,4 +128,6 @@ def _uniform_depth(model: PreTrainedModel, longest: int) -> int | None:
     shapes = {tuple(p.shape for p in layer.parameters()) for layer in stacks[0]}
     windows_idle = is_tested(model) and longest <= (getattr(config, "sliding_window", 0) or 0)
     one_type = len(set(getattr(config, "layer_types", None) or [])) <= 1 or windows_idle
-    return depth if len(shapes) == 1 and one_type else None
+    # A table of embeddings for each layer, as Gemma's small models have, may not be cut.
+    is_plain = not getattr(config, "hidden_size_per_layer_input", 0)
+    return depth if len(shapes) == 1 and one_type and is_plain else None

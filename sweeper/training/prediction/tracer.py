@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sweeper.core.internals import (
     EFFICIENT_ATTENTION_BACKWARD,
+    GROUPED_PRODUCT,
     READ_SCALAR,
     DataDependentOutputException,
     Operator,
@@ -35,8 +36,17 @@ def _attention_gradients(grad: Tensor, *inputs: Tensor, **_: object) -> tuple[Te
     return *(x.new_empty(x.shape) for x in inputs[:3]), None
 
 
-# torch's own shape function for this operator lacks one of its arguments, and so always raises.
-_STAND_INS: dict[Operator, Any] = {EFFICIENT_ATTENTION_BACKWARD: _attention_gradients}
+def _grouped_product(left: Tensor, right: Tensor, offs: Tensor, *_: object) -> Tensor:
+    """Its size depends on how many tokens are routed, and not on where to."""
+    groups = [len(offs)] if left.ndim == right.ndim == 2 else []
+    return left.new_empty(*groups, left.shape[-2], right.shape[-1])
+
+
+# torch's own shape function for the first always raises, and for the second takes only bf16.
+_STAND_INS: dict[Operator, Any] = {
+    EFFICIENT_ATTENTION_BACKWARD: _attention_gradients,
+    GROUPED_PRODUCT: _grouped_product,
+}
 
 
 class Tracer(StorageMeter):

@@ -1,0 +1,60 @@
+"""README.md for a saved model: its base, data, settings, scores and prompt format."""
+
+import json
+from pathlib import Path
+
+from sweeper.core.files import Json, write_text
+from sweeper.core.knob import label
+from sweeper.core.knobs import TrialConfig
+from sweeper.core.models import ModelSource
+from sweeper.results.training_state import TrainingState
+
+_MARK = "<!-- Written by sweeper. Remove this line to keep your own changes. -->"
+
+
+def write_card(
+    folder: Path, source: ModelSource, config: TrialConfig, state: TrainingState
+) -> None:
+    path = folder / "README.md"
+    if path.exists() and _MARK.encode() not in path.read_bytes():
+        return
+    # A folder's path would say nothing to anyone else, and may say too much.
+    is_folder = Path(source.location).is_absolute()
+    base = Path(source.location).name if is_folder else source.location
+    is_adapter = (folder / "adapter_config.json").exists()
+    header = {"library_name": "peft" if is_adapter else "transformers"}
+    header |= {} if is_folder else {"base_model": base}
+    origin: Json = {"base": base, "revision": source.revision}
+    origin |= {
+        "data digest": state.settings["data digest"],
+        "new tokens": source.new_tokens or None,
+    }
+    origin |= {"went on from": source.adapter and Path(source.adapter).name}
+    settings = config.values() | {"epochs": state.settings["epochs"], "prompt_template": None}
+    first, saved = state.evaluations[0], state.kept_evaluation
+    scores = {k: f"{first[k]:.4f} -> {saved[k]:.4f}" for k in first if k != "step" and k in saved}
+    if len(state.scores) == 2:
+        scores["score"] = f"{state.scores['before']:.4g} -> {state.scores['after']:.4g}"
+    if merges := state.usage.get("merged_eval_loss"):
+        scores["eval_loss, merged"] = f"{min(merges.values()):.4f}"
+    usage = {
+        "prompt template": (text := state.usage.get("prompt_template")) and repr(text),
+        "as a chat": state.usage.get("chat") or None,
+        "eos_token_id": state.usage.get("eos_token_id"),
+        "example": state.samples and repr(state.samples[0]["prompt"][-300:]),
+    }
+    sections: dict[str, Json] = {
+        "Origin": origin,
+        "Scores on held-out rows, before and after": scores,
+        "Prompt format": usage,
+        "Settings": {name: value for name, value in settings.items() if name != "model"},
+    }
+    lines = ["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---", _MARK]
+    lines += ["", "# A model fine-tuned with sweeper"]
+    for title, facts in sections.items():
+        # Indented, the user's text stays text.
+        shown = (
+            f"    {name}: {label(value)}" for name, value in facts.items() if value is not None
+        )
+        lines += ["", f"## {title}", "", *shown]
+    write_text(path, "\n".join(lines) + "\n")

@@ -1,0 +1,43 @@
+"""Which of the three paths computes a model's loss."""
+
+from dataclasses import replace
+
+from transformers import PreTrainedModel
+
+from sweeper.core.knobs import TrialConfig
+from sweeper.devices.backend import Backend
+from sweeper.devices.device import Device
+from sweeper.training.architectures import is_tested
+from sweeper.training.fused.compute import Compute
+from sweeper.training.fused.model import FusedLoss
+from sweeper.training.general.check import Check
+from sweeper.training.general.loss import GeneralLoss
+from sweeper.training.general.structure import by_structure
+from sweeper.training.own_forward import OwnForward
+from sweeper.training.precision import compute_dtype
+from sweeper.training.stock import StockLoss
+from sweeper_kernels import load_ops
+
+
+def choose_loss(
+    model: PreTrainedModel,
+    config: TrialConfig,
+    device: Device,
+    backend: Backend,
+    longest: int,
+    traced: bool,
+) -> FusedLoss | GeneralLoss | StockLoss:
+    if is_tested(model) and config.kernels != "none":
+        return FusedLoss(model, config, device, backend)
+    forward, where = OwnForward(model, config, device, backend), next(model.parameters()).device
+    check = None if traced or is_tested(model) else Check(forward, config, where)
+    if config.kernels == "none":
+        return StockLoss(forward)
+    ops, dtype = load_ops(config.kernels), compute_dtype(config.precision)
+    compute = Compute(ops, dtype, device.widening_products)
+    if check:
+        parts = check.parts(compute, device, config.padding_free, longest)
+    else:
+        parts = by_structure(model)
+        parts = replace(parts, flat=parts.flat and config.padding_free)
+    return GeneralLoss(forward, parts, compute, device)
