@@ -21,12 +21,18 @@ from sweeper.data.example import Example
 
 # A library's settings, and the modules that it needs.
 SETTINGS = {
-    "sweeper": ["", "offload"],
+    "sweeper": ["", "offload", "unshared", "stock"],
     "trainer": [""],
     "trl": ["", "flat", "batch 1"],
     "liger": ["", "flat"],
     "unsloth": [""],
     "unsloth offload": [""],
+}
+_OUR_KNOBS: dict[str, dict[str, object]] = {
+    "": {},
+    "offload": {"checkpointing": "offload"},
+    "unshared": {"share_prefix": False},
+    "stock": {"kernels": "none"},
 }
 _MODULES = {"sweeper": [], "trainer": ["peft"], "trl": ["trl"], "liger": ["trl", "liger_kernel"]}
 _TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -191,7 +197,7 @@ def _train_ours(
         batch_size=len(run.steps[0]),
         precision=precision,
         quantization=quantization,
-        checkpointing=run.setting or run.checkpointing,
+        **{"checkpointing": run.checkpointing} | _OUR_KNOBS[run.setting],
     )
     for step in run.warm_up:
         trainer.step(step, LEARNING_RATE)

@@ -23,6 +23,9 @@ from benchmarks import contenders, operations, workloads
 from benchmarks.contenders import Run
 from benchmarks.workloads import Workload
 from sweeper.data.example import Example
+from sweeper.data.prefixes import shared_share
+
+_OURS = ("sweeper", "sweeper offload")
 
 
 def parse() -> argparse.Namespace:
@@ -30,7 +33,7 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("data", nargs="+", type=Path, help="training files")
     add("--model", default="HuggingFaceTB/SmolLM2-135M", help="the model, or its tokenizer alone")
-    add("--shape", help="use random weights: 1b, 8b, or a folder with a config.json")
+    add("--shape", help="use random weights: 1b, 8b, general, or a folder with a config.json")
     add("--libraries", nargs="+", choices=contenders.SETTINGS, help="default: all installed")
     add("--unsloth-path", help="a folder of packages for Unsloth alone, as it pins older ones")
     add("--quantization", nargs="+", help="default: none, and on a GPU nf4 too")
@@ -39,12 +42,15 @@ def parse() -> argparse.Namespace:
     add("--steps", type=int, help="timed steps for each file; default 2, or 6 on a GPU")
     add("--long-rows", type=int, help="also train on rows this long; default 4096 on a GPU")
     add("--repeats", type=int, default=2)
+    add("--stock", action="store_true", help="also this trainer with `kernels: none`")
     add("--skip-kernels", action="store_true")
     add("--out", type=Path, help="a folder for the raw results and the libraries' logs")
     return parser.parse_args()
 
 
-def plan(library: str, work: Workload, on_gpu: bool, checkpointing: bool, repeat: int) -> list[Run]:
+def plan(
+    library: str, work: Workload, on_gpu: bool, checkpointing: bool, repeat: int, stock: bool
+) -> list[Run]:
     # A GPU picks kernels by shape, so it warms up on the timed steps. A CPU needs only a token one.
     stub = [
         [
@@ -56,13 +62,20 @@ def plan(library: str, work: Workload, on_gpu: bool, checkpointing: bool, repeat
     unhelpful = {"batch 1"} if on_gpu else {"offload"}
     unhelpful |= {"flat", "batch 1"} if len(work.steps[0]) == 1 else set()
     unhelpful |= set() if checkpointing else {"offload"}
+    unhelpful |= set() if stock else {"stock"}
+    unhelpful |= set() if shared_share(work.examples, len(work.steps[0])) > 0.05 else {"unshared"}
     runs = [
         Run(setting, checkpointing, work.steps if on_gpu else stub, work.steps, metered=False)
         for setting in settings
         if setting not in unhelpful
     ]
-    if not on_gpu and repeat == 0 and library in ("sweeper", "trainer"):
-        runs += [Run("", flag, stub, work.steps[:1], metered=True) for flag in (False, True)]
+    if not on_gpu and repeat == 0:
+        metered = {"sweeper": ["", "stock"], "trl": ["flat", "batch 1"]}.get(library, [""])
+        runs += [
+            Run(setting, checkpointing, stub, work.steps[:1], metered=True)
+            for setting in metered
+            if setting not in unhelpful
+        ]
     return runs
 
 
@@ -118,7 +131,7 @@ def measure(args: argparse.Namespace, scratch: str) -> tuple[dict[str, Any], lis
             pairs = [
                 (w, run)
                 for w in setup["work"]
-                for run in plan(library, w, on_gpu, checkpointing, repeat)
+                for run in plan(library, w, on_gpu, checkpointing, repeat, args.stock)
             ]
             model = setup["folder"], setup["precision"], quantization
             visit = processes[library].submit(
@@ -172,11 +185,11 @@ def report(setup: dict[str, Any], rows: list[dict[str, Any]]) -> None:
             rate, ratio = median(rates[name]), median(ours) / median(rates[name])
             speed = f"{rate:,.0f} ({min(rates[name]):,.0f} to {max(rates[name]):,.0f})"
             share = setup["flops"][work] * rate / first["tokens"] / peak_rate
-            verdict = f"{share:.0%} of peak" if name.startswith("sweeper") else f"{ratio:.2f}x"
+            verdict = f"{share:.0%} of peak" if name in _OURS else f"{ratio:.2f}x"
             memory = f"{first['peak_bytes'] / 2**20:,.0f}" if first["peak_bytes"] else ""
             cells = [quantization, work, name, speed, verdict, memory, f"{first['loss']:.4f}"]
             print(f"| {' | '.join(cells)} |")
-            if not name.startswith("sweeper") and not work.endswith("rows"):
+            if name not in _OURS and not work.endswith("rows"):
                 speedups[quantization, name].append(ratio)
     print()
     for (quantization, name), ratios in speedups.items():
@@ -187,13 +200,11 @@ def report(setup: dict[str, Any], rows: list[dict[str, Any]]) -> None:
     for row in rows:
         if row["metered"]:
             case = f"{row['work']}, {row['quantization']}, checkpointing {row['checkpointing']}"
-            peaks[case][row["library"]] = row["peak_bytes"] / 2**20
+            peaks[case][f"{row['library']} {row['setting']}".strip()] = row["peak_bytes"] / 2**20
     for case, peak in peaks.items():
-        if len(peak) == 2:
-            ours, stock = peak["sweeper"], peak["trainer"]
-            print(
-                f"Memory, {case}: {ours:,.0f} MiB, {ours / stock:.0%} of the Trainer's {stock:,.0f}"
-            )
+        ours = peak.pop("sweeper", float("nan"))
+        others = (f"{ours / size:.0%} of {name}'s {size:,.0f}" for name, size in peak.items())
+        print(f"Memory above the weights, {case}: {ours:,.0f} MiB, {', '.join(others)}")
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -70,31 +71,42 @@ def save_random_model(shape: str, tokenizer: Any, folder: str) -> None:
 
 def useful_flops(config: Any, workload: Workload) -> float:
     """The products that LoRA training of a Llama-like model needs. Recomputation is not counted."""
+    from sweeper.training.batch import Batch
+
     hidden, inner = config.hidden_size, config.intermediate_size
     width = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
     queries, keys = width * config.num_attention_heads, width * config.num_key_value_heads
     shapes = [(hidden, queries)] * 2 + [(hidden, keys)] * 2 + [(hidden, inner)] * 3
     per_token = sum(4 * a * b + 6 * RANK * (a + b) for a, b in shapes)
-    attention = sum(6 * queries * len(example) ** 2 for example in workload.examples)  # causal
-    head = 4 * hidden * config.vocab_size * sum(it.n_trained for it in workload.examples)
-    return config.num_hidden_layers * (per_token * workload.tokens + attention) + head
+    # Only what this trainer cannot skip counts: each distinct token that a loss depends on.
+    batches = [Batch.of(step, False, 0, lean=True, share=True) for step in workload.steps]
+    segments = [pair for b in batches for pair in zip(b.lengths, b.key_lengths, strict=True)]
+    tokens, trained = sum(own for own, _ in segments), sum(b.n_trained for b in batches)
+    attention = sum(6 * queries * own * (2 * keys - own) for own, keys in segments)  # causal
+    after_attention = sum(4 * a * b + 6 * RANK * (a + b) for a, b in (shapes[0], *shapes[4:]))
+    layers = config.num_hidden_layers * (per_token * tokens + attention)
+    return layers - after_attention * (tokens - trained) + 4 * hidden * config.vocab_size * trained
 
 
 def matmul_rate(precision: str) -> float:
-    """FLOP/s of a large square product on random data, in the faster of its two layouts."""
+    """FLOP/s of a large square product on random data, in its fastest layout and library."""
     import torch
 
     from sweeper.training.precision import compute_dtype
+    from sweeper_kernels.products import onednn_product
 
     device, size = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 1536)
     a, b, out = torch.randn(3, size, size, device=device, dtype=compute_dtype(precision))
+    ways = [partial(torch.mm, a, right, out=out) for right in (b, b.T)]
+    if device == "cpu" and precision == "fp32":
+        ways.append(partial(onednn_product, a, b.T))
     rates = []
-    for right in [b, b.T] * 3:
+    for multiply in ways * 3:
         start = now()
         for _ in range(5):
-            torch.mm(a, right, out=out)
+            multiply()
         rates.append(5 * 2 * size**3 / (now() - start))
-    return max(median(rates[0::2]), median(rates[1::2]))
+    return max(median(rates[way :: len(ways)]) for way in range(len(ways)))
 
 
 def now() -> float:

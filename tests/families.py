@@ -122,11 +122,11 @@ def trainer_for(folder, device, source=None, **knobs):
     return Trainer(make_trainable(base, config, 0, facts.source), config, device, longest=24)
 
 
-def errors(folder, trainer, stock=None):
+def errors(folder, trainer, stock=None, examples=None):
     """Relative to stock transformers and peft: of one step's loss, and of its worst gradient."""
     from peft import get_peft_model
 
-    stock, examples = stock or load(folder), tiny.examples(5)
+    stock, examples = stock or load(folder), examples or tiny.examples(5)
     ours = {name: p for name, p in trainer.model.named_parameters() if p.requires_grad}
     if trainer.config.method != "full":
         # Gemma 3n passes some adapters over while it trains, so those stay at zero.
@@ -138,12 +138,15 @@ def errors(folder, trainer, stock=None):
         stock = stock.get_base_model().eval()
         with torch.no_grad():
             for name, parameter in ours.items():
-                stock.get_parameter(name).copy_(parameter.normal_("magnitude" in name, 0.02))
+                stock.get_parameter(name).copy_(parameter.normal_("magnitude" in name, 0.02).cpu())
     (expected := own_loss(stock, examples)).backward()
     n_trained = sum(example.n_trained for example in examples)
     loss = sum(trainer.accumulate(batch, n_trained) for batch in trainer.micro_batches(examples))
     theirs = {name: stock.get_parameter(name).grad for name in ours}
     theirs = {name: grad for name, grad in theirs.items() if grad is not None}
     floor = max(grad.norm() for grad in theirs.values()) / 100
-    gaps = [(ours[n].grad.cpu() - g).norm() / max(g.norm(), floor) for n, g in theirs.items()]
+    gaps = [
+        (ours[n].grad.cpu() / trainer.scaler.get_scale() - g).norm() / max(g.norm(), floor)
+        for n, g in theirs.items()
+    ]
     return abs(loss.item() / expected.item() - 1), torch.stack(gaps).max().item()

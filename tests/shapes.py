@@ -1,4 +1,4 @@
-"""The sizes of two well-known models, for benchmarks on random weights, which need no network."""
+"""The sizes of some well-known models, for benchmarks on random weights, which need no network."""
 
 from typing import Any
 
@@ -17,6 +17,10 @@ SHAPES: dict[str, dict[str, Any]] = {
         hidden_size=2048, intermediate_size=8192, num_hidden_layers=16, tie_word_embeddings=True
     ),
     "8b": _LLAMA_3 | dict(hidden_size=4096, intermediate_size=14336, num_hidden_layers=32),
+    # The general path: SmolLM3's architecture at SmolLM2-135M's size, with Qwen's vocabulary.
+    "general": dict(model_type="smollm3", vocab_size=151936, hidden_size=576, pad_token_id=0)
+    | dict(intermediate_size=1536, num_hidden_layers=30, num_attention_heads=9)
+    | dict(num_key_value_heads=3),
     # Small enough to rehearse a benchmark on a CPU.
     "tiny": _LLAMA_3
     | dict(hidden_size=256, intermediate_size=256, num_hidden_layers=2, vocab_size=8192),

@@ -40,6 +40,7 @@ def parse() -> argparse.Namespace:
     add("--out", type=Path, default=Path("reports/card"), help="default: reports/card")
     add("--shape", choices=SHAPES, default="1b", help="the model's size; default: 1b")
     add("--data", type=Path, help="a file of questions and answers; default: made-up rows")
+    add("--shared-data", type=Path, help="a file whose rows begin alike; default: made-up rows")
     add("--tokenizer", type=Path, help="a tokenizer's folder; default: one trained on the data")
     add("--unsloth-path", type=Path, help="a folder of packages for Unsloth alone")
     add("--only", nargs="+", choices=["sweep", "trainers", "tests", "peaks"])
@@ -53,7 +54,8 @@ def stages(args: argparse.Namespace, scratch: Path) -> list[Stage]:
     tokenizer = ["--tokenizer", args.tokenizer.resolve()] if args.tokenizer else []
     unsloth = ["--unsloth-path", args.unsloth_path.resolve()] if args.unsloth_path else []
     prepare = ["-m", "benchmarks.card.inputs", scratch, data, args.shape, *tokenizer]
-    trainers = ["-m", "benchmarks.trainers", data, "--model", scratch / "model", *unsloth]
+    files = [data, args.shared_data.resolve() if args.shared_data else scratch / "calls.jsonl"]
+    trainers = ["-m", "benchmarks.trainers", *files, "--model", scratch / "model", *unsloth]
     tests = ["-m", "pytest", "-q", "--tb=line", "--disable-warnings", "-p", "no:cacheprovider"]
     tests += ["-n", min(6, cores() // 2), "-k", f"{_NEED_NETWORK} and {_COVERED_ELSEWHERE}"]
     every = [

@@ -15,15 +15,19 @@ from sweeper.devices.opening import open_device
 _TICKETS = Path(__file__).parents[2] / "search_spaces/tickets.jsonl"
 
 
-def write_rows(path: Path) -> None:
-    """The sample tickets, joined at random into rows of about 200 tokens and of uneven length."""
+def write_rows(path: Path, preamble: int = 0) -> None:
+    """The sample tickets, joined at random into rows of about 200 tokens and of uneven length.
+
+    Every row begins with the first `preamble` tickets.
+    """
     texts = [json.loads(line)["message"] for line in _TICKETS.read_text().splitlines()]
     rng = random.Random(0)
 
     def passage(most: int) -> str:
         return " ".join(rng.choices(texts, k=rng.randint(2, most)))
 
-    rows = ({"question": passage(10), "answer": passage(24)} for _ in range(400))
+    start = " ".join(texts[:preamble])
+    rows = ({"question": start + passage(10), "answer": passage(24)} for _ in range(400))
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
@@ -74,6 +78,7 @@ def main() -> None:
 
     if args.data.parent == args.folder:
         write_rows(args.data)
+    write_rows(args.folder / "calls.jsonl", preamble=45)
     given = args.tokenizer
     tokenizer = AutoTokenizer.from_pretrained(given) if given else train_tokenizer(args.data)
     workloads.save_random_model(args.shape, tokenizer, str(args.folder / "model"))

@@ -31,7 +31,6 @@ WITHOUT = {
     "the ranking of Optuna's suggestions": (suggestions, "ASKED", 1),
     "the bowl in the rate": (loss_model, "BOWL", (0.0, 0.0)),
     "the gain from rank": (loss_model, "LOW_RANK", (0.0, 0.0)),
-    "the rate's drift": (loss_model, "RATE_DRIFT", 0.0),
 }
 
 
@@ -100,13 +99,13 @@ def main() -> None:
     print("\nThe pick's final loss above the grid's best: the mean, and (the worst).")
     for budget in (2, 1, 0.5):
         print(f"\n| budget {budget} | cost | {' | '.join(each.task.name for each in tasks)} |")
+        settings = tasks, budget, args.seeds
         for name, search in SEARCHES.items():
-            report(name, search, tasks, budget, args.seeds)
-    print("\nWith a goal and a budget of 2:")
-    report("random, not TPE", partial(searches.sweeper, sampler="random"), tasks, 2, args.seeds)
-    for name, change in WITHOUT.items():
-        with changed(*change):
-            report(f"without {name}", searches.sweeper, tasks, 2, args.seeds)
+            report(name, search, *settings)
+        report("a goal, random for TPE", partial(searches.sweeper, sampler="random"), *settings)
+        for name, change in WITHOUT.items():
+            with changed(*change):
+                report(f"a goal, without {name}", searches.sweeper, *settings)
     if args.live:
         check_live(tasks[1], folder)
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .products import add_product_
+from .products import add_product_, onednn_product
 
 # The logits' gradient lies between -1 and 1, and most of it is below fp16's smallest number. The
 # trainer's loss scale arrives only in backward, so in fp16 it gets a scale of its own.
@@ -37,10 +37,14 @@ def linear_cross_entropy(
     return _LinearCrossEntropy.apply(hidden, weight, bias, ops, targets, *settings, tally)
 
 
+def _suits_onednn(x: Tensor) -> bool:
+    """On a product as wide as the vocabulary it is up to twice as fast as the default, MKL."""
+    return x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+
+
 def _logits(hidden: Tensor, matrix: Tensor) -> Tensor:
-    if hidden.is_cpu and hidden.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-        # On so wide a product oneDNN is nearly twice as fast as the default, MKL.
-        return torch.ops.mkldnn._linear_pointwise(hidden, matrix, None, "none", [], "")  # noqa: SLF001
+    if _suits_onednn(hidden):
+        return onednn_product(hidden, matrix.T)
     return hidden @ matrix.T
 
 
@@ -80,7 +84,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 tally[1, rows] = logits.argmax(1) == targets[rows]
             grad_scale = ctx.scale if with_grad else 0
             losses.append(ops.cross_entropy_(logits, targets[rows], softcap, grad_scale))
-            if hidden_grad is not None:
+            if hidden_grad is not None and _suits_onednn(logits):
+                hidden_grad[rows] = onednn_product(logits, matrix)
+            elif hidden_grad is not None:
                 add_product_(hidden_grad[rows], logits, matrix, 0, widening)
             if weight_grad is not None:
                 add_product_(weight_grad, logits.T, part, 1, widening)

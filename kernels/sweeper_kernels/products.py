@@ -1,4 +1,4 @@
-"""A matrix product that is added straight into a tensor, which may be of a wider type."""
+"""Matrix products that add to a tensor, in a wider type or by a faster library."""
 
 import torch
 from torch import Tensor
@@ -20,3 +20,11 @@ def add_product_(out: Tensor, left: Tensor, right: Tensor, beta: int, widening: 
         out.add_(left @ right)
     else:
         out.copy_(left @ right)
+
+
+def onednn_product(left: Tensor, right: Tensor, added: Tensor | None = None) -> Tensor:
+    """`left @ right + added`, in fp32 on a CPU. torch's `@` goes to MKL, which can be slower."""
+    linear = torch.ops.mkldnn._linear_pointwise  # noqa: SLF001
+    if added is None:
+        return linear(left, right.T, None, "none", [], "")
+    return linear.binary(left, added, right.T, None, "add")

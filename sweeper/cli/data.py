@@ -40,7 +40,8 @@ def data(
         surveys |= {source.name: ask(SurveyData(spec.tokenization(source))) for source in others}
     for model, survey in surveys.items():
         if as_json:
-            print(json.dumps(asdict(survey.summary), indent=2))
+            sharing = {"common_prefix": survey.common_prefix, "shared_share": survey.shared_share}
+            print(json.dumps(asdict(survey.summary) | sharing, indent=2))
         else:
             print_survey(model, survey, spec.data.max_length)
         for note in survey.notes:

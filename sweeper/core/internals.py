@@ -27,6 +27,10 @@ EFFICIENT_ATTENTION = torch.ops.aten._efficient_attention_forward
 EFFICIENT_ATTENTION_BACKWARD = torch.ops.aten._efficient_attention_backward.default
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default  # what `Tensor.item` calls
 GROUPED_PRODUCT = torch.ops.aten._grouped_mm.default  # of each expert with its own tokens
+# A build of torch without oneDNN lacks it.
+ONEDNN_PRODUCT_AND_SUM = getattr(
+    getattr(torch.ops.mkldnn, "_linear_pointwise", None), "binary", None
+)
 copy_each_ = torch._foreach_copy_
 
 

@@ -28,6 +28,7 @@ class Knob:
     affects: Affects
     help: str
     short: str = ""  # its name in narrow tables
+    formerly: Value | None = None  # how releases without this knob acted, if not by the default
     section: str = "space"  # of space.yaml, where it is written
 
     # The values that it takes.

@@ -123,6 +123,10 @@ class TrialConfig:
     prompt_template: str = _knob(
         "", _BOTH, "One of several templates.", section="data", short="template", verbatim=True
     )
+    share_prefix: bool | str = _knob(
+        "auto", _COST, "Compute once what examples begin with.", short="share",
+        words=("auto", True, False), last_resorts=(False,), formerly=False,
+    )
 
     def values(self) -> dict[str, Value | None]:
         """The model and every knob, with None for those that do not apply."""
@@ -140,6 +144,12 @@ LEANEST: dict[str, Value] = {
     name: knob.leanest
     for name, knob in sorted(KNOBS.items(), key=lambda pair: pair[1].sacrifice)
     if knob.leanest is not None
+}
+
+
+# What a stored study or trial means by having no value for a knob.
+WHEN_ABSENT: dict[str, Any] = {
+    name: knob.default if knob.formerly is None else knob.formerly for name, knob in KNOBS.items()
 }
 
 

@@ -44,6 +44,7 @@ class ModelFacts:
     expert_targets: tuple[str, ...] = ()  # names that peft takes to mean stacked experts
     language_model: str | None = None  # its path, inside a multimodal model
     has_experts: bool = False
+    switches_rope: bool = False  # A long row's positions are turned by other angles.
     tied_head: bool = False
     # What a quantized checkpoint or an adapter fixes: by knob, its value and the cause.
     fixed: Mapping[str, tuple[Value, str]] = field(default_factory=dict)

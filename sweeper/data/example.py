@@ -43,6 +43,7 @@ class Sample:
     eval_bytes: int  # of the text that the eval examples are scored on
     # The whole file's longest rows, longest first. Each is marked as trained on as many tokens as
     # the row of its rank by that count, so no batch of the file outdoes these in either respect.
+    # They begin alike for just as long as every row does.
     longest: list[Example]
     summary: DataSummary
     shapes: list[str] = field(default_factory=list)  # in words: which columns were read as what

@@ -9,6 +9,7 @@ import numpy as np
 from sweeper.core.files import Json
 from sweeper.data.example import Example, Sample
 from sweeper.data.formats.row import Number, Unreadable
+from sweeper.data.prefixes import with_token
 from sweeper.data.split import Part, notes, summarise
 from sweeper.data.texts import open_source
 from sweeper.data.tokenizing import Tokenizer
@@ -68,9 +69,12 @@ def _typical(train: Part, count: int) -> list[Example]:
 
 def _longest(train: Part, count: int) -> list[Example]:
     most_trained = train.select("n_trained", f"ORDER BY n_trained DESC LIMIT {count}")
-    return [
+    longest = [
         Example(example.tokens, np.arange(len(example)) >= len(example) - n_trained)
         for example, (n_trained,) in zip(
             train.examples("length DESC, id", count), most_trained, strict=True
         )
     ]
+    # These few may share more than the whole file does, so they are made to differ where it does.
+    common = train.common_prefix()
+    return [with_token(example, common, place % 2) for place, example in enumerate(longest)]

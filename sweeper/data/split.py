@@ -9,10 +9,13 @@ from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
 
+import numpy as np
+
 from sweeper.core.errors import InputError
 from sweeper.data.cache import cached, name_for
 from sweeper.data.corpus import Corpus
 from sweeper.data.example import DataSummary, Example
+from sweeper.data.prefixes import common_length
 from sweeper.data.tokenizing import Tokenizer
 from sweeper.spec.schema import DataSpec
 
@@ -56,6 +59,12 @@ class Part:
             taken = min(stop - start, len(self) - skip)
             yield from self.shuffled(seed, epoch, skip, taken)
             start += taken
+
+    def common_prefix(self) -> int:
+        """How many tokens all its examples begin with: as many as its first and last do."""
+        stored = "(SELECT tokens_then_marks FROM examples WHERE examples.id = rows.id)"
+        *ends, shortest = self.select(f"min({stored}), max({stored}), min(length)").fetchone()
+        return common_length(*(np.frombuffer(end, "<i4", shortest - 1) for end in ends))
 
     def first(self, seed: int, count: int) -> "Part":
         """The examples that the first epoch begins with, as a part of their own."""

@@ -10,10 +10,12 @@ import numpy as np
 
 from sweeper.core.files import replacing
 from sweeper.data.example import DataSummary, Example
+from sweeper.data.prefixes import shared_share
 from sweeper.data.split import Part, notes, summarise
 from sweeper.data.tokenizing import Tokenizer
 
 _EXAMPLES = 3
+SHARING_BATCH, _SHARING_SAMPLE = 8, 512
 # JSON allows these in a string, but some readers end a line at them.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
@@ -27,6 +29,8 @@ class Survey:
     notes: list[str]
     lengths: dict[int, int]  # how many rows have each length, before any cut
     examples: list[list[tuple[str, bool]]]  # pieces of text, and whether each is trained on
+    common_prefix: int  # tokens that every train example begins with
+    shared_share: float  # of the tokens, which a random batch of `SHARING_BATCH` need not compute
 
     def length_at(self, share: float) -> int:
         """That share of the rows is no longer."""
@@ -44,6 +48,8 @@ def survey(train: Part, held_out: Part, tokenizer: Tokenizer) -> Survey:
         notes(train, held_out),
         dict(sorted(lengths.items())),
         [pieces(example, tokenizer) for example in train.examples(limit=_EXAMPLES)],
+        train.common_prefix(),
+        shared_share(list(train.shuffled(0, limit=_SHARING_SAMPLE)), SHARING_BATCH),
     )
 
 

@@ -16,6 +16,7 @@ class Device:
     capability: float = 0  # NVIDIA's number for a generation of cards
     slots: int = 1  # how many workers this machine can give a device, or a core, of their own
     native_bf16: bool = False
+    onednn_products: bool = False  # oneDNN multiplies fp32 matrices faster than torch's default.
     triton_fault: str | None = None  # why Triton cannot run here, if it cannot
     versions: dict[str, str] = field(default_factory=dict)
 

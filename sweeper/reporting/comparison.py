@@ -53,7 +53,12 @@ class Changes:
 def as_written(study: Study, other: Study) -> Study:
     """With `auto` put back where both spaces say so. What it comes to may be the regression."""
     spaces = [each.manifest.space["space"] for each in (study, other)]
-    auto: Json = {k: "auto" for k in KNOBS if all(space.get(k) == "auto" for space in spaces)}
+    auto: Json = {
+        name: "auto"
+        for name, knob in KNOBS.items()
+        # A study that is older than a knob left the choice to sweeper too.
+        if all(space.get(name, knob.default) == "auto" for space in spaces)
+    }
     trials = [replace(trial, config=replace(trial.config, **auto)) for trial in study.trials]
     return replace(study, trials=trials)
 

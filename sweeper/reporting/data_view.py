@@ -6,7 +6,7 @@ import re
 from rich.console import Console
 from rich.text import Text
 
-from sweeper.data.survey import Survey
+from sweeper.data.survey import SHARING_BATCH, Survey
 
 _SHOWN, _BARS, _BAR_WIDTH = 400, 10, 40
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -29,6 +29,10 @@ def print_survey(model: str, survey: Survey, max_length: int) -> None:
         f"\n{summary.train_examples:,} rows to train on, with {summary.tokens:,} tokens, "
         f"{summary.trained_tokens:,} of them trained. {summary.eval_examples:,} rows held out, "
         f"{summary.truncated:,} cut, {summary.dropped:,} dropped."
+    )
+    console.print(
+        f"Every row begins with the same {survey.common_prefix:,} tokens. In batches of "
+        f"{SHARING_BATCH}, share_prefix spares {survey.shared_share:.0%} of the tokens."
     )
 
 

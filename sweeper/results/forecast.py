@@ -21,7 +21,9 @@ _INTERVAL = 1.28  # standard deviations to each side, which hold 8 outcomes in 1
 # e-fold of the length.
 _TREND_DOUBT, _LENGTH_DOUBT = 0.5, 0.015
 _UNTRAINED_LENGTH = 1 / 30  # of a trial's. With one length only, the trend starts from there.
-_WORST_GAP = 3  # A loss counts as no further above its length's best than this many medians are.
+# Gaps above a length's best log loss count in full up to about this many median gaps, or this
+# much if that is more. Beyond it they count only by their logarithm.
+_USUAL_MEDIANS, _USUAL_GAP = 3, 0.3
 _CLEARLY = 2  # standard errors by which a task's metric must differ to overrule the loss
 _NEAREST = 4  # trainings, the lowest in loss, from which a metric is related to the loss
 
@@ -113,14 +115,14 @@ class Forecast:
         losses = [self._log_loss(each) for each in trainings if each.is_complete]
         if not losses:
             return []
-        best, typical = min(losses), float(np.median(losses))
-        worst = best + _WORST_GAP * (typical - best) if len(losses) > 2 else max(losses) + 0.1
-        return [
-            Observation(
-                each.config, share, min(worst, self._log_loss(each)) if each.is_complete else worst
-            )
-            for each in trainings
-        ]
+        best = min(losses)
+        usual = max(_USUAL_GAP, _USUAL_MEDIANS * (float(np.median(losses)) - best))
+
+        def tamed(training: Trial) -> float:
+            loss = self._log_loss(training) if training.is_complete else max(losses) + usual
+            return best + usual * math.asinh((loss - best) / usual)
+
+        return [Observation(each.config, share, tamed(each)) for each in trainings]
 
     @cached_property
     def _anchors(self) -> list[Trial]:

@@ -3,8 +3,7 @@
 It models the logarithm of the loss. Each length has a level of its own, and a setting's gap from
 that level is the sum of three parts:
 
-- a bowl in the logarithm of the learning rate, whose bottom moves to lower rates as the training
-  gets longer (Bjorck et al., "Scaling Optimal LR Across Token Horizons", 2025);
+- a bowl in the logarithm of the learning rate;
 - a gain from a higher rank;
 - a smooth function of all the knobs, which changes slowly with the length.
 
@@ -26,7 +25,6 @@ from sweeper.spec.domains import Domain, ends
 
 Array = NDArray[np.float64]
 
-RATE_DRIFT = 0.05  # The best rate is proportional to the length to the power of minus this.
 FULL_RATE_FACTOR = 10  # Adapters want about this many times the rate of a full fine-tuning.
 # The mean and the standard deviation of each term's weight, in units of the size of the gaps.
 BOWL, TILT, LOW_RANK = (0.4, 0.2), (0.0, 0.8), (1.0, 1.0)
@@ -57,7 +55,7 @@ class LossModel:
         self._lengths = np.log([each.share for each in seen])
         losses = np.array([each.log_loss for each in seen])
         self._centre = float(losses.mean()) if seen else 0.0
-        terms = self._terms(self._configs, self._lengths)
+        terms = self._terms(self._configs)
         gaps = self._covariance(self._configs, self._lengths, self._configs, self._lengths)
         gaps += _NOISE**2 * np.eye(len(seen))
         levels = _LEVEL_SPREAD**2 * np.equal.outer(self._lengths, self._lengths)
@@ -77,7 +75,7 @@ class LossModel:
     def gaps(self, configs: Sequence[TrialConfig], share: float = 1) -> tuple[Array, Array]:
         """Each one's gap from the level of that length, and the covariance of those gaps."""
         lengths = np.full(len(configs), math.log(share))
-        prior = self._terms(configs, lengths) @ _weights()[0]
+        prior = self._terms(configs) @ _weights()[0]
         own = self._covariance(configs, lengths, configs, lengths)
         across = self._covariance(configs, lengths, self._configs, self._lengths)
         means, covariances = [], []
@@ -92,17 +90,17 @@ class LossModel:
         ]
         return mean, np.average(spreads, axis=0, weights=self._likelihoods)
 
-    def _rates(self, configs: Sequence[TrialConfig], lengths: Array) -> Array:
-        """As the rates that would do the same at the goal's length, around the range's middle."""
+    def _rates(self, configs: Sequence[TrialConfig]) -> Array:
+        """As an adapter's rates, in logarithms around the middle of the range."""
         mixed = "method" in self._domains
         rates = [
             config.learning_rate * (FULL_RATE_FACTOR if mixed and config.method == "full" else 1)
             for config in configs
         ]
-        return np.log(np.maximum(rates, 1e-9)) - self._middle_rate + RATE_DRIFT * lengths
+        return np.log(np.maximum(rates, 1e-9)) - self._middle_rate
 
-    def _terms(self, configs: Sequence[TrialConfig], lengths: Array) -> Array:
-        rates = self._rates(configs, lengths) * ("learning_rate" in self._domains)
+    def _terms(self, configs: Sequence[TrialConfig]) -> Array:
+        rates = self._rates(configs) * ("learning_rate" in self._domains)
         low_rank = [0 if each.method == "full" else each.lora_rank**-0.5 for each in configs]
         return np.column_stack([rates**2, rates, low_rank])
 
@@ -111,20 +109,15 @@ class LossModel:
     ) -> Array:
         squared = np.subtract.outer(at, to) ** 2 / _LENGTH_REACH**2
         for name in self._domains:
-            squared += self._distances(name, these, at, those, to) ** 2
-        shaped = (self._terms(these, at) * _weights()[1] ** 2) @ self._terms(those, to).T
+            squared += self._distances(name, these, those) ** 2
+        shaped = (self._terms(these) * _weights()[1] ** 2) @ self._terms(those).T
         return shaped + _SMOOTH**2 * np.exp(-squared / 2)
 
     def _distances(
-        self,
-        name: str,
-        these: Sequence[TrialConfig],
-        at: Array,
-        those: Sequence[TrialConfig],
-        to: Array,
+        self, name: str, these: Sequence[TrialConfig], those: Sequence[TrialConfig]
     ) -> Array:
         if name == "learning_rate":
-            return np.subtract.outer(self._rates(these, at), self._rates(those, to)) / _REACH[name]
+            return np.subtract.outer(self._rates(these), self._rates(those)) / _REACH[name]
         ours, theirs = ([getattr(each, name) for each in side] for side in (these, those))
         if name == "lora_alpha" and any(isinstance(v, str) for v in ends(self._domains[name])):
             # The space ties it to the rank, so the adapters' scale is what differs.

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from sweeper.core.files import Json
-from sweeper.core.knobs import KNOBS, TrialConfig, defaults
+from sweeper.core.knobs import WHEN_ABSENT, TrialConfig
 from sweeper.core.lengths import goal_size
 from sweeper.results.frontier import frontier
 from sweeper.results.manifest import Manifest
@@ -36,7 +36,7 @@ class Study:
     @cached_property
     def domains(self) -> dict[str, Domain]:
         space = self.manifest.space
-        written = {**defaults(KNOBS), **space["space"]}
+        written = WHEN_ABSENT | space["space"]
         written["epochs"] = space.get("goal", {}).get("epochs", 1)
         if isinstance(templates := space["data"].get("prompt_template"), list):
             written["prompt_template"] = templates

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, fields, replace
 
 from sweeper.core.files import Json
-from sweeper.core.knobs import KNOBS, TrialConfig
+from sweeper.core.knobs import KNOBS, WHEN_ABSENT, TrialConfig
 from sweeper.core.measures import MEASURES
 from sweeper.core.outcomes import (
     Completed,
@@ -101,7 +101,7 @@ class Trial:
             outcome = OutOfMemory.from_reason(row.get("reason", ""))
         else:
             outcome = kind(**_among(cells, kind))
-        config = TrialConfig(**_among(row, TrialConfig))
+        config = TrialConfig(**WHEN_ABSENT | _among(row, TrialConfig))
         trial = cls(row["trial"], config, outcome, **_among(row, cls))
         own = curves.get(trial.key, {})
         own = {"train_losses": own} if isinstance(own, list) else own  # as format 1 has it
@@ -113,7 +113,7 @@ class Trial:
     @classmethod
     def from_json(cls, stored: Json) -> "Trial":
         outcome = _OUTCOMES[stored["state"]](**stored["outcome"])
-        parts: Json = {"config": TrialConfig(**stored["config"]), "outcome": outcome}
+        parts: Json = {"config": TrialConfig(**WHEN_ABSENT | stored["config"]), "outcome": outcome}
         return cls(**_among(stored, cls) | parts)
 
 

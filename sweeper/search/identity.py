@@ -7,12 +7,12 @@ from uuid import uuid4
 
 from sweeper.core.errors import InputError
 from sweeper.core.files import Json
-from sweeper.core.knobs import KNOBS, SPACE_KNOBS
+from sweeper.core.knobs import KNOBS, SPACE_KNOBS, WHEN_ABSENT
 from sweeper.core.lengths import trial_share
 from sweeper.core.scorer import Scorer
 from sweeper.data.example import Sample
 from sweeper.results.manifest import Manifest
-from sweeper.spec.domains import ends
+from sweeper.spec.domains import Choice, ends
 from sweeper.spec.rules import Rules
 from sweeper.spec.schema import Spec, dated
 
@@ -86,6 +86,18 @@ def _trial_share(spec: Spec, rows: int) -> float:
     return trial_share(rows * min(epochs) / int(max(ends(spec.domains["effective_batch_size"]))))
 
 
+def as_it_began(spec: Spec, old: Manifest) -> Spec:
+    """A knob that is newer than the study stays as it then was, unless the space sets it."""
+    stored = WHEN_ABSENT | old.space["space"]
+    former = {
+        name: Choice((knob.formerly,))
+        for name, knob in KNOBS.items()
+        if knob.formerly is not None and stored[name] == knob.formerly
+    }
+    spec = spec.model_copy(update={"space": former | spec.space})
+    return spec.as_format_1() if old.split == "text" else spec
+
+
 def check_same_space(old: Manifest, spec: Spec, folder: Path) -> None:
     """The part of the check that needs no model or data, so that it can come first."""
 
@@ -94,7 +106,7 @@ def check_same_space(old: Manifest, spec: Spec, folder: Path) -> None:
             "seed": space["seed"],
             "device.memory_limit": space["device"].get("memory_limit"),
             **{f"budget.{k}": space["budget"].get(k) for k in ("train_examples", "eval_examples")},
-            **{f"space.{k}": space["space"].get(k, KNOBS[k].default) for k in SPACE_KNOBS},
+            **{f"space.{k}": space["space"].get(k, WHEN_ABSENT[k]) for k in SPACE_KNOBS},
             "goal.epochs": space.get("goal", {}).get("epochs"),
             # A scorer's file may move. Its digest is checked later.
             "goal.metric": space.get("goal", {}).get("metric", "").rpartition(":")[2] or None,

@@ -20,7 +20,7 @@ from sweeper.results.pick import Pick
 from sweeper.results.study import Study
 from sweeper.results.tables import read_trials, write_tables
 from sweeper.search.finalists import train_finalists
-from sweeper.search.identity import check_same_space
+from sweeper.search.identity import as_it_began, check_same_space
 from sweeper.search.loop import RepeatedFailure, TrialLoop
 from sweeper.search.setup import set_up
 from sweeper.search.storage import explained_faults, open_storage
@@ -87,7 +87,7 @@ class _Run:
     ) -> None:
         self._folder, self._pool, self._terminal = folder, pool, terminal
         if manifest := folder.read_manifest():
-            spec = spec.as_format_1() if manifest.split == "text" else spec
+            spec = as_it_began(spec, manifest)
             check_same_space(manifest, spec, folder.path)
         self._spec, self._uri = spec, tracking_uri(spec.tracking.uri)
         self._storage = open_storage(spec.storage, folder)

@@ -20,7 +20,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from sweeper.core.files import Json
 from sweeper.core.knob import Point
-from sweeper.core.knobs import TrialConfig
+from sweeper.core.knobs import WHEN_ABSENT, TrialConfig
 from sweeper.core.measures import HIGHER, LOWER
 from sweeper.core.outcomes import Completed, Failed, Interrupted, OutOfMemory, PredictedOutOfMemory
 from sweeper.results.manifest import Manifest
@@ -111,7 +111,10 @@ class StudyStore:
         else:
             started = stored.datetime_start.timestamp() if stored.datetime_start else time.time()
             trial = Trial(
-                stored.number, TrialConfig(**stored.user_attrs["config"]), Interrupted(), started
+                stored.number,
+                TrialConfig(**WHEN_ABSENT | stored.user_attrs["config"]),
+                Interrupted(),
+                started,
             )
         self.params[trial.number] = stored.params
         if stored.state.is_finished():

@@ -107,6 +107,10 @@ class Rules:
             attention = "flash" if flash else "sdpa"
 
         flat = config.padding_free and can_be_flat
+        # Dropout gives each example a mask of its own, and int8 looks at the whole batch.
+        is_exact = not config.lora_dropout and config.quantization != "int8"
+        can_share = flat and kernels != "none" and is_exact and not facts.switches_rope
+        changes["share_prefix"] = bool(config.share_prefix) and can_share
         changes |= dict(
             precision=precision, kernels=kernels, attention=attention, padding_free=flat
         )
@@ -172,6 +176,11 @@ class Rules:
             )
         elif point["kernels"] == "auto" and device.compiles_triton and device.triton_fault:
             notes.append(f"kernels auto uses PyTorch, as Triton fails: {device.triton_fault}")
+        if point["share_prefix"] is True and not config.share_prefix:
+            notes.append(
+                "share_prefix is off in some trials. It needs the flat row and fused kernels, and "
+                "no dropout, int8 or long RoPE."
+            )
         if config.attention == "eager" and point["attention"] != "eager":
             notes.append(
                 f"{config.model} uses attention eager, the only kind that is exact for it."

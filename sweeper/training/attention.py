@@ -8,13 +8,16 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sweeper.core.internals import EFFICIENT_ATTENTION, FLASH_ATTENTION
+from sweeper.core.knobs import TrialConfig
 from sweeper.devices.device import Device
 from sweeper.training.batch import Batch
+from sweeper.training.precision import compute_dtype
 
 # On Hopper, long rows go to cuDNN's kernel; the threshold is a guess that no run has checked. cuDNN
 # plans anew for each shape, so it serves only batches whose shape recurs.
 _CUDNN_FROM_LENGTH = 1024
 _WIDTH_MULTIPLE, _WIDEST_FLASH_HEAD = 8, 256  # what the GPU's kernels ask of a head
+_FROM_TOP_LEFT, _FROM_BOTTOM_RIGHT = 1, 2  # the memory-efficient kernel's causal masks
 
 
 @dataclass(frozen=True)
@@ -28,17 +31,42 @@ class AttentionRule:
 
 
 class Attention:
-    """Attention for one batch. Queries, keys and values are `(tokens, heads, width)`."""
+    """Attention for one batch. Queries, keys and values are `(tokens, heads, width)`.
 
-    def __init__(self, batch: Batch, kind: str, device: Device) -> None:
-        self._kind, self._lengths = kind, batch.lengths
+    Keys and values go through `spread` first. A segment with a shared prefix then has fewer queries
+    than keys, and its last query sees its last key.
+    """
+
+    def __init__(self, batch: Batch, config: TrialConfig, device: Device) -> None:
+        self._kind, self._lengths, self._key_lengths = (
+            config.attention,
+            batch.lengths,
+            batch.key_lengths,
+        )
         self.windows: set[int] = set()  # that it has been asked for
-        self._efficient = device.efficient_attention
-        self._longest = max(batch.lengths)
-        self._offsets = batch.offsets.to(torch.int32)
+        self._efficient, self._key_places = device.efficient_attention, batch.key_places
+        self._longest, self._longest_segment = max(batch.key_lengths), max(batch.lengths)
+        self._offsets = self._key_offsets = batch.offsets.to(torch.int32)
+        if batch.is_shared:
+            self._key_offsets = batch.key_offsets.to(torch.int32)
         self._cudnn = (
             batch.full_length and self._longest >= _CUDNN_FROM_LENGTH and device.cudnn_attention
         )
+        self._masks: dict[tuple[int | None, torch.dtype], Tensor] = {}
+        if config.share_prefix is True and self._kind == "sdpa" and not self._efficient:
+            # Any batch of the file may need this mask, so the probe's has to hold it too.
+            self._mask(None, compute_dtype(config.precision), batch.numbers.device)
+
+    def spread(self, x: Tensor) -> Tensor:
+        """From a row for each distinct token, one for each token of each example."""
+        return x if self._key_places is None else x.index_select(0, self._key_places)
+
+    def summed_back(self, grad: Tensor) -> Tensor:
+        """The gradient of `spread`. It is summed in fp32."""
+        if self._key_places is None:
+            return grad.contiguous()
+        total = grad.new_zeros(sum(self._lengths), *grad.shape[1:], dtype=torch.float32)
+        return total.index_add_(0, self._key_places, grad.float()).to(grad.dtype)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> list[Tensor]:
         """The result in consecutive pieces, so that nobody need keep a joined copy too."""
@@ -57,25 +85,26 @@ class Attention:
             k, v = (_repeat_heads(x, q.shape[1]) for x in (k, v))
         if self._efficient and self._kind != "eager" and not window:
             return [self._memory_efficient(q, k, v, rule.scale)]
-        if len(set(self._lengths)) == 1:
-            return [self._dense(q, k, v, self._longest, rule)]
-        pieces = zip(*(x.split(list(self._lengths)) for x in (q, k, v)), strict=True)
-        return [self._dense(q, k, v, len(q), rule) for q, k, v in pieces]
+        if len({*self._lengths, *self._key_lengths}) == 1:
+            return [self._dense(q, k, v, len(self._lengths), rule)]
+        keys, values = (x.split(list(self._key_lengths)) for x in (k, v))
+        pieces = zip(q.split(list(self._lengths)), keys, values, strict=True)
+        return [self._dense(q, k, v, 1, rule) for q, k, v in pieces]
 
     def _flash(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         if self._cudnn and not window:
             backends = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]
             with sdpa_kernel(backends, set_priority=True):
-                return self._dense(q, k, v, self._longest, AttentionRule(scale))
+                return self._dense(q, k, v, len(self._lengths), AttentionRule(scale))
         sides = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
         return FLASH_ATTENTION(
             *(q, k, v),
             cum_seq_q=self._offsets,
-            cum_seq_k=self._offsets,
-            max_q=self._longest,
+            cum_seq_k=self._key_offsets,
+            max_q=self._longest_segment,
             max_k=self._longest,
             dropout_p=0.0,
-            is_causal=True,
+            is_causal=True,  # which this kernel aligns at the bottom right
             return_debug_mask=False,
             scale=scale,
             **sides,
@@ -87,27 +116,39 @@ class Attention:
             *(q[None], k[None], v[None]),
             bias=None,
             cu_seqlens_q=self._offsets,
-            cu_seqlens_k=self._offsets,
-            max_seqlen_q=self._longest,
+            cu_seqlens_k=self._key_offsets,
+            max_seqlen_q=self._longest_segment,
             max_seqlen_k=self._longest,
             dropout_p=0.0,
-            custom_mask_type=1,  # causal
+            custom_mask_type=_FROM_TOP_LEFT if self._key_places is None else _FROM_BOTTOM_RIGHT,
             compute_log_sumexp=torch.is_grad_enabled(),
             scale=scale,
         )[0].squeeze(0)
 
-    def _dense(self, q: Tensor, k: Tensor, v: Tensor, length: int, rule: AttentionRule) -> Tensor:
-        """Attention over examples that are all `length` long."""
-        q, k, v = (x.unflatten(0, (-1, length)).transpose(1, 2) for x in (q, k, v))
-        visible = None
-        if self._kind == "eager" or (rule.window and rule.window < length):
-            visible = q.new_ones(length, length, dtype=torch.bool).tril_()
-            visible.triu_(1 - (rule.window or length))
-        if self._kind == "eager" and visible is not None:
+    def _mask(self, window: int | None, dtype: torch.dtype, where: torch.device) -> Tensor:
+        """To add to the scores. Every segment and layer takes its part of this one tensor."""
+        if (window, dtype) not in self._masks:
+            # A GPU's kernel wants each row to start at a multiple of 16 elements.
+            shape = self._longest, -(-self._longest // 16) * 16
+            visible = torch.ones(shape, dtype=torch.bool, device=where).tril_()
+            visible.triu_(1 - (window or self._longest))
+            hidden = torch.full(shape, float("-inf"), dtype=dtype, device=where)
+            self._masks[window, dtype] = hidden.masked_fill_(visible, 0)
+        return self._masks[window, dtype]
+
+    def _dense(self, q: Tensor, k: Tensor, v: Tensor, count: int, rule: AttentionRule) -> Tensor:
+        """Attention over `count` segments of one size."""
+        q, k, v = (x.unflatten(0, (count, -1)).transpose(1, 2) for x in (q, k, v))
+        length, shared = k.shape[2], k.shape[2] - q.shape[2]
+        window = rule.window if rule.window and rule.window < length else None
+        mask = None
+        if self._kind == "eager" or window or shared:
+            mask = self._mask(window, q.dtype, q.device)[shared:length, :length]
+        if self._kind == "eager" and mask is not None:
             scores = q @ k.mT * rule.scale
             if rule.softcap:
                 scores = torch.tanh(scores / rule.softcap) * rule.softcap
-            scores = scores.masked_fill(~visible, float("-inf"))
+            scores = scores + mask
             if rule.sinks is not None:
                 sinks = rule.sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:-1], 1)
                 scores = torch.cat([scores, sinks], -1)
@@ -115,7 +156,7 @@ class Attention:
         else:
             grouped = q.shape[1] != k.shape[1]
             mixed = F.scaled_dot_product_attention(
-                q, k, v, visible, is_causal=visible is None, scale=rule.scale, enable_gqa=grouped
+                q, k, v, mask, is_causal=mask is None, scale=rule.scale, enable_gqa=grouped
             )
         return mixed.transpose(1, 2).flatten(0, 1)
 

@@ -9,34 +9,71 @@ import torch
 from torch import Tensor
 
 from sweeper.data.example import Example
+from sweeper.data.prefixes import in_sharing_order, needed, shared_lengths
 from sweeper.devices.backend import Backend
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Padding, if any, follows each example, where causal attention needs no mask to ignore it."""
+    """Each example has a segment of the row. Padding follows it, where causal attention ignores it.
+
+    If examples share a prefix, a segment holds only the tokens that no earlier one has. Its queries
+    then attend to the keys of the whole example, which `key_places` gathers.
+    """
 
     numbers: Tensor  # every index below, so that the batch reaches the device in one copy
-    lengths: tuple[int, ...]  # padding included
+    lengths: tuple[int, ...]  # of the segments, padding included
+    key_lengths: tuple[int, ...]  # the same, with what each segment takes over
     examples: Sequence[Example]
     full_length: bool  # every row is just as long as the data's longest, so this shape will recur
+    is_lean: bool = False  # What no loss depends on is left out, and need not be computed.
     is_filler: bool = False  # It counts for nothing, and keeps this process in step with others.
 
     @classmethod
-    def of(cls, examples: Sequence[Example], padded: bool, longest: int) -> "Batch":
-        lengths = [len(example) for example in examples]
+    def of(
+        cls,
+        examples: Sequence[Example],
+        padded: bool,
+        longest: int,
+        lean: bool = False,
+        share: bool = False,
+    ) -> "Batch":
+        """Only a flat batch can be `lean`, and only a lean one can `share`."""
+        examples = in_sharing_order(examples) if share else examples
+        rows = [needed(example) if lean else example.tokens for example in examples]
         if padded:
-            lengths = [max(lengths)] * len(lengths)
-        offsets = np.cumsum([0, *lengths])
-        tokens, trained = np.zeros(offsets[-1], np.int64), np.zeros(offsets[-1], np.bool_)
-        for start, example in zip(offsets, examples, strict=False):
-            tokens[start : start + len(example)] = example.tokens
-            trained[start : start + len(example)] = example.trained
-        positions = np.arange(len(tokens)) - np.repeat(offsets[:-1], lengths)
-        (targets_at,) = trained.nonzero()
-        parts = [tokens, positions, targets_at - 1, tokens[targets_at], offsets]
-        numbers = torch.from_numpy(np.concatenate(parts))
-        return cls(numbers, tuple(lengths), examples, set(lengths) == {longest})
+            width = max(map(len, rows))
+            rows = [np.pad(row, (0, width - len(row))) for row in rows]
+        taken_over = shared_lengths(rows) if share else [0] * len(rows)
+
+        tokens, positions, paths, predictors, targets = [], [], [], [], []
+        path, end = np.arange(0), 0  # where each of an example's tokens lies in the row
+        for example, row, shared in zip(examples, rows, taken_over, strict=True):
+            path = np.concatenate([path[:shared], end + np.arange(len(row) - shared)])
+            end += len(row) - shared
+            (trained,) = example.trained.nonzero()
+            predictors.append(path[trained - 1])
+            targets.append(example.tokens[trained])
+            if shared < len(row):  # A repeated row needs no segment.
+                tokens.append(row[shared:])
+                positions.append(np.arange(shared, len(row)))
+                paths.append(path)
+        lengths, key_lengths = (tuple(map(len, each)) for each in (tokens, paths))
+        parts: list[np.ndarray] = [
+            *tokens,
+            *positions,
+            *predictors,
+            *targets,
+            np.cumsum([0, *lengths]),
+        ]
+        if lengths != key_lengths:
+            parts += [np.cumsum([0, *key_lengths]), *paths]
+        numbers = torch.from_numpy(np.concatenate(parts).astype(np.int64, copy=False))
+        return cls(numbers, lengths, key_lengths, examples, set(lengths) == {longest - lean}, lean)
+
+    @property
+    def is_shared(self) -> bool:
+        return self.lengths != self.key_lengths
 
     @cached_property
     def trained_counts(self) -> list[int]:
@@ -53,7 +90,8 @@ class Batch:
 
     def _part(self, index: int) -> Tensor:
         total = sum(self.lengths)
-        sizes = [total, total, self.n_trained, self.n_trained, len(self.lengths) + 1]
+        sizes = [total, total, self.n_trained, self.n_trained, *[len(self.lengths) + 1] * 2]
+        sizes.append(sum(self.key_lengths))
         return self.numbers.narrow(0, sum(sizes[:index]), sizes[index])
 
     @property
@@ -76,3 +114,11 @@ class Batch:
     @property
     def offsets(self) -> Tensor:
         return self._part(4)
+
+    @property
+    def key_offsets(self) -> Tensor:
+        return self._part(5) if self.is_shared else self.offsets
+
+    @property
+    def key_places(self) -> Tensor | None:
+        return self._part(6) if self.is_shared else None

@@ -1,5 +1,6 @@
 """What a model's configuration tells, without its weights."""
 
+import math
 import warnings
 from copy import deepcopy
 from dataclasses import replace
@@ -18,7 +19,7 @@ from sweeper.core.models import ModelFacts, ModelSource, fingerprint
 from sweeper.core.units import format_size
 from sweeper.training import quantizing, starting_adapter
 from sweeper.training.adapters import linear_layers
-from sweeper.training.architectures import OVERFLOW_FP16, is_tested
+from sweeper.training.architectures import OVERFLOW_FP16, is_tested, rope_switch
 from sweeper.training.experts import is_stack
 from sweeper.training.general.structure import mixes_only_by_attention
 from sweeper.training.hub_errors import explained
@@ -62,6 +63,7 @@ def examine(source: ModelSource) -> ModelFacts:
         overflows_fp16=config.model_type in OVERFLOW_FP16,
         has_experts=has_experts,
         language_model=path,
+        switches_rope=math.isfinite(rope_switch(model.config)),
         stacked_experts=has_experts and bool(_expert_targets(model, "all-linear")),
         expert_targets=_names_for_experts(model) if has_experts else (),
         tied_head=getattr(head, "weight", None) is model.get_input_embeddings().weight,

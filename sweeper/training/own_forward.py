@@ -54,7 +54,7 @@ class OwnForward:
         rows = 1 if self.is_flat else len(batch.lengths)
         inputs: dict[str, object] = {"input_ids": batch.tokens.view(rows, -1)}
         if self.is_flat:
-            attention = Attention(batch, self._config.attention, self._device)
+            attention = Attention(batch, self._config, self._device)
             inputs |= {"position_ids": batch.positions[None], "flat_attention": attention}
         try:
             with self.autocast(batch.numbers.device.type):
@@ -115,6 +115,7 @@ def _attend(
     q, k, v = (x.squeeze(0).transpose(0, 1).to(dtype) for x in (q, k, v))
     scale = rule.get("scaling") or q.shape[-1] ** -0.5
     settings = AttentionRule(scale, *map(rule.get, ("sliding_window", "softcap", "s_aux")))
+    k, v = flat_attention.spread(k), flat_attention.spread(v)
     return join(flat_attention(q, k, v, settings))[None], None
 
 

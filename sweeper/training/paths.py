@@ -14,9 +14,7 @@ from sweeper.training.general.check import Check
 from sweeper.training.general.loss import GeneralLoss
 from sweeper.training.general.structure import by_structure
 from sweeper.training.own_forward import OwnForward
-from sweeper.training.precision import compute_dtype
 from sweeper.training.stock import StockLoss
-from sweeper_kernels import load_ops
 
 
 def choose_loss(
@@ -33,8 +31,7 @@ def choose_loss(
     check = None if traced or is_tested(model) else Check(forward, config, where)
     if config.kernels == "none":
         return StockLoss(forward)
-    ops, dtype = load_ops(config.kernels), compute_dtype(config.precision)
-    compute = Compute(ops, dtype, device.widening_products)
+    compute = Compute.of(config, device)
     if check:
         parts = check.parts(compute, device, config.padding_free, longest)
     else:

@@ -3,6 +3,7 @@
 from itertools import cycle, islice
 
 from sweeper.data.example import Example
+from sweeper.data.prefixes import sharing_least
 from sweeper.training.trainer import Trainer
 
 
@@ -17,17 +18,18 @@ def probe(trainer: Trainer, longest: list[Example], held_out: list[Example]) -> 
     if config.effective_batch_size <= config.batch_size:
         trainer.optimizer.zero_grad()  # Only under accumulation does a batch meet older gradients.
 
-    worst = list(islice(cycle(longest), config.batch_size))
+    worst = sharing_least(list(islice(cycle(longest), config.batch_size)), among=longest)
     batch = trainer.batch(worst)
     trainer.accumulate(batch, batch.n_trained)
     trainer.optimizer.zero_grad(set_to_none=False)  # Zero times an overflowed gradient is NaN.
     trainer.update()
 
     # Evaluating needs less than training on as many tokens, so only a larger batch is worth trying.
-    worst_held_out = sorted(held_out, key=len, reverse=True)[: config.batch_size]
-    most_trained = sorted((example.n_trained for example in held_out), reverse=True)[
-        : config.batch_size
-    ]
-    longer = any(len(ours) > len(its) for ours, its in zip(worst_held_out, worst, strict=False))
-    if longer or sum(most_trained) > batch.n_trained:
-        trainer.tally(trainer.batch(worst_held_out))
+    if not held_out:
+        return
+    by_length = sorted(held_out, key=len, reverse=True)[: config.batch_size]
+    scored = trainer.batch(sharing_least(by_length, among=held_out))
+    most_trained = sorted(example.n_trained for example in held_out)[-config.batch_size :]
+    longer = any(len(ours) > len(its) for ours, its in zip(by_length, worst, strict=False))
+    if longer or sum(scored.lengths) > sum(batch.lengths) or sum(most_trained) > batch.n_trained:
+        trainer.tally(scored)

@@ -1,5 +1,6 @@
 """The training step and evaluation, for any model and any knobs."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from sweeper.core.internals import set_attention
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.outcomes import Phase
 from sweeper.data.example import Example
+from sweeper.data.prefixes import in_sharing_order
 from sweeper.devices.backend import Backend
 from sweeper.devices.device import Device
 from sweeper.devices.opening import backend_of
@@ -74,6 +76,10 @@ class Trainer:
         self._rope_switch = rope_switch(model.config)
         with self._evaluating():
             self.loss = choose_loss(model, config, device, self.backend, longest, traced)
+        is_flat = config.padding_free and self.loss.is_flat
+        # Under long RoPE even a token that is not needed can change the angles.
+        self._is_lean = is_flat and config.kernels != "none" and math.isinf(self._rope_switch)
+        self._shares = self._is_lean and config.share_prefix is True
         self.reset()
         self.parallelism.attach(self)
 
@@ -100,6 +106,8 @@ class Trainer:
 
     def micro_batches(self, examples: Sequence[Example]) -> list[Batch]:
         """Under long RoPE a batch's longest row sets the angles, so short rows are kept apart."""
+        if self._shares:
+            examples = in_sharing_order(examples)  # Neighbours share most.
         sides = [
             [e for e in examples if (len(e) > self._rope_switch) is long] for long in (False, True)
         ]
@@ -107,7 +115,7 @@ class Trainer:
 
     def batch(self, examples: Sequence[Example]) -> Batch:
         is_flat = self.config.padding_free and self.loss.is_flat
-        return Batch.of(examples, not is_flat, self._longest)
+        return Batch.of(examples, not is_flat, self._longest, self._is_lean, self._shares)
 
     def step(self, examples: Sequence[Example], rate: float) -> float:
         """One optimizer step on the examples of all processes. Returns its mean loss."""

@@ -92,7 +92,9 @@ def gpu_tests(on):
     @functools.cache
     def run(card):
         files = ["tests/training", "tests/simulated/test_start_up.py"]
-        chosen = "test_gpu_paths or test_start_up or (gpu_attention and mistral and none)"
+        chosen = (
+            "test_gpu_paths or test_start_up or on_a_card or (gpu_attention and mistral and none)"
+        )
         chosen += " or (every_optimizer and paged)" if card == "A100" else ""
         command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *files, "-k", chosen]
         environment = os.environ | on(card, recorded=True)

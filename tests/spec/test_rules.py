@@ -63,11 +63,15 @@ def test_what_the_device_cannot_run_is_named_beforehand():
         review(CPU, checkpointing="offload")
 
 
-def test_an_untested_model_takes_the_stock_path_and_says_so():
-    other = replace(LLAMA, fused=False)
-    config = resolve(A100, other, kernels="triton")
-    assert (config.kernels, config.padding_free) == ("none", False)
-    assert "stock path" in review(A100, other)[0]
+def test_another_architecture_gets_the_flat_row_only_if_its_structure_allows():
+    for flat, kernels in [(True, "triton"), (False, "triton"), (True, "none")]:
+        config = resolve(A100, replace(LLAMA, fused=False, flat=flat), kernels=kernels)
+        is_flat = flat and kernels != "none"
+        assert (config.kernels, config.padding_free, config.share_prefix) == (
+            kernels,
+            *[is_flat] * 2,
+        )
+        assert config.attention == ("flash" if is_flat else "sdpa")
 
 
 def test_experts_get_plain_lora_only(tiny_model):

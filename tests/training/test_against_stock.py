@@ -1,5 +1,7 @@
 """The trainer against stock transformers and peft, which know nothing of flat rows or fusions."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -181,3 +183,13 @@ def test_fifty_steps_follow_stock_peft(tiny_model, device, architecture, quantiz
 def test_gpu_attention_with_offloading(tiny_model, device, architecture, kernels, attention):
     knobs = dict(precision="fp16", kernels=kernels, attention=attention, checkpointing="offload")
     assert max(gradient_error(tiny_model(architecture), device, **knobs)) < 0.01
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize("knobs", [{}, dict(method="dora"), dict(quantization="nf4")], ids=str)
+def test_both_of_a_cpus_libraries_give_the_stock_gradients(tiny_model, device, onednn, knobs):
+    if device.accelerator or not torch.backends.mkldnn.is_available():
+        pytest.skip("needs a CPU with oneDNN")
+    assert (
+        max(gradient_error(tiny_model(), replace(device, onednn_products=onednn), **knobs)) < 1e-4
+    )

@@ -31,6 +31,7 @@ class CpuBackend:
             free_bytes=free_bytes,
             slots=cores(),
             native_bf16=cpu_has_bf16(),
+            onednn_products=_onednn_is_faster(),
             triton_fault=None if util.find_spec("triton") else "Triton is not installed",
         )
 
@@ -92,6 +93,12 @@ def _keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(trim_threshold, 2**31 - 1)
         libc.mallopt(mmap_threshold, 2**28)
+
+
+def _onednn_is_faster() -> bool:
+    """MKL leaves AVX-512 unused on AMD's processors."""
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return has_avx512 and "AMD" in _processor() and torch.backends.mkldnn.is_available()
 
 
 def _processor() -> str:

@@ -1,12 +1,15 @@
 """Optuna's suggestions for the knobs that change the loss."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice, product
+from typing import Any
 
+import numpy as np
 import optuna
 from optuna.distributions import BaseDistribution, IntDistribution
 
-from sweeper.core.knob import Point, Value
+from sweeper.core.knob import Point
 from sweeper.core.sharing import EXECUTION, SETTING
 from sweeper.search.store import distribution
 from sweeper.spec.domains import Choice, Domain, ends, landmarks
@@ -14,6 +17,7 @@ from sweeper.spec.domains import Choice, Domain, ends, landmarks
 ASKED = 24  # suggestions at a time, of which the forecast takes the most promising
 _RANDOM_START = 2  # settings, after which TPE takes over
 _ROUNDS = 4  # of asking, before the space is gone through in order
+_STEPS = 8  # in a continuous range, or in each of its factors of ten
 _MOST_LISTED = 5000
 
 
@@ -41,7 +45,7 @@ def suggestions(
     worst = max((loss for _, loss in told if loss is not None), default=0) + 1
     for point, loss in told:
         if all(domain.holds(point[name]) for name, domain in searched.items()):
-            places = {name: scale.index(point[name]) for name, scale in scales.items()}
+            places = {name: _nearest(scale, point[name]) for name, scale in scales.items()}
             study.enqueue_trial({name: point[name] for name in searched} | places)
             study.tell(study.ask(distributions), worst if loss is None else loss)
 
@@ -65,7 +69,23 @@ def _sampler(name: str, seed: int) -> optuna.samplers.BaseSampler:
     )
 
 
-def _scale(domain: Domain) -> list[Value] | None:
-    """A list of numbers in order. Optuna then knows which values are neighbours."""
-    is_numeric = not any(isinstance(value, str | bool) for value in ends(domain))
-    return sorted(domain.values) if isinstance(domain, Choice) and is_numeric else None
+def _scale(domain: Domain) -> list[Any] | None:
+    """The numbers to choose from, in order, so that Optuna knows which are neighbours.
+
+    A continuous range gets steps, or trainings would be spent on telling 1.45e-3 from 1.5e-3.
+    """
+    if isinstance(domain, Choice):
+        is_numeric = not any(isinstance(value, str | bool) for value in domain.values)
+        return sorted(domain.values) if is_numeric else None
+    if domain.whole:
+        return None
+    decades = math.log10(domain.high / domain.low) if domain.log else 0
+    count = 1 + max(_STEPS, round(_STEPS * decades))
+    inside = (np.geomspace if domain.log else np.linspace)(domain.low, domain.high, count)[1:-1]
+    return sorted(
+        {domain.low, domain.high, *filter(domain.holds, (float(f"{x:.2g}") for x in inside))}
+    )
+
+
+def _nearest(scale: list[float], value: float) -> int:
+    return min(range(len(scale)), key=lambda place: abs(scale[place] - value))

@@ -29,6 +29,16 @@ class Context:
     cos: Tensor
     sin: Tensor
     training: bool
+    rows: Tensor | None = None  # In the last layer, only these are needed once they have attended.
+
+    def selected(self, x: Tensor) -> Tensor:
+        return x if self.rows is None else x.index_select(0, self.rows)
+
+    def among_all(self, grad: Tensor) -> Tensor:
+        """The gradient of `selected`."""
+        if self.rows is None:
+            return grad
+        return grad.new_zeros(len(self.cos), grad.shape[1]).index_add_(0, self.rows, grad)
 
 
 class AttentionBlock:
@@ -70,10 +80,12 @@ class AttentionBlock:
         self._ops.rope_(q, k, context.cos, context.sin)
 
         # The attention kernels bring their own backward passes, so autograd records this one call.
+        k, v = context.attention.spread(k), context.attention.spread(v)
+        del parts
         leaves = [t.detach().requires_grad_(kept is not None) for t in (q, k, v)]
         with torch.set_grad_enabled(kept is not None):
             pieces = context.attention(leaves[0], leaves[1], leaves[2], self._rule)
-        mixed = join(pieces).flatten(1)
+        mixed = context.selected(join(pieces).flatten(1))
         out_low = self.output.reduce(mixed, context.training)
         (out,) = self.output.outputs(mixed, out_low)
         if kept is not None:
@@ -89,11 +101,15 @@ class AttentionBlock:
         out_grads = [_output_grad(grad, self._out_norm, kept).to(self._dtype)]
         pieces, low = kept.pop("pieces"), kept.pop("out_low")
         low_grad = self.output.low_grad(out_grads, low)
-        self.output.add_weight_grads(join(pieces).flatten(1), out_grads, low, low_grad)
-        mixed_grad = self.output.input_grad(out_grads, low_grad).view(len(x), -1, self._head_width)
+        self.output.add_weight_grads(
+            context.selected(join(pieces).flatten(1)), out_grads, low, low_grad
+        )
+        mixed_grad = context.among_all(self.output.input_grad(out_grads, low_grad))
+        mixed_grad = mixed_grad.view(len(x), -1, self._head_width)
         piece_grads = mixed_grad.split([len(piece) for piece in pieces])
         leaf_grads = torch.autograd.grad(pieces, kept.pop("leaves"), piece_grads)
-        q_grad, k_grad, v_grad = (g.contiguous() for g in leaf_grads)
+        q_grad = leaf_grads[0].contiguous()
+        k_grad, v_grad = map(context.attention.summed_back, leaf_grads[1:])
         del out_grads, pieces, mixed_grad, piece_grads, leaf_grads
 
         self._ops.rope_(q_grad, k_grad, context.cos, context.sin, backward=True)
@@ -106,7 +122,9 @@ class AttentionBlock:
             part_grads = [torch.cat(part_grads, 1)]
         low = kept.pop("low")
         if x_needed or self._norm.weight.requires_grad:
-            return _through_inputs(self.inputs, part_grads, low, self._norm, x, grad)
+            return _through_inputs(
+                self.inputs, part_grads, low, self._norm, x, context.among_all(grad)
+            )
         low_grad = self.inputs.low_grad(part_grads, low)
         self.inputs.add_weight_grads(self._norm(x), part_grads, low, low_grad)
         return None

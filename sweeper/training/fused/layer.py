@@ -54,7 +54,12 @@ class Layer:
         first, second = kept or (None, None)
         keep_wide = self.checkpointing != "selective"
         return self.mlp.forward(
-            x, self.attention.forward(x, context, first), context, second, keep_wide, replay
+            context.selected(x),
+            self.attention.forward(x, context, first),
+            context,
+            second,
+            keep_wide,
+            replay,
         )
 
 

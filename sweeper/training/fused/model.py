@@ -1,5 +1,7 @@
 """A batch's loss through the fused layers. It reads the model's weights and patches nothing."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -17,8 +19,6 @@ from sweeper.training.fused.layer import Layer
 from sweeper.training.fused.norm import Norm
 from sweeper.training.head import Head, LogitRule
 from sweeper.training.offload import Offloader
-from sweeper.training.precision import compute_dtype
-from sweeper_kernels import load_ops
 
 
 class FusedLoss:
@@ -30,8 +30,7 @@ class FusedLoss:
         self, model: PreTrainedModel, config: TrialConfig, device: Device, backend: Backend
     ) -> None:
         self._body, self._config, self._device = model.model, config, device
-        self._ops, dtype = load_ops(config.kernels), compute_dtype(config.precision)
-        compute = Compute(self._ops, dtype, device.widening_products)
+        compute = Compute.of(config, device)
         self._layers = [Layer(m, model.config, config, compute, backend) for m in self._body.layers]
         offset = ARCHITECTURES[model.config.model_type].norm_offset
         self._norm = Norm(self._body.norm, compute, offset)
@@ -53,7 +52,7 @@ class FusedLoss:
             with torch.no_grad():
                 copy_each_(self.working_tensors, self._originals)
         training = torch.is_grad_enabled()
-        attention = Attention(batch, self._config.attention, self._device)
+        attention = Attention(batch, self._config, self._device)
         contexts = {
             arguments: Context(attention, *self._angles(batch, arguments), training)
             for arguments in set(self._rope_arguments)
@@ -62,8 +61,11 @@ class FusedLoss:
             self._offloader.begin_batch()
         x = self._body.embed_tokens(batch.tokens)
         for layer, arguments in zip(self._layers, self._rope_arguments, strict=True):
-            x = layer(x, contexts[arguments], self._offloader)
-        x = self._norm.differentiable(x.index_select(0, batch.predictors))
+            context = contexts[arguments]
+            if batch.is_lean and layer is self._layers[-1]:
+                context = replace(context, rows=batch.predictors)
+            x = layer(x, context, self._offloader)
+        x = self._norm.differentiable(x if batch.is_lean else x.index_select(0, batch.predictors))
         return self._head.loss(x, batch.targets, tally)
 
     def _angles(self, batch: Batch, arguments: tuple[str, ...]) -> tuple[Tensor, Tensor]:

@@ -34,7 +34,7 @@ class _Base:
 
     def __init__(self, module: Any, compute: Compute) -> None:
         self._module, self._ops, self._dtype = module, compute.ops, compute.dtype
-        self.weight, self.bias = module.weight, module.bias
+        self.weight, self.bias, self._product = module.weight, module.bias, compute.product
         self._nf4 = getattr(module.weight, "quant_state", None)
         self._int8 = module.state if module.weight.dtype == torch.int8 else None
 
@@ -52,7 +52,7 @@ class _Base:
         """`out` plus this layer's output. Adding inside the large product costs no extra pass."""
         if self._int8 is not None:  # On a GPU its forward pass quantizes the input as well.
             return self._module(x) if out is None else out.add_(self._module(x))
-        out = x @ self.matrix().T if out is None else out.addmm_(x, self.matrix().T)
+        out = self._product(x, self.matrix().T, out)
         return out if self.bias is None else out.add_(self.bias)
 
 
@@ -159,19 +159,23 @@ class Projections:
 
     def outputs(self, x: Tensor, low: LowRank | None) -> list[Tensor]:
         updates: dict[int, Tensor] = {}
-        if low:
+        if low and not self._compute.onednn:
             for same_shape in self._same_shape:
                 stack = torch.bmm(same_shape.part(low.values), same_shape.working_b.mT)
                 updates.update(
                     zip((adapter.index for adapter in same_shape.adapters), stack, strict=True)
                 )
-        outputs = []
-        for index, base in enumerate(self._bases):
-            outputs.append(base.add_product(updates.get(index), x))
-            if (gain := self._gain(index, low)) is not None:
-                outputs[-1].mul_(gain)
-                if base.bias is not None:
-                    outputs[-1].add_(base.bias * (1 - gain))
+        outputs = [base.add_product(updates.get(n), x) for n, base in enumerate(self._bases)]
+        if low is None:
+            return outputs
+        for adapter in self._adapters:
+            out, bias = outputs[adapter.index], self._bases[adapter.index].bias
+            if not updates:
+                out.addmm_(low.values[:, adapter.columns], adapter.working_b.T)
+            if (gain := self._gain(adapter.index, low)) is not None:
+                out.mul_(gain)
+                if bias is not None:
+                    out.add_(bias * (1 - gain))
         return outputs
 
     def low_grad(self, output_grads: Sequence[Tensor], low: LowRank | None) -> LowRank | None:
@@ -204,7 +208,7 @@ class Projections:
             grad = low_grad.values @ self._a
         for index, (base, out) in enumerate(zip(self._bases, output_grads, strict=True)):
             out = self._gained(out.T, index, low_grad).T if self._magnitudes else out
-            grad = out @ base.matrix() if grad is None else grad.addmm_(out, base.matrix())
+            grad = self._compute.product(out, base.matrix(), grad)
         assert grad is not None
         return grad
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from sweeper.core.internals import (
     EFFICIENT_ATTENTION_BACKWARD,
     GROUPED_PRODUCT,
+    ONEDNN_PRODUCT_AND_SUM,
     READ_SCALAR,
     DataDependentOutputException,
     Operator,
@@ -42,10 +43,11 @@ def _grouped_product(left: Tensor, right: Tensor, offs: Tensor, *_: object) -> T
     return left.new_empty(*groups, left.shape[-2], right.shape[-1])
 
 
-# torch's own shape function for the first always raises, and for the second takes only bf16.
-_STAND_INS: dict[Operator, Any] = {
+# torch's own shape functions for these always raise, take only bf16, and are missing, in turn.
+_STAND_INS: dict[object, Any] = {
     EFFICIENT_ATTENTION_BACKWARD: _attention_gradients,
     GROUPED_PRODUCT: _grouped_product,
+    ONEDNN_PRODUCT_AND_SUM: lambda _, added, *rest: added.new_empty(added.shape),
 }
 
 
