@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from sweeper.devices.opening import open_device
-from tests.training.peaks import against_measured, against_table
+from tests.training.peaks import against_measured, against_table, speeds_against_table
 
 
 def main() -> None:
@@ -23,6 +23,7 @@ def main() -> None:
     if args.table:
         verdicts = [right for _, right in against_table(args.table, args.shapes)]
         print(f"{sum(verdicts)} of {len(verdicts)} verdicts right")
+        speeds_against_table(args.table, args.shapes)
 
 
 if __name__ == "__main__":

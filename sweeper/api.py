@@ -1,20 +1,23 @@
 """The Python interface. Slow libraries are imported only once they are needed."""
 
 import signal
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from sweeper.core.errors import InputError
 from sweeper.core.output import surviving_lost_output
 from sweeper.core.units import parse_size
+from sweeper.data.in_memory import with_tables_saved
 from sweeper.reporting import reasons
 from sweeper.results.pick import Pick
 from sweeper.results.study import Study
 from sweeper.results.tables import open_study
 from sweeper.results.trial import COLUMNS, Trial
-from sweeper.search.launch import launch
+from sweeper.search.launch import launch, study_folder
 from sweeper.spec.load import load_spec, spec_from_dict
+from sweeper.workers.command import run_command
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -56,6 +59,32 @@ class Result:
         row, found = study.row(pick.of(study)), pick.recommendation(study)
         return pd.Series(row | (reasons.as_json(study, found) if found else {}))
 
+    def train(
+        self,
+        out: str | Path,
+        *,
+        epochs: float | None = None,
+        merge: bool = False,
+        keep: str | None = None,
+        set: Mapping[str, object] | None = None,
+        checkpoint_every: str | None = None,
+        prefer: str | None = None,
+        max_memory: int | str | None = None,
+        max_loss: float | None = None,
+        trial: int | None = None,
+        trust_remote_code: bool = False,
+    ) -> Path:
+        """`sweeper train`, in a process of its own, so that the device is free again afterwards."""
+        values = dict(out=out, epochs=epochs, keep=keep, checkpoint_every=checkpoint_every)
+        values |= dict(prefer=prefer, max_memory=max_memory, max_loss=max_loss, trial=trial)
+        options = [f"--{k.replace('_', '-')}={v}" for k, v in values.items() if v is not None]
+        options += [f"--set={knob}={value}" for knob, value in (set or {}).items()]
+        flags = {"--merge": merge, "--trust-remote-code": trust_remote_code}
+        run_command(
+            "train", *options, *(flag for flag in flags if flags[flag]), "--", str(self.folder)
+        )
+        return Path(out).expanduser()
+
     def __repr__(self) -> str:
         counts = f"{len(self._study.trials)} trials, {len(self._study.frontier)} on the frontier"
         return f"<sweeper study in {self.folder}: {counts}>"
@@ -63,13 +92,35 @@ class Result:
 
 def run(space: str | Path | Mapping[str, Any], out: str | Path | None = None) -> Result:
     """Run the study, or go on with the one in `out`. A dict's paths start from the working one."""
-    spec = spec_from_dict(space) if isinstance(space, Mapping) else load_spec(Path(space))
+    if isinstance(space, Mapping):
+        home = study_folder(str(space.get("name") or "study"), Path(out) if out else None)
+        spec = spec_from_dict(with_tables_saved(space, home.path))
+    else:
+        spec = load_spec(Path(space))
     with surviving_lost_output():
         folder, ending = launch(spec, Path(out) if out else None)
     if ending.signal:
         signal.raise_signal(ending.signal)  # The results are safe, so the caller's handler is next.
     ending.raise_failure()
     return Result(folder.path)
+
+
+def plan(space: str | Path | Mapping[str, Any], gpu: str | Sequence[str] = ()) -> "pd.DataFrame":
+    """The rows of `sweeper plan --json`. Each `gpu` is `NAME` or `NAME=PRICE`."""
+    import pandas as pd
+
+    from sweeper.planning import show
+    from sweeper.planning.plan import Gpu
+    from sweeper.planning.planning import make_plans
+
+    gpus = [Gpu.parse(each) for each in ([gpu] if isinstance(gpu, str) else gpu)]
+    with TemporaryDirectory() as scratch:
+        if isinstance(space, Mapping):
+            spec = spec_from_dict(with_tables_saved(space, Path(scratch)), needs_data=False)
+        else:
+            spec = load_spec(Path(space), needs_data=False)
+        plans, _ = make_plans(spec, gpus)
+    return pd.DataFrame([show.as_json(each, entry) for each, entries in plans for entry in entries])
 
 
 def load(dir: str | Path) -> Result:

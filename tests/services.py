@@ -42,7 +42,7 @@ def answers(url):
 
 
 @contextmanager
-def browser_page(server="file:"):
+def browser_page(server="file:", **settings):
     """A page in headless Chromium, and its faults: errors, alerts, and requests to elsewhere."""
     from playwright.sync_api import sync_playwright
 
@@ -58,7 +58,7 @@ def browser_page(server="file:"):
     with sync_playwright() as playwright:
         offline = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
         browser = playwright.chromium.launch(executable_path=program, args=offline)
-        page = browser.new_page(viewport={"width": 1600, "height": 1000})
+        page = browser.new_page(**{"viewport": {"width": 1600, "height": 1000}} | settings)
         page.set_default_timeout(90_000)
         page.route("**/*", guard)
         page.on("pageerror", lambda error: faults.append(str(error)))

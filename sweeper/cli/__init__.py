@@ -5,14 +5,27 @@ import traceback
 
 import typer
 
-from sweeper.cli import best, compare, data, doctor, export, init, plan, report, run, train, ui
+from sweeper.cli import (
+    best,
+    compare,
+    data,
+    doctor,
+    export,
+    init,
+    plan,
+    report,
+    run,
+    status,
+    train,
+    ui,
+)
 from sweeper.core.errors import SweeperError
 from sweeper.core.masking import redact
 from sweeper.core.output import surviving_lost_output
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (
-    *(init.init, doctor.doctor, data.data, plan.plan, run.run, report.report, ui.ui),
+    *(init.init, doctor.doctor, data.data, plan.plan, run.run, status.status, report.report, ui.ui),
     *(best.best, train.train, export.export, compare.compare),
 ):
     app.command()(command)

@@ -31,7 +31,7 @@ def best(
         print()
     else:
         print(f"Trial {chosen.number}")
-        for block in (settings(chosen.config, study.searched), labelled_numbers(study, chosen)):
+        for block in (settings(chosen.config, study.varied), labelled_numbers(study, chosen)):
             print("".join(f"  {name}: {value}\n" for name, value in block.items()))
     print(f"Next: {command('train', folder, '--trial', chosen.number, '--out', 'model')}")
     for caution in [*loss_given_up(study, pick), *cautions(study, [chosen])]:

@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 
 from sweeper.core.errors import InputError
-from sweeper.core.files import write_text
+from sweeper.core.files import Json, write_text
 from sweeper.data.texts import check_first_rows
+from sweeper.planning.importing import Imported, read_settings
 from sweeper.reporting.terminal import Terminal
 from sweeper.reporting.words import command
 from sweeper.spec.json_schema import schema_text
@@ -18,8 +19,12 @@ Column = Annotated[str | None, typer.Option(metavar="COLUMN", help="If it is not
 
 
 def init(
-    model: Annotated[str, typer.Option(help="A hub id or a folder.")],
-    data: Annotated[str, typer.Option(metavar="FILE", help="The data to train on.")],
+    model: Annotated[str | None, typer.Option(help="A hub id or a folder.")] = None,
+    data: Annotated[str | None, typer.Option(metavar="FILE", help="The data to train on.")] = None,
+    source: Annotated[
+        Path | None,
+        typer.Option("--from", metavar="FILE", help="Today's TRL, Axolotl or LLaMA-Factory file."),
+    ] = None,
     prompt: Column = None,
     completion: Column = None,
     out: Annotated[Path, typer.Option(help="The file to write.")] = Path("space.yaml"),
@@ -33,12 +38,19 @@ def init(
     if out.exists() or not out.parent.is_dir():
         fault = "exists already" if out.exists() else "is in a folder that does not exist"
         raise InputError(f"{out} {fault}. Choose another --out.")
-    given = {"train": data, "prompt": prompt, "completion": completion}
+    imported = read_settings(source) if source else Imported("")
+    given: Json = {"train": data, "prompt": prompt, "completion": completion}
     given |= {
         key.removeprefix("data."): value
         for key, _, value in (pair.partition("=") for pair in setting or [])
     }
     given = {key: value for key, value in given.items() if value is not None}
+    given, model = imported.data | given, model or imported.model
+    if not model or "train" not in given:
+        missing = "--data" if model else "--model"
+        raise InputError(
+            f"{missing} is missing" + (f", and {source} does not give it." if source else ".")
+        )
 
     from sweeper.planning.starter import starter_space
 
@@ -46,11 +58,13 @@ def init(
         check_first_rows(spec_from_dict({"model": model, "data": given}).data)
         with Terminal() as terminal, temporary_worker("auto") as ask:
             terminal.status("Looking at the device, the model and the data")
-            text = starter_space(model, given, out.parent, ask)
+            text = starter_space(model, given, out.parent, ask, imported)
     except InputError as error:
         if "et data." not in str(error):
             raise
         raise InputError(f"{error}\nHere, a key under data is given as --set KEY=VALUE.") from None
     write_text(out.with_name("space.schema.json"), schema_text())
     write_text(out, text)
+    for setting_left in imported.left_out:
+        Terminal().warn(f"Not carried over from {source}: {setting_left}")
     print(f"Wrote {out}, and space.schema.json for editors.\nNext: {command('run', out)}")

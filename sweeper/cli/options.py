@@ -12,6 +12,10 @@ from sweeper.results.pick import PREFERENCES, Pick
 _PANEL = "Pick"
 Space = Annotated[Path, typer.Argument(help="The search space, a YAML file.")]
 Study = Annotated[Path, typer.Argument(metavar="DIR", help="The study's folder.")]
+LatestStudy = Annotated[
+    Path | None,
+    typer.Argument(metavar="[DIR]", help="The study's folder.", show_default="the latest"),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
 TrustRemoteCode = Annotated[
     bool,
@@ -32,6 +36,12 @@ MaxMemory = Annotated[
     str | None, typer.Option(metavar="SIZE", help="Such as 6GiB.", rich_help_panel=_PANEL)
 ]
 MaxLoss = Annotated[float | None, typer.Option(metavar="X", rich_help_panel=_PANEL)]
+
+
+def or_latest(folder: Path | None) -> Path | None:
+    found = [*Path("reports").glob("*/study.json"), *Path("reports").glob("*/status.json")]
+    latest = max(found, key=lambda path: path.stat().st_mtime, default=None)
+    return folder.expanduser() if folder else latest and latest.parent
 
 
 def pick(

@@ -1,38 +1,38 @@
 """`sweeper plan`."""
 
 import json
+from typing import Annotated
 
 import typer
 
 from sweeper.cli import options
 from sweeper.data.texts import check_first_rows
-from sweeper.devices.kinds import AUTO, HOST
 from sweeper.spec.load import load_spec
 
 
-def plan(space: options.Space, as_json: options.Json = False) -> None:
-    """Predict each configuration's peak memory. Needs no weights, data or GPU."""
+def plan(
+    space: options.Space,
+    gpus: Annotated[
+        list[str] | None,
+        typer.Option("--gpu", metavar="NAME[=PRICE]", help="A known card, at a price per hour."),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Predict each configuration's peak memory and speed. Needs no weights, data or GPU."""
     spec = load_spec(space, needs_data=False)
     check_first_rows(spec.data)
 
     from sweeper.planning import show
-    from sweeper.planning.plan import Plan, is_elsewhere
-    from sweeper.reporting.terminal import Terminal
-    from sweeper.workers.temporary import temporary_worker
+    from sweeper.planning.plan import Gpu
+    from sweeper.planning.planning import make_plans
 
-    device = HOST if is_elsewhere(spec) or spec.device.type == HOST else AUTO
-    with Terminal() as terminal, temporary_worker(device) as ask:
-        terminal.status("Reading the model's configuration")
-        planned = Plan(spec, ask)
-        for note in planned.notes:
-            terminal.warn(note)
-        entries = [planned.entry(config) for config in terminal.track(planned.configs, "Tracing")]
-        advice = (
-            None if any(entry.fits for entry in entries) else show.nothing_fits(planned, entries)
-        )
+    plans, advice = make_plans(spec, [Gpu.parse(gpu) for gpu in gpus or []])
     if as_json:
-        print(json.dumps([show.as_json(entry) for entry in entries], indent=2))
+        rows = [show.as_json(each, entry) for each, entries in plans for entry in entries]
+        print(json.dumps(rows, indent=2))
     else:
-        show.print_plan(planned, entries)
-    if advice:
-        typer.echo(advice, err=as_json)
+        for each, entries in plans:
+            show.print_plan(each, entries)
+        show.print_times(plans)
+    for text in advice:
+        typer.echo(text, err=as_json)

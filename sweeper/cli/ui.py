@@ -2,16 +2,19 @@
 
 import time
 from pathlib import Path
+from subprocess import Popen
 from typing import Annotated
 
 import typer
 
+from sweeper.cli import options
 from sweeper.core.errors import InputError, SweeperError, first_line
 from sweeper.core.masking import redact
 from sweeper.core.stopping import StopSwitch
 from sweeper.results.folder import StudyFolder
 from sweeper.results.location import StudyLocation
 from sweeper.results.manifest import Manifest
+from sweeper.results.status import Status
 from sweeper.tracking.client import connect
 from sweeper.tracking.location import is_managed, sqlite_path, stored_uri
 from sweeper.tracking.server import serving
@@ -19,34 +22,58 @@ from sweeper.tracking.view import links, search_filter
 
 
 def ui(
-    folder: Annotated[
-        Path | None,
-        typer.Argument(metavar="[DIR]", help="The study's folder.", show_default="the latest"),
-    ] = None,
+    folder: options.LatestStudy = None,
     port: Annotated[
         int | None, typer.Option(min=1, max=65535, show_default="5000, if free")
     ] = None,
 ) -> None:
     """Start the MLflow UI on loopback, and print the links to the study."""
-    latest = max(
-        Path("reports").glob("*/study.json"), key=lambda path: path.stat().st_mtime, default=None
-    )
-    folder = folder or (latest.parent if latest else None)
-    study = StudyLocation.of(StudyFolder(folder.expanduser())) if folder else None
+    folder, switch = options.or_latest(folder), StopSwitch(None)
+    if folder and (uri := _while_starting(folder)):
+        with switch.listening(), serving(uri, port) as (address, process):
+            print(f"{'MLflow:':<11}{address}", flush=True)
+            typer.echo("The study is starting. Its links follow. Press Ctrl-C to stop.", err=True)
+            while not switch.is_set and _is_starting(folder, uri):
+                time.sleep(1)
+            if not switch.is_set:
+                _print_links(uri, address, StudyFolder(folder).manifest())
+            _wait(switch, process)
+        return
+    study = StudyLocation.of(StudyFolder(folder)) if folder else None
     manifest, uri = study.manifest if study else None, stored_uri(study)
     if (path := sqlite_path(uri)) and not path.exists():
         raise InputError(f"There is no {path}. Name a study's folder, or set MLFLOW_TRACKING_URI.")
     if uri.startswith("http") or is_managed(uri):
         _print_links(uri, uri, manifest)
         return
-    switch = StopSwitch(None)
     with switch.listening(), serving(uri, port) as (address, process):
         _print_links(uri, address, manifest)
         typer.echo("Press Ctrl-C to stop.", err=True)
-        while not switch.is_set and process.poll() is None:
-            time.sleep(0.2)
-        if not switch.is_set:
-            raise SweeperError("MLflow's server has stopped.")
+        _wait(switch, process)
+
+
+def _wait(switch: StopSwitch, server: "Popen[bytes]") -> None:
+    while not switch.is_set and server.poll() is None:
+        time.sleep(0.2)
+    if not switch.is_set:
+        raise SweeperError("MLflow's server has stopped.")
+
+
+def _is_starting(folder: Path, uri: str) -> bool:
+    """It is running, and MLflow has none of its trials yet."""
+    if not (status := Status.read(folder)) or status.state != "running":
+        return False
+    manifest, path = StudyFolder(folder).read_manifest(), sqlite_path(uri)
+    return not (manifest and (not path or (path.exists() and links(connect(uri), "", manifest))))
+
+
+def _while_starting(folder: Path) -> str | None:
+    """The database to serve for a study that has just started. Any other store is waited for."""
+    while (status := Status.read(folder)) and _is_starting(folder, status.tracking):
+        if (path := sqlite_path(status.tracking)) and path.exists():
+            return status.tracking
+        time.sleep(0.2)
+    return None
 
 
 def _print_links(uri: str, address: str, manifest: Manifest | None) -> None:
@@ -63,4 +90,4 @@ def _print_links(uri: str, address: str, manifest: Manifest | None) -> None:
                 f"{uri} has no runs of this study: they were deleted, or never arrived. "
                 "`sweeper run` on its folder delivers those that are missing."
             )
-    print("\n".join(f"{name + ':':<10}{redact(link)}" for name, link in found.items()), flush=True)
+    print("\n".join(f"{name + ':':<11}{redact(link)}" for name, link in found.items()), flush=True)

@@ -14,6 +14,8 @@ class Progress:
 
     phase: Phase
     done: float  # of the trial, from 0 to 1
+    step: int = 0  # the last that it has finished, and that step's loss
+    loss: float = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -64,3 +64,13 @@ class Device:
     def stored(self) -> Json:
         """The part that a study keeps."""
         return {key: getattr(self, key) for key in ("type", "name", "total_bytes", "capability")}
+
+
+@dataclass(frozen=True)
+class Rates:
+    """How fast a device works, in practice."""
+
+    half_flops: float  # a second, in large products of 16-bit matrices
+    fp32_flops: float
+    bytes_per_second: float  # read and written
+    launch_seconds: float  # that the host takes for each operation

@@ -1,6 +1,7 @@
-"""Predict the peak of every distinct memory configuration in a space."""
+"""Predict the peak and the speed of every distinct memory configuration in a space."""
 
 import math
+import re
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -13,22 +14,51 @@ from sweeper.core.knobs import LEANEST, TrialConfig
 from sweeper.core.outcomes import Prediction
 from sweeper.core.sharing import EXECUTION, FAMILY, TUNING, cost_key
 from sweeper.core.units import format_size
-from sweeper.data.example import Example
-from sweeper.devices.device import Device
+from sweeper.data.example import DataSummary, Example, Sample
+from sweeper.devices.cuda.cards import card_name, known_gpu
+from sweeper.devices.device import Device, Rates
 from sweeper.devices.kinds import AUTO, HOST, planned_gpu
 from sweeper.spec.domains import Range, ends, landmarks
 from sweeper.spec.rules import Rules
-from sweeper.spec.schema import Spec
+from sweeper.spec.schema import FINALIST_LENGTH, Spec
 from sweeper.workers.messages import (
     Ask,
     DescribeDevice,
     ExamineModel,
+    MeasureRates,
     Predict,
+    PredictSpeed,
     PrepareSample,
 )
 
 MEMORY_KNOBS = [*FAMILY, *EXECUTION]
 _MOST_CONFIGURATIONS = 2000
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A known card to plan for."""
+
+    name: str
+    price: float | None = None  # an hour
+
+    @classmethod
+    def parse(cls, written: str) -> "Gpu":
+        """From `NAME` or `NAME=PRICE`."""
+        name, has_price, price = written.partition("=")
+        if has_price and not re.fullmatch(r"\$?(\d+\.?\d*|\.\d+)", price.strip()):
+            raise InputError(f"--gpu {name}= takes a price per hour, such as 1.89, not {price!r}")
+        try:
+            return cls(card_name(name), float(price.strip().lstrip("$")) if has_price else None)
+        except ValueError as error:
+            raise InputError(f"--gpu {error}") from None
+
+
+@dataclass(frozen=True)
+class TimeEstimate:
+    tokens_per_second: float
+    training_seconds: float | None  # These two need the data.
+    search_seconds: float | None
 
 
 @dataclass(frozen=True)
@@ -38,26 +68,58 @@ class Entry:
     config: TrialConfig
     prediction: Prediction
     fits: bool
+    estimate: TimeEstimate | None = None
 
 
 class Plan:
     """A space's memory configurations, each of which is predicted when it is asked for."""
 
-    def __init__(self, spec: Spec, ask: Ask) -> None:
+    def __init__(self, spec: Spec, ask: Ask, gpu: Gpu | None = None) -> None:
         self.spec, self._ask, self.notes = spec, ask, list[str]()
-        self.device, self.limit_bytes = _target(spec, ask(DescribeDevice()))
+        self.gpu, here = (
+            gpu or (Gpu(spec.device.gpu) if spec.device.gpu else None),
+            ask(DescribeDevice()),
+        )
+        self._rates: Rates | None = None
+        if self.gpu:
+            device, self._rates = known_gpu(self.gpu.name)
+            self.device = replace(device, triton_fault=here.triton_fault)
+            # The space's limit is for the space's card, and says nothing of another.
+            limit = None if gpu else spec.device.memory_limit
+            self.limit_bytes = min(device.free_bytes, limit or device.free_bytes)
+        else:
+            self.device, self.limit_bytes = _target(spec, here)
+        self._is_here = self.device is here
         models = {source.name: ask(ExamineModel(source)) for source in spec.sources}
         self._rules = Rules(self.device, models)
         self.notes += self._rules.review(spec.domains)
-        self._rows = {pair: self._measure_rows(*pair) for pair in product(models, spec.templates)}
-        self.longest = max(len(longest[0]) for longest, _ in self._rows.values())
+        self._samples = {pair: self._sample(*pair) for pair in product(models, spec.templates)}
+        self.longest = max(len(sample.longest[0]) for sample in self._samples.values())
         self.configs = self._enumerate()
 
     def entry(self, config: TrialConfig) -> Entry:
         source = self._rules.models[config.model].source
-        rows = self._rows[config.model, config.prompt_template]
-        prediction = self._ask(Predict(source, config, self.device, *rows))
+        sample = self._samples[config.model, config.prompt_template]
+        prediction = self._ask(Predict(source, config, self.device, sample.longest, sample.eval))
         return Entry(config, prediction, prediction.total_bytes <= self.limit_bytes)
+
+    def timed_entry(self, config: TrialConfig) -> Entry:
+        """With its time, if it fits and the device's rates are known."""
+        entry, sample = self.entry(config), self._samples[config.model, config.prompt_template]
+        if entry.fits and self._is_here and not self._rates:
+            self._rates = self._ask(MeasureRates())
+        if not (entry.fits and self._rates):
+            return entry
+        source = self._rules.models[config.model].source
+        speed = self._ask(PredictSpeed(source, config, self.device, self._rates, sample.timed))
+        if not speed or not sample.summary.tokens:
+            return replace(entry, estimate=TimeEstimate(speed, None, None) if speed else None)
+        epoch, budget = sample.summary.tokens / speed, self.spec.budget
+        training = epoch * float(max(ends(self.spec.domains["epochs"])))
+        trials = budget.trials + FINALIST_LENGTH * self.spec.search.finalists
+        search = epoch * trials * budget.train_examples / sample.summary.train_examples
+        search = training * budget.full_trainings if self.spec.goal else search
+        return replace(entry, estimate=TimeEstimate(speed, training, search))
 
     def tunings(self) -> float:
         """How many ways the knobs that change only the loss can be set."""
@@ -90,20 +152,19 @@ class Plan:
                     return [sentence(changes, entry)]
         return []
 
-    def _measure_rows(self, model: str, template: str) -> tuple[list[Example], list[Example]]:
-        """The longest rows to train on, and the held-out ones."""
+    def _sample(self, model: str, template: str) -> Sample:
         facts, length = self._rules.models[model], self.spec.data.max_length
         if self.spec.data.train and facts.has_tokenizer:
             tokenization = self.spec.tokenization(
                 facts.source, read_weights=False, template=template
             )
-            _, sample = self._ask(PrepareSample(tokenization, self.spec.sample_sizes()))
-            return sample.longest, sample.eval
+            return self._ask(PrepareSample(tokenization, self.spec.sample_sizes()))[1]
         if self.spec.data.train:
             self.notes.append(
                 f"{model} has no tokenizer, so every row is taken as max_length long."
             )
-        return [Example(np.zeros(length, np.int32), np.arange(length) > 0)], []
+        rows = [Example(np.zeros(length, np.int32), np.arange(length) > 0)]
+        return Sample([], rows, [], 1, rows, DataSummary(0, 0, 0, 0, 0, 0, ""))
 
     def _enumerate(self) -> list[TrialConfig]:
         domains = self.spec.domains
@@ -123,7 +184,9 @@ class Plan:
 
 def is_elsewhere(spec: Spec) -> bool:
     """Does the space describe its GPU fully, so that none need be here?"""
-    return spec.device.type != HOST and spec.device.capability is not None
+    return bool(spec.device.gpu) or (
+        spec.device.type != HOST and spec.device.capability is not None
+    )
 
 
 def _target(spec: Spec, here: Device) -> tuple[Device, int]:

@@ -2,24 +2,32 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 
 from sweeper.core.files import Json
 from sweeper.core.knob import short_value
 from sweeper.core.knobs import describe, short_name
-from sweeper.core.units import format_size
+from sweeper.core.units import format_duration, format_size
 from sweeper.planning.plan import MEMORY_KNOBS, Entry, Plan
 from sweeper.reporting.summary import new_table, print_table
 
 _PARTS = ("weights", "gradients", "optimizer", "activations")
+_DOUBT = 1.25  # An estimate is shown from this many times less to this many times more.
 
 
-def as_json(entry: Entry) -> Json:
-    values = entry.config.values()
+def as_json(plan: Plan, entry: Entry) -> Json:
+    values, estimate, price = entry.config.values(), entry.estimate, plan.gpu and plan.gpu.price
+    seconds = estimate and estimate.training_seconds
     return {knob: values[knob] for knob in MEMORY_KNOBS} | {
         "predicted_peak_memory_bytes": entry.prediction.total_bytes,
         "fits": entry.fits,
         "lower_bound": entry.prediction.lower_bound,
         "breakdown": {part: getattr(entry.prediction, part) for part in _PARTS},
+        "gpu": plan.gpu and plan.gpu.name,
+        "predicted_tokens_per_second": estimate and estimate.tokens_per_second,
+        "predicted_training_seconds": seconds,
+        "predicted_search_seconds": estimate and estimate.search_seconds,
+        "predicted_cost": None if price is None or seconds is None else price * seconds / 3600,
     }
 
 
@@ -29,11 +37,17 @@ def print_plan(plan: Plan, entries: list[Entry]) -> None:
         f"Predicted for {plan.device.name}, a limit of {format_size(plan.limit_bytes)}, "
         f"and rows of up to {plan.longest:,} tokens"
     )
-    table = new_table([*map(short_name, knobs), *_PARTS, "peak", "fits"])
+    is_timed = any(entry.estimate for entry in entries)
+    table = new_table(
+        [*map(short_name, knobs), *_PARTS, "peak", "fits", *["tokens/s, estimated"] * is_timed]
+    )
     for entry in entries:
         sizes = [getattr(entry.prediction, part) for part in (*_PARTS, "total_bytes")]
         verdict = "no" if not entry.fits else "perhaps" if entry.prediction.lower_bound else "yes"
         cells = [*_values(entry, knobs), *map(format_size, sizes), verdict]
+        cells += (
+            [_range(entry.estimate.tokens_per_second, "{:,.0f}".format)] if entry.estimate else []
+        )
         table.add_row(*cells, style="" if entry.fits else "dim")
     print_table(table)
     if "batch_size" in knobs:
@@ -50,6 +64,36 @@ def print_plan(plan: Plan, entries: list[Entry]) -> None:
         budget = plan.spec.budget
         spent = f"{budget.full_trainings:g} full trainings" if plan.spec.goal else budget.trials
         print(f"The study has {size} to choose from, and a budget of {spent}.")
+
+
+def print_times(plans: list[tuple[Plan, list[Entry]]]) -> None:
+    """For each device, its fastest configuration that fits."""
+    table = new_table(
+        ["device", "fastest settings", "tokens/s", "training", "search", "cost of both"]
+    )
+    for plan, entries in plans:
+        timed = [(entry.estimate, entry.config) for entry in entries if entry.estimate]
+        if not timed:
+            table.add_row(
+                plan.device.name, "no estimate" if any(e.fits for e in entries) else "nothing fits"
+            )
+            continue
+        best, config = max(timed, key=lambda pair: pair[0].tokens_per_second)
+        cells = [describe(config, [k for k in MEMORY_KNOBS if k in plan.spec.searched])]
+        cells.append(_range(best.tokens_per_second, "{:,.0f}".format))
+        if best.training_seconds and best.search_seconds:
+            times = best.training_seconds, best.search_seconds
+            cells += [_range(seconds, format_duration) for seconds in times]
+            if plan.gpu and plan.gpu.price is not None:
+                cells.append(_range(plan.gpu.price * sum(times) / 3600, "{:,.2f}".format))
+        table.add_row(plan.device.name, *cells)
+    if any(entry.estimate for _, entries in plans for entry in entries):
+        print("\nThese are estimates from the traced step. Loading and scoring add to them.")
+        print_table(table)
+
+
+def _range(value: float, text: Callable[[float], str]) -> str:
+    return f"{text(value / _DOUBT)} to {text(value * _DOUBT)}"
 
 
 def nothing_fits(plan: Plan, entries: list[Entry]) -> str:

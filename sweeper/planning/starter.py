@@ -9,11 +9,13 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from sweeper.core.errors import NoResultError
 from sweeper.core.files import Json
+from sweeper.core.knobs import KNOBS
 from sweeper.core.lengths import trial_share
 from sweeper.core.units import format_size
 from sweeper.data.shapes import Shape
 from sweeper.data.survey import Survey
 from sweeper.devices.device import Device
+from sweeper.planning.importing import Imported
 from sweeper.planning.plan import Entry, Plan
 from sweeper.spec.load import spec_from_dict
 from sweeper.workers.messages import Ask, DescribeDevice, ExamineModel, ReadShape, SurveyData
@@ -33,9 +35,9 @@ class _Findings:
     smallest: Entry
 
 
-def starter_space(model: str, data: Json, folder: Path, ask: Ask) -> str:
+def starter_space(model: str, data: Json, folder: Path, ask: Ask, imported: Imported) -> str:
     """Paths are given from the working folder, and are written from `folder`."""
-    found = _look(model, data, ask)
+    found = _look(model, data, ask, imported)
     written, survey = found.written, found.survey
     spec = spec_from_dict(written)
     for key in ("train", "eval"):
@@ -61,6 +63,13 @@ def starter_space(model: str, data: Json, folder: Path, ask: Ask) -> str:
                 if Path(location).is_absolute()
                 else model
             },
+            top={
+                key: _relative(Path(value).resolve(), folder)
+                if key == "adapter" and Path(value).exists()
+                else value
+                for key, value in imported.top.items()
+            },
+            left_out=[" ".join(text.split()) for text in imported.left_out],
             device=found.device,
             free=format_size(found.device.free_bytes),
             smallest=format_size(found.smallest.prediction.total_bytes),
@@ -74,8 +83,8 @@ def starter_space(model: str, data: Json, folder: Path, ask: Ask) -> str:
     )
 
 
-def _look(model: str, data: Json, ask: Ask) -> _Findings:
-    written: Json = {"model": model, "data": dict(data)}
+def _look(model: str, data: Json, ask: Ask, imported: Imported) -> _Findings:
+    written: Json = {"model": model, "data": dict(data)} | imported.top
     spec, device = spec_from_dict(written), ask(DescribeDevice())
     facts = ask(ExamineModel(source := spec.sources[0]))
     most = min(_LONGEST, facts.max_positions or _LONGEST)
@@ -94,10 +103,11 @@ def _look(model: str, data: Json, ask: Ask) -> _Findings:
     settled = spec.data.model_dump(include={"max_length", "chat"} & set(data))
     written["data"] |= data | settled
 
-    quick, step = device.accelerator, 16 if device.accelerator else 8
+    quick, baseline = device.accelerator, imported.baseline
+    step = baseline.get("effective_batch_size", 16 if quick else 8)
     # A small file leaves trials little shorter than the goal, so it needs more whole trainings.
-    share = trial_share(survey.summary.train_examples / step)
-    written["goal"] = {"epochs": 1, "metric": "eval_loss"}
+    share = trial_share(survey.summary.train_examples * imported.epochs / step)
+    written["goal"] = {"epochs": KNOBS["epochs"].check(imported.epochs), "metric": "eval_loss"}
     written["budget"] = dict(
         full_trainings=min(_FEWEST_TRIALS, max(2, math.ceil(_FEWEST_TRIALS * share) + 1)),
         eval_examples=256 if quick else 64,
@@ -109,6 +119,7 @@ def _look(model: str, data: Json, ask: Ask) -> _Findings:
         quantization=["none", "nf4"],
         checkpointing=[False, True] if facts.can_checkpoint else [False],
     )
+    written["baseline"] = baseline
     return _Findings(written, device, survey, _narrow(written, ask))
 
 

@@ -1,17 +1,16 @@
 """Where a pick may not be the best, because the space or the search ends beside it."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from sweeper.core.knob import Point, short_value
+from sweeper.core.knob import Affects, short_value
 from sweeper.core.knobs import KNOBS
+from sweeper.core.measures import SPEED
 from sweeper.results.pick import Pick
 from sweeper.results.study import Study
 from sweeper.results.trial import Trial
-from sweeper.spec.domains import Choice, Domain, Range, ends
+from sweeper.spec.domains import Choice, Domain, ends
 
-_EDGE = 0.1  # of a range
 _NOTABLE_LOSS = 0.01
 
 
@@ -55,32 +54,41 @@ def _untried(study: Study) -> Iterator[str]:
 
 
 def at_the_edge(study: Study, trial: Trial) -> Iterator[str]:
-    values: Point = trial.config.values()
+    """It goes by the values that were tried, and needs at least two of them."""
     for name, domain in study.searched.items():
-        value = values[name]
-        if name not in KNOBS or value is None or not _is_scale(name, domain):
+        if name not in KNOBS or not KNOBS[name].number or not _is_numeric(domain):
             continue
-        place = _place(value, domain)
-        least = 1 if KNOBS[name].number is int else 0
-        most = trial.config.effective_batch_size if name == "batch_size" else math.inf
-        if (place <= _EDGE and value > least) or (place >= 1 - _EDGE and value < most):
-            end, beyond = ("bottom", "lower") if place < 0.5 else ("top", "higher")
-            yield (
-                f"{name} {short_value(value)} is at the {end} of its range, "
-                f"so a {beyond} one may do better."
-            )
+        value, ran = trial.config.values()[name], [t for t in study.trials if t.uses_budget]
+        tried = {other for t in ran if isinstance(other := t.config.values()[name], int | float)}
+        if not isinstance(value, int | float) or len(tried) < 2 or min(tried) < value < max(tried):
+            continue
+        is_top = value == max(tried)
+        if not _can_go_on(name, value, is_top, trial) or not _improves(study, name, trial):
+            continue
+        end, beyond = ("top", "higher") if is_top else ("bottom", "lower")
+        place = f"is the {'highest' if is_top else 'lowest'} that was tried"
+        if value == (max if is_top else min)(ends(domain)):
+            place = f"is at the {end} of its range"
+        yield f"{name} {short_value(value)} {place}, so a {beyond} one may do better."
 
 
-def _is_scale(name: str, domain: Domain) -> bool:
-    """Of two values either is an edge, which says something only of the learning rate."""
-    numeric = KNOBS[name].number and not any(isinstance(value, str) for value in ends(domain))
-    two = isinstance(domain, Choice) and len(domain.values) == 2
-    return bool(numeric) and (name == "learning_rate" or not two)
+def _is_numeric(domain: Domain) -> bool:
+    return not any(isinstance(value, str) for value in ends(domain))
 
 
-def _place(value: float, domain: Domain) -> float:
-    if isinstance(domain, Range):
-        scale = math.log if domain.log else float
-        return (scale(value) - scale(domain.low)) / (scale(domain.high) - scale(domain.low))
-    values = sorted(map(float, domain.values))
-    return 0 if value <= values[0] else 1 if value >= values[-1] else 0.5
+def _can_go_on(name: str, value: float, is_top: bool, trial: Trial) -> bool:
+    if is_top:
+        return name != "batch_size" or value < trial.config.effective_batch_size
+    return value > (1 if KNOBS[name].number is int else 0)
+
+
+def _improves(study: Study, name: str, trial: Trial) -> bool:
+    """No other value of that knob did better, in the number that the knob is for."""
+    if KNOBS[name].affects == Affects.COST:
+        measure = SPEED
+    elif study.manifest.goal:  # The forecast has chosen this value, whatever short trials say.
+        return True
+    else:
+        measure = study.manifest.loss
+    best = min(study.complete, key=lambda each: measure.badness(each.result))
+    return bool(getattr(best.config, name) == getattr(trial.config, name))

@@ -1,5 +1,7 @@
 """The pick for a goal, with its reasons, for the terminal, the report and MLflow."""
 
+import math
+
 from sweeper.core.errors import NoResultError
 from sweeper.core.files import Json
 from sweeper.core.knobs import describe
@@ -21,7 +23,7 @@ def for_goal(study: Study) -> Recommendation | str | None:
 
 
 def headline(study: Study, found: Recommendation) -> str:
-    knobs = describe(found.trial.config, study.searched)
+    knobs = describe(found.trial.config, study.varied)
     return f"For the goal, use trial {found.trial.number}{knobs and ': '}{knobs}"
 
 
@@ -40,6 +42,28 @@ def reasons(study: Study, found: Recommendation) -> dict[str, str]:
         gap = f"{abs(found.runner_up_gap):.1%} {'higher' if found.runner_up_gap >= 0 else 'lower'}"
         lines["runner-up"] = f"{_other(study, other, trial)}, for a loss forecast to be {gap}"
     return lines | {"the search": f"{study.work_done:.2f} full trainings"}
+
+
+def gain_over_baseline(study: Study, pick: Trial) -> str | None:
+    if not (baseline := study.baseline) or baseline.state == "interrupted":
+        return None
+    name = f"your baseline (trial {baseline.number})"
+    if not baseline.is_complete:
+        return f"Trial {pick.number} completes, and {name} does not: {baseline.outcome.reason}."
+    if baseline.config == pick.config:
+        return f"No trial has beaten {name}."
+    loss, ours, theirs = study.manifest.loss, pick.result, baseline.result
+    ratio, when = loss.of(ours) / max(loss.of(theirs), 1e-9), "in a short trial"
+    if study.manifest.goal:
+        (own, other), _ = Forecast(study).log_losses([pick.config, baseline.config])
+        ratio, when = math.exp(own - other), "by forecast"
+    memory = ours.peak_memory_bytes / theirs.peak_memory_bytes - 1
+    return (
+        f"Against {name}, trial {pick.number} has {abs(ratio - 1):.1%} "
+        f"{'more' if ratio > 1 else 'less'} loss {when}, trains at "
+        f"{ours.tokens_per_second / theirs.tokens_per_second:.2f} times the speed, and needs "
+        f"{abs(memory):.0%} {'more' if memory > 0 else 'less'} memory."
+    )
 
 
 def as_json(study: Study, found: Recommendation) -> Json:
@@ -67,6 +91,6 @@ def _ending(study: Study, found: Recommendation) -> str:
 
 
 def _other(study: Study, other: Trial, pick: Trial) -> str:
-    differing = [k for k in study.searched if vars(other.config)[k] != vars(pick.config)[k]]
+    differing = [k for k in study.varied if vars(other.config)[k] != vars(pick.config)[k]]
     seconds = format_duration(study.training_seconds(other))
     return f"trial {other.number} ({describe(other.config, differing)}), which takes {seconds}"

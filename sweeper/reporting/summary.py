@@ -1,6 +1,5 @@
 """What a run ends with: the frontier as a table, or why there is none."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import get_args
 
@@ -14,8 +13,10 @@ from sweeper.core.measures import SPEED
 from sweeper.core.outcomes import OutOfMemory, Phase
 from sweeper.core.units import format_size
 from sweeper.reporting.cautions import at_the_edge
-from sweeper.reporting.reasons import for_goal, headline, reasons
+from sweeper.reporting.progress import counts
+from sweeper.reporting.reasons import for_goal, gain_over_baseline, headline, reasons
 from sweeper.reporting.words import length
+from sweeper.results.pick import Pick
 from sweeper.results.recommendation import Recommendation
 from sweeper.results.study import Study
 from sweeper.results.trial import Trial
@@ -39,7 +40,10 @@ def print_table(table: Table) -> None:
 
 
 def print_summary(study: Study) -> None:
-    if isinstance(found := for_goal(study), Recommendation):
+    found = for_goal(study)
+    if not isinstance(found, str) and (gain := gain_over_baseline(study, Pick().of(study))):
+        print(f"{gain}\n")
+    if isinstance(found, Recommendation):
         print_recommendation(study, found)
         for caution in at_the_edge(study, found.trial):
             print(f"  Note: {caution}")
@@ -55,9 +59,7 @@ def print_recommendation(study: Study, found: Recommendation) -> None:
 
 
 def print_frontier(study: Study) -> None:
-    states = Counter(trial.state for trial in study.trials)
-    counts = ", ".join(f"{count} {state}" for state, count in states.items())
-    print(f"Pareto frontier: {len(study.frontier)} of {len(study.trials)} trials ({counts})")
+    print(f"Pareto frontier: {len(study.frontier)} of {len(study.trials)} trials ({counts(study)})")
     _print_trials(study, study.frontier)
     for share in sorted({trial.share_of_goal or 0 for trial in study.finalists}):
         longer = [trial for trial in study.finalists if (trial.share_of_goal or 0) == share]
@@ -73,13 +75,13 @@ def print_frontier(study: Study) -> None:
 def _print_trials(study: Study, trials: Sequence[Trial]) -> None:
     objectives, loss = study.manifest.objectives, study.manifest.loss
     table = new_table(
-        ["trial", *map(short_name, study.searched), *(each.heading for each in objectives)]
+        ["trial", *map(short_name, study.varied), *(each.heading for each in objectives)]
     )
     for trial in sorted(
         trials, key=lambda trial: (loss.of(trial.result), SPEED.badness(trial.result))
     ):
         values = trial.config.values()
-        knobs = (short_value(values[knob]) for knob in study.searched)
+        knobs = (short_value(values[knob]) for knob in study.varied)
         table.add_row(str(trial.number), *knobs, *(each.text(trial.result) for each in objectives))
     print_table(table)
 
@@ -101,7 +103,7 @@ def why_no_result(study: Study | None) -> str:
     needs = f" It would need about {format_size(predicted)}." if predicted else ""
     return (
         f"Nothing fits in {format_size(study.manifest.memory_limit_bytes)}. The closest was trial "
-        f"{closest.number} ({describe(closest.config, study.searched) or 'the only one'}), "
+        f"{closest.number} ({describe(closest.config, study.varied) or 'the only one'}), "
         f"which ran {closest.outcome.reason}.{needs}\nTry: {'; '.join(_remedies(study.domains))}."
     )
 

@@ -1,7 +1,7 @@
 """Progress on stderr: a live bar in a terminal, and plain timestamped lines anywhere else."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from typing import TypeVar
 
@@ -14,6 +14,7 @@ from sweeper.core.knobs import TrialConfig, describe
 from sweeper.core.masking import redact
 from sweeper.core.units import format_duration
 from sweeper.reporting.words import length, result
+from sweeper.results.running import RunningTrial
 from sweeper.results.study import Study
 from sweeper.results.trial import Trial
 
@@ -29,7 +30,8 @@ class Terminal:
         self._console = Console(
             stderr=True, markup=False, highlight=False, emoji=False, quiet=quiet
         )
-        self._next_line = 0.0
+        self._next_line, self.last_line, self._status = 0.0, time.monotonic(), "Starting"
+        self.running: list[RunningTrial] = []
         self._bar = Progress(
             SpinnerColumn(),
             BarColumn(20),
@@ -59,12 +61,30 @@ class Terminal:
     def say(self, text: str, style: str = "") -> None:
         if not self._console.is_terminal:
             text = f"{datetime.now():%Y-%m-%d %H:%M:%S} {text}"
+        self.last_line = time.monotonic()
         self._console.print(redact(text), style=style, soft_wrap=True)
 
     def warn(self, text: str) -> None:
         self.say(f"Warning: {text}", "yellow")
 
+    def doing(self) -> list[str]:
+        """A line for each running trial, or else the latest status."""
+        lines = []
+        for trial in list(self.running):
+            knobs = describe(trial.config, self._study.varied if self._study else ())
+            knobs += " (a longer training)" if trial.is_longer else ""
+            now, took = trial.progress, format_duration(time.time() - trial.started)
+            stage = f"{now.done:.0%} done, loss {now.loss:.4f}" if now.step else "measuring"
+            lines.append(f"#{trial.number} {knobs}: {stage} after {took}")
+        return lines or [redact(self._status)]
+
+    def repeat(self, lines: list[str]) -> None:
+        """A terminal has its live bar instead."""
+        for line in [] if self._console.is_terminal else lines:
+            self.say(line)
+
     def status(self, text: str) -> None:
+        self._status = text
         self._bar.update(self._task, description=text)
         if not self._console.is_terminal:
             self.say(text)
@@ -99,13 +119,27 @@ class Terminal:
         assert self._study
         self._trial_start, share = time.monotonic(), longer or self._study.manifest.trial_share
         self._running = self._study.work(config, share) if share else 1
-        what = f"#{number} {describe(config, self._study.searched)}"
+        what = f"#{number} {describe(config, self._study.varied)}"
         if longer:
             self.status(f"Training {what} on {length(longer)}")
         else:
             self._bar.update(self._task, description=what)
 
-    def advance(self, progress: outcomes.Progress) -> None:
+    def follow(self, trial: RunningTrial) -> Callable[[outcomes.Progress], None]:
+        """Returns what its worker reports to."""
+        self.running = [*self.running, trial]
+
+        def report(progress: outcomes.Progress) -> None:
+            trial.advance(progress)
+            if not trial.is_longer or trial.share_of_goal:  # A finalist is outside the budget.
+                self._advance(progress)
+
+        return report
+
+    def forget(self, started: float) -> None:
+        self.running = [trial for trial in self.running if trial.started != started]
+
+    def _advance(self, progress: outcomes.Progress) -> None:
         done, now = self._done + self._running * progress.done, time.monotonic()
         left = self._fraction("/")
         if done:
@@ -116,8 +150,9 @@ class Terminal:
 
     def end_trial(self, trial: Trial, is_longer: bool = False) -> None:
         assert self._study
+        self._status = "Choosing the next trial"
         self._count(trial, is_longer)
-        what = f"#{trial.number:<2} {describe(trial.config, self._study.searched)}"
+        what = f"#{trial.number:<2} {describe(trial.config, self._study.varied)}"
         what += f" on {length(trial.share_of_goal or 1)}" if is_longer else ""
         took = f" in {format_duration(trial.seconds)}" if trial.seconds >= 0.5 else ""
         line = f"{what} -> {result(trial, self._study.manifest.metric)}{took}"

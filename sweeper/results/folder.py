@@ -11,6 +11,7 @@ from ruamel.yaml import YAML
 
 from sweeper.core.errors import InputError
 from sweeper.core.files import Json, write_text
+from sweeper.results import status
 from sweeper.results.manifest import FORMAT_VERSION, Manifest
 
 
@@ -42,6 +43,8 @@ class StudyFolder:
             for path in (*self.artifacts, self.curves, self.kept_training(0).parent)
             if path.exists()
         ]
+        if (self.path / status.NAME).exists() and not status.Status.read(self.path):
+            found.append(status.NAME)
         if self.database.exists() and not _is_unused(self.database):
             found.append(self.database.name)
         if found:

@@ -49,7 +49,7 @@ class Forecast:
             self._by_share[training.share_of_goal or 1][setting(training.config)] = training
         self.diverged = {setting(each.config) for each in study.trainings if not each.is_complete}
         seen = [found for share in self._by_share for found in self._observations(share)]
-        self.model = LossModel(study.domains, seen)
+        self.model = LossModel(study.domains | study.varied, seen)
 
     def longest(self, config: TrialConfig) -> Trial | None:
         """Its longest training that ended well."""

@@ -5,7 +5,7 @@ from hashlib import sha256
 from pathlib import PurePath
 
 from sweeper.core.files import Json
-from sweeper.core.knobs import TrialConfig
+from sweeper.core.knobs import WHEN_ABSENT, TrialConfig
 from sweeper.core.measures import BITS_PER_BYTE, EVAL_LOSS, MEMORY, METRICS, SCORE, SPEED, Measure
 from sweeper.spec.schema import DataSpec
 
@@ -30,6 +30,7 @@ class Manifest:
     home: Json = field(default_factory=dict)  # the folder's path and inode
     trial_share: float | None = None  # With a goal: the share of its rows that a trial trains on.
     scorer_digest: str | None = None
+    baseline: Json | None = None  # today's settings, as they run here. `baselines` are untrained.
     format_version: int = FORMAT_VERSION
 
     @property
@@ -59,6 +60,10 @@ class Manifest:
         """Losses per token compare only between equal tokenizations."""
         digests = {model["data"]["digest"] for model in self.models.values()}
         return BITS_PER_BYTE if len(digests) > 1 else EVAL_LOSS
+
+    @property
+    def baseline_config(self) -> TrialConfig | None:
+        return TrialConfig(**WHEN_ABSENT | self.baseline) if self.baseline else None
 
     @property
     def goal(self) -> Json | None:

@@ -9,7 +9,7 @@ from sweeper.core.lengths import goal_size
 from sweeper.results.frontier import frontier
 from sweeper.results.manifest import Manifest
 from sweeper.results.trial import Trial
-from sweeper.spec.domains import Choice, Domain, ends, parse_domain, searched
+from sweeper.spec.domains import STANDING_IN, Choice, Domain, ends, parse_domain, searched
 from sweeper.spec.schema import FINALIST_LENGTH
 
 
@@ -46,6 +46,26 @@ class Study:
     @property
     def searched(self) -> dict[str, Domain]:
         return searched(self.domains)
+
+    @cached_property
+    def varied(self) -> dict[str, Domain]:
+        """The searched knobs, and those in which a baseline or an earlier space differs."""
+        configs = [trial.config for trial in self.trials]
+        configs += [baseline] if (baseline := self.manifest.baseline_config) else []
+        rows, varied = [config.values() for config in configs], {}
+        for name, domain in self.domains.items():
+            taken = dict.fromkeys(row[name] for row in rows if row[name] is not None)
+            if name in self.searched:
+                varied[name] = domain
+            elif len(taken) > 1 and ends(domain) not in STANDING_IN:
+                varied[name] = Choice(tuple(value for value in taken if value is not None))
+        return varied
+
+    @property
+    def baseline(self) -> Trial | None:
+        """The latest trial of today's settings."""
+        own = (t for t in reversed(self.trials) if t.config == self.manifest.baseline_config)
+        return next(own, None)
 
     @property
     def trainings(self) -> list[Trial]:

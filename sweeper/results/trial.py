@@ -74,8 +74,7 @@ class Trial:
 
     @property
     def key(self) -> str:
-        """It tells the longer trainings of one trial apart."""
-        return f"{self.number} {self.share_of_goal}" if self.share_of_goal else str(self.number)
+        return key_of(self.number, self.share_of_goal)
 
     @property
     def has_trained(self) -> bool:
@@ -115,6 +114,11 @@ class Trial:
         outcome = _OUTCOMES[stored["state"]](**stored["outcome"])
         parts: Json = {"config": TrialConfig(**WHEN_ABSENT | stored["config"]), "outcome": outcome}
         return cls(**_among(stored, cls) | parts)
+
+
+def key_of(number: int, share_of_goal: float | None) -> str:
+    """It tells the longer trainings of one trial apart."""
+    return f"{number} {float(share_of_goal)}" if share_of_goal else str(number)
 
 
 def _among(values: Json, kind: type) -> Json:

@@ -8,6 +8,7 @@ from sweeper.core.measures import SPEED
 from sweeper.core.sharing import loss_key
 from sweeper.reporting.terminal import Terminal
 from sweeper.reporting.words import result
+from sweeper.results.running import RunningTrial
 from sweeper.results.trial import Trial
 from sweeper.search.setup import Setup
 from sweeper.search.store import StudyStore
@@ -41,7 +42,11 @@ def train_finalists(
             setup.job(trial.config), train_examples=examples, cost=trial.result.cost(trial.number)
         )
         started = time.time()
-        longer = pool.call(RunTrial(job))
+        live = RunningTrial(trial.number, trial.config, started, is_longer=True)
+        try:
+            longer = pool.call(RunTrial(job), on_progress=terminal.follow(live))
+        finally:
+            terminal.forget(started)
         finalist = replace(trial, outcome=longer, started=started, seconds=time.time() - started)
         store.add_finalist(finalist)
         terminal.say(f"Finalist #{trial.number} -> {result(finalist)}")

@@ -23,6 +23,7 @@ def resolved_space(spec: Spec) -> Json:
     data = {key: value for key, value in data.items() if value != []}
     kept = {"name", "seed", "revision", "trust_remote_code", "adapter"}
     top = spec.model_dump(include=kept, exclude_none=True)
+    top |= {"baseline": spec.baseline} if spec.baseline else {}
     if len(spec.templates) > 1:
         data["prompt_template"] = spec.templates
     budget = spec.budget.model_dump(exclude={"time", "hang_timeout", "full_trainings"})
@@ -54,7 +55,7 @@ def new_manifest(
     scorer: Scorer | None = None,
 ) -> Manifest:
     """`samples` are by model and prompt template."""
-    models = {}
+    models, baseline = {}, rules.resolve(spec.baseline_point) if spec.baseline else None
     for name, facts in rules.models.items():
         first = samples[name, spec.templates[0]]
         models[name] = {
@@ -75,6 +76,7 @@ def new_manifest(
         models=models,
         split="row",
         trial_share=_trial_share(spec, first.summary.train_examples) if spec.goal else None,
+        baseline=asdict(baseline) if baseline else None,
         scorer_digest=scorer.digest if scorer else None,
     )
 
@@ -106,14 +108,13 @@ def check_same_space(old: Manifest, spec: Spec, folder: Path) -> None:
             "seed": space["seed"],
             "device.memory_limit": space["device"].get("memory_limit"),
             **{f"budget.{k}": space["budget"].get(k) for k in ("train_examples", "eval_examples")},
-            **{f"space.{k}": space["space"].get(k, WHEN_ABSENT[k]) for k in SPACE_KNOBS},
-            "goal.epochs": space.get("goal", {}).get("epochs"),
             # A scorer's file may move. Its digest is checked later.
             "goal.metric": space.get("goal", {}).get("metric", "").rpartition(":")[2] or None,
         }
 
-    before = settings(old.space) | {"model": list(old.models)}
-    after = settings(resolved_space(spec)) | {"model": [source.name for source in spec.model]}
+    before, after = settings(old.space), settings(resolved_space(spec))
+    if not set(old.models) <= set(names := [source.name for source in spec.model]):
+        before["model"], after["model"] = list(old.models), names
     _refuse(list(_differences(before, after)), folder)
 
 
@@ -121,10 +122,13 @@ def check_same_measurements(old: Manifest, new: Manifest, folder: Path) -> None:
     changes = list(
         _differences({"the device": old.device["name"]}, {"the device": new.device["name"]})
     )
+    if len(old.models) < len(new.models) and old.loss is not new.loss:
+        changes.append("a new model tokenizes differently, so losses would be in other units")
     if old.scorer_digest != new.scorer_digest:
         changes.append("the file of goal.metric has changed")
     for name, model in old.models.items():
-        if model.get("templates", {}) != new.models[name]["templates"]:
+        before, after = model.get("templates", {}), new.models[name]["templates"]
+        if bool(before) != bool(after) or any(after.get(key) != before[key] for key in before):
             changes.append("the list in data.prompt_template, or the data, has changed")
         if model.get("adapter") != new.models[name]["adapter"]:
             changes.append("the adapter to go on from has changed")

@@ -5,11 +5,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sweeper.core.files import locked
+from sweeper.core.masking import redact_url
 from sweeper.core.stopping import StopSwitch
 from sweeper.data.texts import check_first_rows
 from sweeper.reporting.terminal import Terminal
 from sweeper.results.folder import StudyFolder
 from sweeper.results.tables import open_study
+from sweeper.search.warm_start import WarmStart
+from sweeper.search.watcher import Watcher
 from sweeper.spec.schema import Spec, dated
 from sweeper.tracking.location import tracking_uri
 
@@ -17,16 +20,25 @@ if TYPE_CHECKING:
     from sweeper.search.run import RunEnd
 
 
+def study_folder(name: str, out: Path | None) -> StudyFolder:
+    out = out or Path("reports", re.sub(r'[\\/:*?"<>|]|^\.', "_", name))
+    return StudyFolder(Path(dated(str(out))).expanduser())
+
+
 def launch(
     spec: Spec, out: Path | None, warm_start: Path | None = None
 ) -> tuple[StudyFolder, "RunEnd"]:
     check_first_rows(spec.data)
-    tracking_uri(spec.tracking.uri)
-    first = [trial.config for trial in open_study(warm_start).frontier] if warm_start else []
-    out = out or Path("reports", re.sub(r'[\\/:*?"<>|]|^\.', "_", spec.name))
-    folder, switch = StudyFolder(Path(dated(str(out))).expanduser()), StopSwitch(spec.budget.time)
+    uri = redact_url(tracking_uri(spec.tracking.uri))
+    passed_on = WarmStart.of(open_study(warm_start)) if warm_start else WarmStart()
+    folder, switch = study_folder(spec.name, out), StopSwitch(spec.budget.time)
     folder.check_usable()
-    with switch.listening(), locked(folder.path), Terminal() as terminal:
+    with (
+        switch.listening(),
+        locked(folder.path),
+        Terminal() as terminal,
+        Watcher(folder.path, terminal, uri).watching() as watcher,
+    ):
         from sweeper.search.run import run_study
 
-        return folder, run_study(spec, folder, switch, terminal, first)
+        return folder, run_study(spec, folder, switch, terminal, watcher, passed_on)

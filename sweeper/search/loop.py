@@ -14,6 +14,7 @@ from sweeper.core.errors import InputError
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.outcomes import Completed, Failed, Interrupted, Outcome, OutOfMemory, Prediction
 from sweeper.reporting.terminal import Terminal
+from sweeper.results.running import RunningTrial
 from sweeper.results.trial import Trial
 from sweeper.search.goal.planner import GoalPlanner
 from sweeper.search.planner import Planner, Proposal
@@ -63,7 +64,7 @@ class TrialLoop:
         self._lost: set[TrialConfig] = set()
 
     def run(self) -> None:
-        self._terminal.begin_study(self._store.snapshot(), self._pool.switch.deadline)
+        self._terminal.begin_study(before := self._store.snapshot(), self._pool.switch.deadline)
         try:
             while self._start_trials():
                 future = self._pool.switch.first_done(self._running)
@@ -77,6 +78,9 @@ class TrialLoop:
                 self._finish(trial, future.result() if has_ended else Interrupted())
         if not self._setup.manifest.goal and self._has_trials_left():
             self._terminal.say("Every configuration that might fit has been tried.")
+        elif self._store.snapshot() == before:
+            key = "full_trainings" if self._has_trials_left() else "trials"
+            self._terminal.say(f"Nothing more fits in the budget. To go on, raise budget.{key}.")
 
     def _has_trials_left(self) -> bool:
         started = sum(not each.proposal.longer_than for each in self._running.values())
@@ -106,7 +110,8 @@ class TrialLoop:
             return
         if proposal.share == 1 and self._keep_in and not job.loss:
             job = replace(job, keep_in=self._keep_in(number))
-        future = self._pool.send(RunTrial(job), worker, self._terminal.advance)
+        live = RunningTrial(number, job.config, trial.started, proposal.share, bool(shorter))
+        future = self._pool.send(RunTrial(job), worker, self._terminal.follow(live))
         self._running[cast(Future[Outcome], future)] = trial
 
     def _with_examples(self, proposal: Proposal, worker: Worker) -> Job:
@@ -143,6 +148,7 @@ class TrialLoop:
         return outcome
 
     def _finish(self, trial: _Running, outcome: Outcome) -> None:
+        self._terminal.forget(trial.started)
         proposal, seconds = trial.proposal, time.time() - trial.started
         facts = trial.started, seconds, proposal.predicted_bytes, proposal.share
         finished = Trial(trial.number, proposal.job.config, outcome, *facts)

@@ -25,7 +25,7 @@ from sweeper.search.order import TrialOrder
 from sweeper.search.sampler import candidates
 from sweeper.search.setup import Setup
 from sweeper.search.store import StudyStore
-from sweeper.spec.domains import Choice, Domain, Range, ends
+from sweeper.spec.domains import Choice, Domain, Range, ends, is_inside
 from sweeper.training.job import Job, Rival
 
 PredictPeak = Callable[[TrialConfig], int | None]
@@ -72,13 +72,24 @@ class Planner:
     def propose(self, busy: Collection[Proposal], predict: PredictPeak) -> Proposal | None:
         """None once nothing new is left that might fit. Skipped configurations are recorded."""
         configs = [each.job.config for each in busy]
+        if first := self.first_runnable(self._setup.first, configs, predict):
+            return first
         if self._is_vast and not self._store.snapshot().complete and not busy:
             # Memory only grows from the smallest, so if none of those fits, nothing does.
             smallest = self.first_runnable(self._smallest(), configs, predict)
             if smallest is None or self._is_too_large(smallest):
                 return smallest
-        points = chain(self._unfinished(), self._setup.first, self._candidates(configs))
+        points = chain(self._unfinished(), self._bad_ones_last(self._candidates(configs)))
         return self.first_runnable(points, configs, predict)
+
+    def _bad_ones_last(self, points: Iterator[Point]) -> Iterator[Point]:
+        later = []
+        for point in points:
+            if self._setup.warm_start.found_bad(self._setup.rules.resolve(point)):
+                later.append(point)
+            else:
+                yield point
+        yield from later
 
     def first_runnable(
         self, points: Iterable[Point], busy: Collection[TrialConfig], predict: PredictPeak
@@ -91,6 +102,8 @@ class Planner:
         unchecked: list[Proposal] = []
         for point in points:
             self._check_stop()
+            if not (is_inside(point, self._setup.domains) or point in self._setup.first):
+                continue  # It stems from a trial that a narrowed space has left outside.
             config = self._setup.rules.resolve(point)
             if config is None or config in done or loss_key(config) in diverged:
                 continue
@@ -99,7 +112,9 @@ class Planner:
                 if is_above or forecast.verdict(config, None):
                     continue
             proposal = Proposal(point, self._setup.job(config), self._predict(config, predict))
-            if not (verdict := forecast.verdict(config, proposal.predicted_bytes)):
+            verdict = forecast.verdict(config, proposal.predicted_bytes)
+            # The baseline is the first trial, so it is what checks the predictor.
+            if not verdict or (config == self._setup.manifest.baseline_config and not trials):
                 return replace(proposal, job=self.job(config))
             if self._is_vast and config not in too_large:
                 too_large.append(config)
@@ -163,7 +178,13 @@ class Planner:
         left = self._setup.budget.trials - self._store.used - len(busy)
         model = self._model_to_stay_on()
         for allowed in [domains | {"model": Choice((model,))}, domains] if model else [domains]:
-            points = candidates(self._store, allowed, search.sampler, self._setup.seed)
+            points = candidates(
+                self._store,
+                allowed,
+                search.sampler,
+                self._setup.seed,
+                self._setup.warm_start.trials,
+            )
             if search.sampler == "tpe" and search.share_training:
                 points = TrialOrder(self._store, allowed, self._setup.rules, busy).order(
                     points, left

@@ -1,13 +1,12 @@
 """A whole run: set up, search, and publish the results."""
 
 import shutil
-from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import cast
 
 from sweeper.core.errors import InputError, NoResultError, SweeperError
-from sweeper.core.knobs import TrialConfig
 from sweeper.core.masking import redact_url
 from sweeper.core.sharing import setting
 from sweeper.core.stopping import Stop, StopSwitch
@@ -17,6 +16,7 @@ from sweeper.reporting.terminal import Terminal
 from sweeper.results.folder import StudyFolder
 from sweeper.results.manifest import Manifest
 from sweeper.results.pick import Pick
+from sweeper.results.status import State
 from sweeper.results.study import Study
 from sweeper.results.tables import read_trials, write_tables
 from sweeper.search.finalists import train_finalists
@@ -26,6 +26,8 @@ from sweeper.search.setup import set_up
 from sweeper.search.storage import explained_faults, open_storage
 from sweeper.search.store import StudyStore
 from sweeper.search.untrained import score_untrained
+from sweeper.search.warm_start import WarmStart
+from sweeper.search.watcher import Watcher
 from sweeper.spec.schema import Spec
 from sweeper.tracking.background import BackgroundLogger
 from sweeper.tracking.client import connect
@@ -57,15 +59,19 @@ def run_study(
     folder: StudyFolder,
     switch: StopSwitch,
     terminal: Terminal,
-    warm_start: Sequence[TrialConfig] = (),
+    watcher: Watcher,
+    warm_start: WarmStart,
 ) -> RunEnd:
     """The caller holds the folder's lock."""
-    failure = None
+    failure, state = None, cast(State, "failed")
     with explained_faults(folder), closing(WorkerPool(folder.log, switch)) as pool:
         run = _Run(spec, folder, pool, terminal)
         try:
+            watcher.on_beat = run.publish_live
             run.search(warm_start)
+            state = "finished"
         except Stop:
+            state = "stopped" if switch.signal else "out of time"
             if not switch.signal:
                 text = "The time is up. The same command goes on from here."
                 if spec.search.finalists:
@@ -75,7 +81,9 @@ def run_study(
             failure = f"{cause}\nThe study is stopped. See {folder.log}"
         finally:
             pool.close()
-            study = run.finish()
+            watcher.on_beat = lambda: None
+            study = run.finish(state)
+            watcher.status.state = state
     return RunEnd(study, switch.signal, failure)
 
 
@@ -92,11 +100,12 @@ class _Run:
         self._spec, self._uri = spec, tracking_uri(spec.tracking.uri)
         self._storage = open_storage(spec.storage, folder)
         self._store = self._open_store(manifest) if manifest else None
+        self._published: Study | None = None
         self._runs = StudyRuns(self._uri, folder)
         self._logger = BackgroundLogger(terminal.warn, _MLFLOW_FAILED)
         self._logger.send(partial(connect, self._uri))  # The worker's own start hides its seconds.
 
-    def search(self, warm_start: Sequence[TrialConfig]) -> None:
+    def search(self, warm_start: WarmStart) -> None:
         spec, pool, terminal = self._spec, self._pool, self._terminal
         setup = set_up(spec, self._folder, pool, terminal, warm_start)
         setup.manifest.tracking = self._tracking()
@@ -109,12 +118,12 @@ class _Run:
         TrialLoop(setup, store, pool, terminal, self._publish, keep_in).run()
         train_finalists(setup, store, pool, terminal, self._publish)
 
-    def finish(self) -> Study | None:
+    def finish(self, state: State) -> Study | None:
         switch, study = self._pool.switch, self._store.snapshot() if self._store else None
         if study:
             write_tables(self._folder, study)
             self._forget_beaten(study)
-            write_report(self._folder, with_picture=not switch.signal)  # A stop must be quick.
+            write_report(self._folder, state, with_picture=not switch.signal)  # A stop is quick.
             self._logger.send(
                 partial(self._runs.deliver, study, "KILLED" if switch.signal else "FINISHED")
             )
@@ -150,8 +159,19 @@ class _Run:
             )
         return store
 
+    def publish_live(self) -> None:
+        """From the watcher's thread."""
+        if self._published and self._terminal.running:
+            self._logger.send(self._deliver_live)
+
+    def _deliver_live(self) -> None:
+        """It looks at the study when it runs, so it can take the place of any earlier delivery."""
+        assert self._published
+        self._runs.deliver(self._published, running=self._terminal.running)
+
     def _publish(self, seconds: float = 5) -> None:
         assert self._store
         write_tables(self._folder, study := self._store.snapshot())
+        self._published = study
         self._logger.send(partial(self._runs.deliver, study))
         self._logger.wait(self._pool.switch, seconds)

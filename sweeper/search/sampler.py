@@ -10,7 +10,8 @@ import optuna
 from sweeper.core.files import Json
 from sweeper.core.knob import Point, Value
 from sweeper.core.knobs import KNOBS
-from sweeper.search.store import StudyStore
+from sweeper.results.trial import Trial
+from sweeper.search.store import StudyStore, tell
 from sweeper.spec.domains import Choice, Domain, ends
 
 _RANDOM_START = 6  # Trials are dear, so TPE takes over sooner than Optuna's ten.
@@ -19,13 +20,20 @@ _RANDOM_DRAWS = 200
 
 
 def candidates(
-    store: StudyStore, domains: Mapping[str, Domain], sampler: str, seed: int
+    store: StudyStore,
+    domains: Mapping[str, Domain],
+    sampler: str,
+    seed: int,
+    earlier: Sequence[Trial] = (),
 ) -> Iterator[Point]:
-    """Ends only after offering every combination, so an exhausted space is known for certain."""
+    """Ends only after offering every combination, so an exhausted space is known for certain.
+
+    TPE also learns from `earlier`, which are another study's trials.
+    """
     # Seeded by the trial's number too, or a resumed study would replay its first draws.
-    rng = random.Random(f"{seed} {len(store.params)}")
+    rng = random.Random(f"{seed} {len(store.points)}")
     if sampler == "tpe":
-        yield from _tpe(store, domains, rng)
+        yield from _tpe(store, domains, rng, earlier)
     if sampler != "grid":
         yield from (_draw(domains, rng) for _ in range(_RANDOM_DRAWS))
     # The knobs that decide which base is loaded change most slowly.
@@ -34,21 +42,28 @@ def candidates(
         yield dict(zip(names, values, strict=True))
 
 
-def _tpe(store: StudyStore, domains: Mapping[str, Domain], rng: random.Random) -> Iterator[Point]:
+def _tpe(
+    store: StudyStore, domains: Mapping[str, Domain], rng: random.Random, earlier: Sequence[Trial]
+) -> Iterator[Point]:
+    """The space may have changed since a trial ran, so TPE is told of those that lie in it now."""
+    free = {
+        name: each for name, each in store.distributions.items() if len(ends(domains[name])) > 1
+    }
     tpe = optuna.samplers.TPESampler(
         seed=rng.getrandbits(32),
         n_startup_trials=_RANDOM_START,
         multivariate=True,
         constant_liar=False,
     )
-    unsaved = optuna.trial.create_trial(state=optuna.trial.TrialState.RUNNING)
-    free = {
-        name: spread for name, spread in store.distributions.items() if len(ends(domains[name])) > 1
-    }
-    for _ in range(_TPE_DRAWS):
-        if not (params := tpe.sample_relative(store.study, unsaved, free)):
-            return
-        yield _draw(domains, rng) | params
+    study = optuna.create_study(sampler=tpe, directions=store.study.directions)
+    known = [(vars(trial.config), trial) for trial in earlier]
+    for point, trial in known + [(store.point(trial), trial) for trial in store.trials]:
+        is_inside = all(domains[name].holds(point[name]) for name in free)
+        if is_inside and trial.state not in ("failed", "interrupted"):
+            study.enqueue_trial({name: point[name] for name in free})
+            tell(study, study.ask(free), trial.outcome, store.manifest.objectives)
+    for _ in range(_TPE_DRAWS if len(study.trials) >= _RANDOM_START else 0):
+        yield _draw(domains, rng) | study.ask(free).params
 
 
 def _draw(domains: Mapping[str, Domain], rng: random.Random) -> Json:

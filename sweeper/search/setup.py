@@ -1,7 +1,7 @@
 """Everything that is settled before the first trial: the device, the models and the data."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import product
 
 from sweeper.core.errors import InputError
@@ -16,8 +16,8 @@ from sweeper.reporting.terminal import Terminal
 from sweeper.results.folder import StudyFolder
 from sweeper.results.manifest import Manifest
 from sweeper.search.identity import check_same_measurements, new_manifest
-from sweeper.search.warm_start import points_of
-from sweeper.spec.domains import Domain
+from sweeper.search.warm_start import WarmStart, points_of
+from sweeper.spec.domains import Choice, Domain
 from sweeper.spec.rules import Rules
 from sweeper.spec.schema import Budget, Search, Spec
 from sweeper.training.job import Job
@@ -44,6 +44,7 @@ class Setup:
     scorer: Scorer | None = None
     # For a goal: the examples of a training on that share of its rows.
     read_examples: Callable[[TrialConfig, float, Worker], list[Example]] | None = None
+    warm_start: WarmStart = field(default_factory=WarmStart)
 
     def job(self, config: TrialConfig) -> Job:
         source, limit = self.rules.models[config.model].source, self.manifest.memory_limit_bytes
@@ -57,7 +58,7 @@ def set_up(
     folder: StudyFolder,
     pool: WorkerPool,
     terminal: Terminal,
-    warm_start: Sequence[TrialConfig],
+    warm_start: WarmStart,
 ) -> Setup:
     terminal.status("Starting the trainer")
     old = folder.read_manifest()
@@ -85,6 +86,9 @@ def set_up(
         workers.reader.close()
     rules = Rules(device, models)
     notes = rules.review(spec.domains)
+    if spec.baseline:
+        point = {name: Choice((value,)) for name, value in spec.baseline_point.items()}
+        notes += rules.review(point, refusal="The baseline cannot run here")
 
     scorer = Scorer.read(*spec.goal.scorer) if spec.goal and spec.goal.scorer else None
     manifest = new_manifest(spec, rules, samples, scorer)
@@ -96,7 +100,7 @@ def set_up(
             if old.versions.get(name) != version
         ]
         # Its files may have moved, and new trials are stored in the present format.
-        renewed = ("space", "models", "format_version")
+        renewed = ("space", "models", "baseline", "format_version")
         manifest = replace(old, **{name: getattr(manifest, name) for name in renewed})
     manifest.home = folder.home()
     terminal.say(
@@ -112,9 +116,11 @@ def set_up(
     terminal.say(f"Training on {'; '.join(sample.shapes)}")
     if manifest.loss is BITS_PER_BYTE:
         terminal.say("The models tokenize differently, so their losses compare in bits per byte.")
-    first = list(points_of(warm_start, spec.domains, rules))
-    if len(first) < len(warm_start):
-        notes.append(f"{len(warm_start) - len(first)} warm-start trials lie outside this space.")
+    first = list(points_of(warm_start.best, spec.domains, rules))
+    if outside := len(warm_start.best) - len(first):
+        notes.append(f"{outside} warm-start trials lie outside this space.")
+    if spec.baseline:
+        first.insert(0, spec.baseline_point)
     for note in dict.fromkeys(notes):
         terminal.warn(note)
 
@@ -125,7 +131,14 @@ def set_up(
         return pool.ask(ReadExamples(tokenization, *size), reader)
 
     settings = spec.domains, spec.budget, spec.search, spec.seed, rules, samples, manifest
-    return Setup(*settings, spec.most_trials, first, scorer, read_examples)
+    return Setup(
+        *settings,
+        spec.most_trials,
+        first,
+        scorer,
+        read_examples,
+        warm_start.under(manifest.memory_limit_bytes),
+    )
 
 
 def _check_same_answers(first: Sample, other: Sample, template: str) -> None:

@@ -4,8 +4,9 @@ The tables and MLflow are derived from it, so a run that is killed anywhere can 
 """
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from itertools import chain, count
 
 import optuna
 from optuna.distributions import (
@@ -21,12 +22,19 @@ from optuna.trial import FrozenTrial, TrialState
 from sweeper.core.files import Json
 from sweeper.core.knob import Point
 from sweeper.core.knobs import WHEN_ABSENT, TrialConfig
-from sweeper.core.measures import HIGHER, LOWER
-from sweeper.core.outcomes import Completed, Failed, Interrupted, OutOfMemory, PredictedOutOfMemory
+from sweeper.core.measures import HIGHER, LOWER, Measure
+from sweeper.core.outcomes import (
+    Completed,
+    Failed,
+    Interrupted,
+    Outcome,
+    OutOfMemory,
+    PredictedOutOfMemory,
+)
 from sweeper.results.manifest import Manifest
 from sweeper.results.study import Study
 from sweeper.results.trial import Trial
-from sweeper.spec.domains import Choice, Domain, ends, searched
+from sweeper.spec.domains import STANDING_IN, Choice, Domain, ends, searched
 
 _DIRECTIONS = {HIGHER: StudyDirection.MAXIMIZE, LOWER: StudyDirection.MINIMIZE}
 
@@ -46,7 +54,7 @@ class StudyStore:
         self.distributions = {
             knob: distribution(domain) for knob, domain in searched(domains).items()
         }
-        self._fixed = {knob: ends(domain)[0] for knob, domain in domains.items()}
+        self._domains = domains
         self._storage = optuna.storages.get_storage(storage)
         directions = [_DIRECTIONS[each.better] for each in manifest.objectives]
         self.study = optuna.create_study(
@@ -54,7 +62,8 @@ class StudyStore:
         )
         self._id = self._storage.get_study_id_from_name(name)
         self.trials: list[Trial] = []  # in the order that they finished
-        self.params: dict[int, Point] = {}
+        self.points: dict[int, Point] = {}  # as the space wrote them when each trial began
+        self._stored_as: dict[str, BaseDistribution] = {}  # by the name of Optuna's parameter
         self._running: dict[int, optuna.Trial] = {}
         for stored in self.study.get_trials(deepcopy=False):
             self._recover(stored)
@@ -71,7 +80,7 @@ class StudyStore:
 
     def point(self, trial: Trial) -> Json:
         """The trial's knobs as the space writes them."""
-        return {**self._fixed, **self.params[trial.number]}
+        return dict(self.points[trial.number])
 
     def add_finalist(self, trial: Trial) -> None:
         self.finalists = [other for other in self.finalists if other.key != trial.key] + [trial]
@@ -79,30 +88,36 @@ class StudyStore:
 
     def begin(self, point: Point, config: TrialConfig) -> int:
         """Store a running trial, whole or not at all, and return its number."""
+        names = {
+            self._parameter(name): name
+            for name in self.distributions
+            if self._domains[name].holds(point[name])  # A baseline may lie outside.
+        }
         template = optuna.trial.create_trial(
             state=TrialState.RUNNING,
-            params={name: point[name] for name in self.distributions},
-            distributions=self.distributions,
-            user_attrs={"config": asdict(config)},
+            params={stored: point[name] for stored, name in names.items()},
+            distributions={stored: self.distributions[name] for stored, name in names.items()},
+            user_attrs={"config": asdict(config), "point": dict(point)},
         )
+        self._stored_as |= template.distributions
         running = optuna.Trial(self.study, self._storage.create_new_trial(self._id, template))
-        self._running[running.number], self.params[running.number] = running, template.params
+        self._running[running.number], self.points[running.number] = (
+            running,
+            vars(config) | dict(point),
+        )
         return running.number
+
+    def _parameter(self, knob: str) -> str:
+        """Optuna refuses other choices under a name that it knows, so they get a numbered one."""
+        own = self.distributions[knob]
+        names = chain([knob], (f"{knob} ({number})" for number in count(2)))
+        return next(name for name in names if self._stored_as.get(name, own) == own)
 
     def finish(self, trial: Trial) -> None:
         running, outcome = self._running.pop(trial.number), trial.outcome
         # Stored first: with it, the next run can finish what a kill cuts short below.
         running.set_user_attr("record", trial.to_json())
-        if isinstance(outcome, Failed | Interrupted):
-            self.study.tell(running, state=TrialState.FAIL)
-        else:
-            if "memory" not in running.constraints:
-                violated = isinstance(outcome, OutOfMemory | PredictedOutOfMemory)
-                running.set_constraint("memory", float(violated))
-            if isinstance(outcome, Completed):
-                self.study.tell(running, [each.of(outcome) for each in self.manifest.objectives])
-            else:
-                self.study.tell(running, state=TrialState.PRUNED)
+        tell(self.study, running, outcome, self.manifest.objectives)
         self.trials.append(trial)
 
     def _recover(self, stored: FrozenTrial) -> None:
@@ -116,13 +131,34 @@ class StudyStore:
                 Interrupted(),
                 started,
             )
-        self.params[trial.number] = stored.params
+        self._stored_as |= stored.distributions
+        # Format 1 kept only the searched knobs. A word such as `auto` is taken to have stayed.
+        words = {k: ends(d)[0] for k, d in self._domains.items() if ends(d) in STANDING_IN}
+        point = stored.user_attrs.get("point") or words | stored.params
+        self.points[trial.number] = vars(trial.config) | point
         if stored.state.is_finished():
             self.trials.append(trial)
         else:  # The folder's lock admits one run, so whatever ran this trial is dead.
             trial_id = self._storage.get_trial_id_from_study_id_trial_number(self._id, trial.number)
             self._running[trial.number] = optuna.Trial(self.study, trial_id)
             self.finish(trial)
+
+
+def tell(
+    study: optuna.Study, trial: optuna.Trial, outcome: Outcome, objectives: Sequence[Measure]
+) -> None:
+    """Running out of memory is a violated constraint, from which TPE learns."""
+    if isinstance(outcome, Failed | Interrupted):
+        study.tell(trial, state=TrialState.FAIL)
+        return
+    if "memory" not in trial.constraints:
+        trial.set_constraint(
+            "memory", float(isinstance(outcome, OutOfMemory | PredictedOutOfMemory))
+        )
+    if isinstance(outcome, Completed):
+        study.tell(trial, [each.of(outcome) for each in objectives])
+    else:
+        study.tell(trial, state=TrialState.PRUNED)
 
 
 def distribution(domain: Domain) -> BaseDistribution:

@@ -1,12 +1,52 @@
-"""Find another study's frontier in this study's space."""
+"""What another study passes on: its frontier to try first, and what it found to be bad."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import product
 
+from sweeper.core.errors import NoResultError
 from sweeper.core.knob import Point
 from sweeper.core.knobs import TrialConfig
+from sweeper.core.sharing import needs_as_much_memory, setting
+from sweeper.results.pick import Pick
+from sweeper.results.study import Study
+from sweeper.results.trial import Trial
 from sweeper.spec.domains import Choice, Domain, searched
 from sweeper.spec.rules import Rules
+
+_SAME_LIMIT = 1.05  # What is free differs a little from night to night.
+
+
+@dataclass(frozen=True)
+class WarmStart:
+    best: Sequence[TrialConfig] = ()
+    trials: Sequence[Trial] = ()
+    memory_limit_bytes: int = 0
+
+    @classmethod
+    def of(cls, study: Study) -> "WarmStart":
+        best = [trial.config for trial in study.frontier]
+        if study.manifest.goal:
+            with suppress(NoResultError):
+                best.insert(0, Pick().of(study).config)
+        trials = [*study.trials, *(each for each in study.finalists if each.state == "stopped")]
+        return cls(list(dict.fromkeys(best)), trials, study.manifest.memory_limit_bytes)
+
+    def under(self, limit_bytes: int) -> "WarmStart":
+        """With clearly more memory than the other study had, what it ran out on may now fit."""
+        if limit_bytes <= _SAME_LIMIT * self.memory_limit_bytes:
+            return self
+        return replace(self, trials=[t for t in self.trials if not t.state.endswith("oom")])
+
+    def found_bad(self, config: TrialConfig | None) -> bool:
+        """Its training was stopped there, or it needs as much memory as one that ran out."""
+        return config is not None and any(
+            setting(config) == setting(trial.config)
+            if trial.state == "stopped"
+            else trial.state == "oom" and needs_as_much_memory(config, trial.config)
+            for trial in self.trials
+        )
 
 
 def points_of(

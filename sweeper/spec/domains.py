@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from sweeper.core.knob import Knob, Value
+from sweeper.core.knob import Knob, Point, Value
 from sweeper.core.knobs import KNOBS
 
 
@@ -37,6 +37,11 @@ class Range:
 
 
 Domain = Choice | Range
+STANDING_IN = (("auto",), ("r",), ("2r",))  # fixed values that come to others, trial by trial
+
+
+def is_inside(point: Point, domains: Mapping[str, Domain]) -> bool:
+    return all(domain.holds(point[name]) for name, domain in domains.items())
 
 
 def ends(domain: Domain) -> tuple[Value, ...]:

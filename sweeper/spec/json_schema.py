@@ -43,6 +43,7 @@ def schema_text() -> str:
     schema = {"$schema": "http://json-schema.org/draft-07/schema#", **_section(Spec)}
     sections = schema["properties"]
     sections["space"] = _closed({name: _domain(KNOBS[name]) for name in SPACE_KNOBS})
+    sections["baseline"] = _closed({name: {} for name in (*SPACE_KNOBS, "epochs")})
     sections["goal"]["properties"]["epochs"] = _domain(KNOBS["epochs"])
     return json.dumps(schema | {"required": ["model"]}, indent=1) + "\n"
 

@@ -70,10 +70,26 @@ def _check(written: Json, folder: Path, needs_data: bool) -> Spec:
             domains[name] = parse_domain(name, value)
         except ValueError as error:
             raise _Mistake([KNOBS[name].section, name], str(error)) from None
-    spec = spec.model_copy(update={"space": domains})
+    spec = spec.model_copy(update={"space": domains, "baseline": _baseline(spec)})
+    if spec.baseline and (reason := contradiction(TrialConfig(**spec.baseline_point))):
+        raise _Mistake(["baseline"], f"cannot exist: {reason}")
     _check_goal(spec)
     _check_combinations(spec)
     return spec
+
+
+def _baseline(spec: Spec) -> Json:
+    checked, allowed = {}, [*SPACE_KNOBS, *(["epochs"] if spec.goal else [])]
+    for name, value in spec.baseline.items():
+        try:
+            if name not in allowed:
+                raise ValueError(f"is not a knob. {suggest(name, allowed)}")
+            if isinstance(value, list | dict):
+                raise ValueError("must be one value")
+            checked[name] = KNOBS[name].check(value)
+        except ValueError as error:
+            raise _Mistake(["baseline", name], str(error)) from None
+    return checked
 
 
 def _for_each_template(written: Json) -> list[Json]:

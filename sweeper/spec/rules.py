@@ -60,7 +60,9 @@ class Rules:
         config = self._settle(written)
         return None if self._obstacle(config) else config
 
-    def review(self, domains: Mapping[str, Domain]) -> list[str]:
+    def review(
+        self, domains: Mapping[str, Domain], refusal: str = "Nothing in the space can run here"
+    ) -> list[str]:
         """What the user should know before the study starts. Raises if nothing can run."""
         notes: dict[str, None] = {}
         for facts in self.models.values():
@@ -79,7 +81,7 @@ class Rules:
             )
             notes |= dict.fromkeys(found)
         if all(obstacles):
-            raise InputError(f"Nothing in the space can run here: {obstacles[0]}")
+            raise InputError(f"{refusal}: {obstacles[0]}")
         return list(notes)
 
     def _settle(self, config: TrialConfig) -> TrialConfig:

@@ -14,7 +14,7 @@ from pydantic import (
 )
 
 from sweeper.core.files import Json
-from sweeper.core.knobs import KNOBS
+from sweeper.core.knobs import KNOBS, SPACE_KNOBS, defaults
 from sweeper.core.models import ModelSource
 from sweeper.spec.domains import Choice, Domain, ends, searched
 from sweeper.spec.values import (
@@ -24,6 +24,7 @@ from sweeper.spec.values import (
     ChatTemplate,
     Count,
     Encoding,
+    GpuName,
     Metric,
     Models,
     Name,
@@ -106,6 +107,7 @@ class DeviceSpec(Section):
     type: Annotated[Literal["auto", "cuda", "cpu"], ANY_CASE] = "auto"
     memory_limit: Size | None = None
     workers: Count | None = None
+    gpu: GpuName | None = None  # a known card to plan for
     capability: Annotated[float, Field(ge=5, lt=20)] | None = None
 
 
@@ -188,6 +190,7 @@ class Spec(Section):
     goal: Goal | None = None
     budget: Budget = Budget()
     space: Json = {}  # Once loaded it holds domains, also of the knobs in other sections.
+    baseline: Json = {}  # today's settings, by knob
     search: Search = Search()
     tracking: Tracking = Tracking()
     storage: PostgresUrl | None = None
@@ -212,6 +215,18 @@ class Spec(Section):
         return self.budget.trials if is_given or not self.goal else None
 
     @property
+    def baseline_point(self) -> Json:
+        """A knob that it does not name has the space's fixed value, or else its default."""
+        point: Json = {name: ends(domain)[0] for name, domain in self.domains.items()}
+        return (
+            point | defaults(name for name in self.searched if name in SPACE_KNOBS) | self.baseline
+        )
+
+    def largest(self, knob: str) -> int:
+        own = [self.baseline_point[knob]] if self.baseline else []
+        return int(max([*ends(self.domains[knob]), *own]))
+
+    @property
     def templates(self) -> list[str]:
         """The prompt templates that are searched, or else one blank."""
         return [str(template) for template in ends(self.domains["prompt_template"])]
@@ -229,12 +244,12 @@ class Spec(Section):
 
     def sample_sizes(self, timed_steps: int = 1) -> SampleSizes:
         examples = self.budget.train_examples
-        step = int(max(ends(self.domains["effective_batch_size"])))
+        step = self.largest("effective_batch_size")
         return SampleSizes(
             train=0 if self.goal else examples * (FINALIST_LENGTH if self.search.finalists else 1),
             timed=step * max(1, min(timed_steps, examples // step)),
             held_out=self.budget.eval_examples,
-            longest=int(max(ends(self.domains["batch_size"]))),
+            longest=self.largest("batch_size"),
             with_rows=bool(self.goal and self.goal.scorer),
         )
 
@@ -246,10 +261,10 @@ class Spec(Section):
     @property
     def domains(self) -> dict[str, Domain]:
         """The model and every knob, those left at their defaults included."""
-        defaults = {name: Choice((knob.default,)) for name, knob in KNOBS.items()}
+        unset = {name: Choice((knob.default,)) for name, knob in KNOBS.items()}
         return {
             "model": Choice(tuple(model.name for model in self.model)),
-            **defaults,
+            **unset,
             **self.space,
         }
 

@@ -13,6 +13,7 @@ from sweeper.core.errors import suggest
 from sweeper.core.measures import METRICS
 from sweeper.core.models import ModelSource
 from sweeper.core.units import parse_duration, parse_size
+from sweeper.devices.cuda.cards import card_name
 from sweeper.spec.sources import Source, parse_sources
 from sweeper.spec.template import parse_template
 
@@ -137,6 +138,7 @@ SourcesOrShare = Annotated[tuple[Source, ...] | float, PlainValidator(_sources_o
 PromptTemplate = Annotated[str, AfterValidator(_prompt_template)]
 Adapter = Annotated[str, AfterValidator(_adapter)]
 NewTokens = Annotated[tuple[str, ...], PlainValidator(_new_tokens)]
+GpuName = Annotated[str, AfterValidator(card_name)]
 Metric = Annotated[str, AfterValidator(_metric)]
 ChatTemplate = Annotated[str, AfterValidator(_chat_template)]
 Encoding = Annotated[str, AfterValidator(_encoding)]

@@ -58,5 +58,5 @@ def _run(
     study, trial = picked.study, picked.trial
     tags = {"training_id": state.id, "state": "training"}
     tags |= {"from_study": study.manifest.id, "from_trial": str(trial.number)}
-    title = f"train #{trial.number} {describe(trial.config, study.searched)}"
+    title = f"train #{trial.number} {describe(trial.config, study.varied)}"
     return client.create_run(experiment, tags=tags, run_name=run_name(title))

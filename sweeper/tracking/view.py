@@ -1,6 +1,7 @@
 """How the MLflow UI first shows a study: its columns, its charts, and the link that opens them."""
 
 import json
+import time
 from typing import TYPE_CHECKING
 from urllib.parse import quote, urlencode
 
@@ -30,7 +31,8 @@ def save_view(
         for x, y in ((memory, speed), (memory, loss), (speed, loss))
     ]
     columns = [f"metrics.`{measure.name}`" for measure in manifest.objectives]
-    columns += [f"params.`{name}`" for name in searched] + ["tags.`state`", "tags.`pareto`"]
+    columns += [f"params.`{name}`" for name in searched]
+    columns += [f"tags.`{name}`" for name in ("pick", "state", "pareto", "reason", "study")]
     view = {
         "orderByKey": f"metrics.`{loss}`",
         "orderByAsc": True,
@@ -40,9 +42,11 @@ def save_view(
         "compareRunCharts": charts,
         "compareRunSections": [{"uuid": "trade-offs", "name": "Trade-offs", "display": True}],
     }
-    for key, search in _searches(manifest).items():
+    for title, (key, search) in _searches(manifest).items():
+        # With a name, the UI also lists it in its menu of views.
         state = json.dumps(view | {"searchFilter": search})
-        client.set_experiment_tag(experiment, _TAG + key, state)
+        named = {"name": f"{manifest.name}: {title}", "createdAt": int(time.time() * 1000)}
+        client.set_experiment_tag(experiment, _TAG + key, json.dumps(named | {"state": state}))
 
 
 def links(client: "MlflowClient", server: str, manifest: Manifest) -> dict[str, str]:
@@ -52,9 +56,7 @@ def links(client: "MlflowClient", server: str, manifest: Manifest) -> dict[str, 
         return {}
     page = f"{server.rstrip('/')}/#/experiments/{experiment.experiment_id}/runs"
     mode, found = "workflowType=machine_learning", {}
-    for title, (key, search) in zip(
-        ("Trials", "Frontier"), _searches(manifest).items(), strict=True
-    ):
+    for title, (key, search) in _searches(manifest).items():
         if not client.search_runs([experiment.experiment_id], search, max_results=1):
             continue
         # The UI ignores a saved view if the link has a filter too.
@@ -64,7 +66,10 @@ def links(client: "MlflowClient", server: str, manifest: Manifest) -> dict[str, 
         if title == "Trials":
             found["Charts"] = f"{found[title]}&compareRunsMode=CHART"
     # The UI lists 100 runs at a time, and the parent may not be among them.
-    for parent in json.loads(experiment.tags.get(_TAG + manifest.id, "{}")).get("runsExpanded", ()):
+    saved = json.loads(experiment.tags.get(_TAG + manifest.id, "{}"))
+    for parent in (json.loads(saved["state"]) if "state" in saved else saved).get(
+        "runsExpanded", ()
+    ):
         is_live = client.search_runs([experiment.experiment_id], f"attributes.run_id = '{parent}'")
         if is_live and any(file.path == "report.html" for file in client.list_artifacts(parent)):
             found["Report"] = f"{page}/{parent}/artifacts/report.html?{mode}"
@@ -75,6 +80,11 @@ def search_filter(manifest: Manifest) -> str:
     return f"tags.study_id = '{manifest.id}'"
 
 
-def _searches(manifest: Manifest) -> dict[str, str]:
+def _searches(manifest: Manifest) -> dict[str, tuple[str, str]]:
+    """By title, each view's key and filter. Longer trainings' losses are of another length."""
     study = search_filter(manifest)
-    return {manifest.id: study, f"{manifest.id}-frontier": f"{study} and tags.pareto = 'true'"}
+    return {
+        "Trials": (manifest.id, f"{study} and tags.state != 'finalist'"),
+        "Frontier": (f"{manifest.id}-frontier", f"{study} and tags.pareto = 'true'"),
+        "Finalists": (f"{manifest.id}-finalists", f"{study} and tags.state = 'finalist'"),
+    }

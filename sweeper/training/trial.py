@@ -28,7 +28,7 @@ class TrialRun:
 
     def __init__(self, job: Job, bases: BaseCache, report: Callable[[Progress], None]) -> None:
         self._job, self._bases, self._report = job, bases, report
-        self._done = 0.0
+        self._done, self._latest = 0.0, (0, 0.0)
         self.phase: Phase = "load"
 
     def trial(self) -> Completed | Stopped:
@@ -59,7 +59,7 @@ class TrialRun:
 
     def _enter(self, phase: Phase) -> None:
         self.phase = phase
-        self._report(Progress(phase, self._done))
+        self._report(Progress(phase, self._done, *self._latest))
 
     def _build(self) -> Trainer:
         job = self._job
@@ -93,7 +93,7 @@ class TrialRun:
                 losses.append(loss)
                 if keeper:
                     keeper.after_step(loss, tokens)
-                self._done = len(losses) / (steps + 1)
+                self._done, self._latest = len(losses) / (steps + 1), (len(losses), loss)
                 for rival in rivals:
                     if is_hopeless(losses, rival.result.train_losses):
                         reason = f"hopeless against trial {rival.number} at step {len(losses)}"

@@ -12,20 +12,23 @@ from sweeper.data.pretokenized import write_pretokenized
 from sweeper.data.shapes import Shape
 from sweeper.data.survey import Survey, survey, write_dump
 from sweeper.data.texts import open_source
-from sweeper.devices.device import Device
+from sweeper.devices.device import Device, Rates
 from sweeper.spec.schema import Tokenization
 from sweeper.training.base_cache import BaseCache
 from sweeper.training.examining import examine
 from sweeper.training.loading import load_tokenizer
 from sweeper.training.out_of_memory import explain, out_of_memory_message
 from sweeper.training.prediction.predictor import Predictor
+from sweeper.training.prediction.rates import measure_rates
 from sweeper.training.preparation import Prepared, prepare
 from sweeper.training.trial import TrialRun
 from sweeper.workers.messages import (
     Answer,
     ExamineModel,
+    MeasureRates,
     OnProgress,
     Predict,
+    PredictSpeed,
     PrepareSample,
     ReadExamples,
     ReadShape,
@@ -99,6 +102,14 @@ class Handler:
     @_answer.register
     def _predict(self, request: Predict) -> Prediction:
         return self._predictor.predict(**vars(request))
+
+    @_answer.register
+    def _measure_rates(self, request: MeasureRates) -> Rates:
+        return measure_rates(self._bases.device, self._bases.backend)
+
+    @_answer.register
+    def _predict_speed(self, request: PredictSpeed) -> float | None:
+        return self._predictor.speed(**vars(request))
 
     @_answer.register
     def _run(self, request: RunTrial | ScoreUntrained) -> Outcome | UntrainedLoss:

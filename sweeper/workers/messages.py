@@ -12,7 +12,7 @@ from sweeper.core.outcomes import Completed, Fault, Prediction, Progress, Stoppe
 from sweeper.data.example import Example, Sample
 from sweeper.data.shapes import Shape
 from sweeper.data.survey import Survey
-from sweeper.devices.device import Device
+from sweeper.devices.device import Device, Rates
 from sweeper.spec.schema import SampleSizes, Tokenization
 from sweeper.training.job import Job
 
@@ -79,6 +79,20 @@ class Predict(Request[Prediction]):
     longest: list[Example]
     held_out: list[Example]
     stock_optimizer: bool = False  # as another trainer would step bf16 weights
+
+
+@dataclass(frozen=True)
+class MeasureRates(Request[Rates]):
+    """Of the worker's own device."""
+
+
+@dataclass(frozen=True)
+class PredictSpeed(Request[float | None]):
+    source: ModelSource
+    config: TrialConfig
+    device: Device
+    rates: Rates
+    typical: list[Example]
 
 
 @dataclass(frozen=True)

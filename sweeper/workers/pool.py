@@ -62,10 +62,15 @@ class WorkerPool:
     def wait(self, future: Future[Result]) -> Result:
         return self.switch.first_done([future]).result()
 
-    def call(self, request: Request[Answer], worker: Worker | None = None) -> Answer | Fault:
+    def call(
+        self,
+        request: Request[Answer],
+        worker: Worker | None = None,
+        on_progress: OnProgress = lambda _: None,
+    ) -> Answer | Fault:
         """A call to that worker, or else to any that stays alive to answer."""
         for _ in range(len(self._workers) + 1):
-            value = self.wait(self.send(request, worker or self.workers[0]))
+            value = self.wait(self.send(request, worker or self.workers[0], on_progress))
             if worker or not isinstance(value, Interrupted):
                 return value
             self.switch.check()

@@ -46,7 +46,7 @@ def test_the_report_shows_names_as_text(result):
     with browser_page() as (page, faults):
         page.goto((result.folder / "report.html").as_uri())
         assert page.inner_text("h1") == NAME
-        assert f"untrained {MODEL}" in page.text_content("#curves .legend")
+        assert f"untrained {MODEL}" in page.text_content("#curves + .legend")
     assert not faults
 
 
@@ -64,6 +64,16 @@ def test_the_mlflow_ui_opens_on_the_runs_the_charts_and_the_frontier(result):
                 runs.first.wait_for()
                 shown = {int(text.split()[0][1:]) for text in runs.all_inner_texts()}
                 assert shown == set(table.trial)
+            assert all(
+                page.get_by_role("columnheader", name=re.compile(f"^{n}")).count()
+                for n in ("pick", "state")
+            )
+            runs.first.click()
+            page.get_by_text("Parent run").first.wait_for()
+            page.go_back()
+            page.reload()
+            runs.first.wait_for()
+            page.screenshot(path="/tmp/mlflow-back.png")
             page.goto("about:blank")
             page.goto(links["Charts"])
             page.locator(".js-plotly-plot .point").first.wait_for()

@@ -71,12 +71,12 @@ def test_results_go_to_stdout_and_progress_to_stderr(study):
     assert "\x1b" not in done.stdout + done.stderr
 
 
-def test_a_changed_space_is_not_mixed_into_the_study(study):
+def test_a_space_whose_numbers_would_mean_something_else_is_not_mixed_into_the_study(study):
     folder = study[0]
-    changed = (folder / "space.yaml").read_text().replace("0.003", "0.004")
+    changed = (folder / "space.yaml").read_text().replace("eval_examples: 6", "eval_examples: 5")
     (folder / "changed.yaml").write_text(changed)
     done = sweeper(folder, "run", "changed.yaml", "--out", "reports/space", expect=2)
-    assert "space.learning_rate was 0.003 and is now 0.004" in done.stderr
+    assert "budget.eval_examples was 6 and is now 5" in done.stderr
 
 
 def test_speed_and_memory_knobs_do_not_change_the_loss(home, tiny_model):

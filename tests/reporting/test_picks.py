@@ -4,7 +4,7 @@ import pytest
 
 import sweeper
 from sweeper.core.outcomes import OutOfMemory
-from sweeper.reporting.cautions import cautions
+from sweeper.reporting.cautions import at_the_edge, cautions
 from sweeper.reporting.report.effects import effects
 from sweeper.results.tables import open_study
 from tests.reporting.made_up import trial
@@ -61,8 +61,20 @@ def test_a_pick_at_the_edge_of_a_range_is_named(made_up):
     trials = [trial(1, 1, 1, batch_size=2, learning_rate=rate) for rate in (9e-3, 1e-3)]
     study = open_study(made_up(trials, space=rates | {"batch_size": [1, 2, 4]}))
     edge, untried = cautions(study, study.trials)
-    assert edge.startswith("Trial 0: learning_rate 0.009 is at the top")
+    assert edge.startswith("Trial 0: learning_rate 0.009 is the highest that was tried")
     assert untried.startswith("No trial has tried batch_size 1 or 4;")
+
+
+def test_an_edge_is_named_only_if_the_loss_fell_towards_it(made_up):
+    space = {"learning_rate": {"low": 1e-5, "high": 1e-1, "log": True}, "lora_rank": [8, 16, 32]}
+    losses = {1e-4: 1.3, 3e-4: 1.2, 1e-3: 1.1}
+    trials = [trial(1, 1, loss, learning_rate=rate, lora_rank=8) for rate, loss in losses.items()]
+    study = open_study(made_up(trials, space=space))
+    assert [list(at_the_edge(study, each)) for each in study.trials] == [
+        [],
+        [],
+        ["learning_rate 0.001 is the highest that was tried, so a higher one may do better."],
+    ]
 
 
 def test_an_effect_is_measured_from_pairs_and_otherwise_marked_as_an_estimate(made_up):
@@ -74,6 +86,9 @@ def test_an_effect_is_measured_from_pairs_and_otherwise_marked_as_an_estimate(ma
     space = dict(batch_size=[1, 2], checkpointing=[False, True], lora_rank=[8, 32])
     points = [(1, False, 8), (1, True, 8), (2, False, 8), (2, True, 32)]
     study = open_study(made_up([cost(*it) for it in points], space=space))
-    found = {it.knob: [(f.text, f.pairs) for f in it.figures] for it in effects(study)}
-    assert found["checkpointing"] == [("38% less memory", 1), ("21% slower", 1)]
-    assert ("10% slower", 0) in found["lora_rank"]
+    found = {it.knob: [(f.text, f.evidence) for f in it.figures] for it in effects(study)}
+    assert found["checkpointing"] == [
+        ("38% less memory", "#1 against #0"),
+        ("21% slower", "#1 against #0"),
+    ]
+    assert ("10% slower", "an estimate, fitted to #0, #1, #2, #3") in found["lora_rank"]

@@ -15,6 +15,7 @@ from sweeper.search.identity import new_manifest
 from sweeper.search.loop import TrialLoop
 from sweeper.search.setup import Setup
 from sweeper.search.store import StudyStore
+from sweeper.search.warm_start import WarmStart
 from sweeper.spec.load import spec_from_dict
 from sweeper.spec.rules import Rules
 from sweeper.workers.messages import Predict
@@ -65,10 +66,12 @@ def plain_loss(config, share):
 
 def search(
     space, trials=100, limit=10**4, bias=1.0, seed=0, model="m", errors=(), loss=plain_loss,
-    goal=None, budget=None, workers=1, storage=None, switch=None, publish=None, **search,
+    goal=None, budget=None, workers=1, storage=None, switch=None, publish=None,
+    baseline=None, warm_start=None, **search,
 ):  # fmt: skip
     """Returns the study's store."""
     written = dict(model=model, space=space, search=search, seed=seed, budget={"trials": trials})
+    written["baseline"] = baseline
     if goal is not None:
         written |= dict(goal=goal, budget=budget or {})
     spec = spec_from_dict(written | {"device": {"memory_limit": limit * MB}}, needs_data=False)
@@ -81,7 +84,10 @@ def search(
     def read_examples(config, share, worker):
         return [None] * round(share * ROWS * config.epochs)
 
-    setup = Setup(*settings, spec.most_trials, read_examples=read_examples)
+    first = [spec.baseline_point] if baseline else []
+    setup = Setup(
+        *settings, spec.most_trials, first, None, read_examples, warm_start or WarmStart()
+    )
     store = StudyStore(storage or InMemoryStorage(), "s", spec.domains, manifest)
     pool = WorkerPool(Path("unused"), switch or StopSwitch(None))
     MadeUpWorker.requests.clear()

@@ -16,6 +16,7 @@ from sweeper.spec.rules import Rules
 from sweeper.training.job import Job
 
 ARCHITECTURES = ("llama", "qwen3", "gemma3_text", "gpt_neox")
+_TEXT = [Example(np.zeros(4096, np.int32), np.arange(4096) > 0)]
 
 
 def rows(lengths: list[int]) -> list[Example]:
@@ -87,28 +88,45 @@ def against_measured(device: Device, each: int) -> list[float]:
     return errors
 
 
+def speeds_against_table(table: Path, shapes: Path) -> list[float]:
+    """The error of the estimate for each unquantized row that fitted."""
+    from sweeper.devices.cuda.cards import known_gpu
+    from sweeper.training.prediction.predictor import Predictor
+
+    (a100, rates), errors = known_gpu("a100-80gb"), []
+    for row in csv.DictReader(table.read_text().splitlines()):
+        if row["quantization"] == "none" and row["tokens_per_second"]:
+            source, config = _as_published(row, shapes, a100)
+            speed = Predictor().speed(source, config, a100, rates, _TEXT)
+            errors.append(speed / float(row["tokens_per_second"]) - 1)
+            case = f"{source.name} {row['method']} batch {row['batch_size']}"
+            published = f"published {row['tokens_per_second']} ({errors[-1]:+.1%})"
+            print(f"{case}: {speed:,.0f} tokens/s, {published}")
+    return errors
+
+
+def _as_published(row: dict[str, str], shapes: Path, device: Device) -> tuple[ModelSource, Any]:
+    from sweeper.training.examining import examine
+
+    source, batch = ModelSource(row["model"], str(shapes / row["model"])), int(row["batch_size"])
+    point = dict(model=source.name, method=row["method"], kernels="none", checkpointing=True)
+    point |= dict(batch_size=batch, effective_batch_size=batch, optimizer="adamw_foreach")
+    point |= dict(lora_dropout=0.1, lora_targets="attention", padding_free=False)
+    return source, Rules(device, {source.name: examine(source)}).resolve(point)
+
+
 def against_table(table: Path, shapes: Path) -> list[tuple[float | None, bool]]:
     """For each unquantized row: the error if it fitted, and whether the verdict is right."""
-    from sweeper.training.examining import examine
     from sweeper.training.prediction.predictor import Predictor
 
     a100 = planned_gpu(79 * 2**30, 8.0)
-    text = [Example(np.zeros(4096, np.int32), np.arange(4096) > 0)]
     predictor, results = Predictor(), []
     for row in csv.DictReader(table.read_text().splitlines()):
         if row["quantization"] != "none":
             continue
-        source, batch = (
-            ModelSource(row["model"], str(shapes / row["model"])),
-            int(row["batch_size"]),
-        )
-        point = dict(model=source.name, method=row["method"], kernels="none", checkpointing=True)
-        point |= dict(batch_size=batch, effective_batch_size=batch, optimizer="adamw_foreach")
-        point |= dict(lora_dropout=0.1, lora_targets="attention", padding_free=False)
-        config = Rules(a100, {source.name: examine(source)}).resolve(point)
-        assert config is not None
+        (source, config), batch = _as_published(row, shapes, a100), row["batch_size"]
         gib = (
-            predictor.predict(source, config, a100, text, [], stock_optimizer=True).total_bytes
+            predictor.predict(source, config, a100, _TEXT, [], stock_optimizer=True).total_bytes
             / 2**30
         )
         published = row["peak_allocated_gib"]

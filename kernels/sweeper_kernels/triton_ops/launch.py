@@ -4,11 +4,15 @@ from typing import Any
 
 from torch import Tensor
 
+from ..tracing import report_fake_launch
+
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: object) -> None:
     # A memory trace on fake tensors needs only the launcher's allocations.
     if arguments[0].untyped_storage().device.type != "meta":
         kernel[grid](*arguments, **constants)
+    else:
+        report_fake_launch(*arguments)
 
 
 def next_power_of_two(n: int) -> int:

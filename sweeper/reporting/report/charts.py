@@ -1,23 +1,34 @@
 """The report's Plotly figures, as plain data."""
 
-from html import escape
+from collections import defaultdict
+from collections.abc import Mapping
+
+import numpy as np
 
 from sweeper.core.files import Json
 from sweeper.core.knobs import describe
 from sweeper.core.measures import MEMORY, Measure
-from sweeper.reporting.words import labelled_numbers
+from sweeper.reporting.words import labelled_numbers, length, result
 from sweeper.results.study import Study
 from sweeper.results.trial import Trial
 
 Figure = Json
-BLUE, GREY, RED = "#1f66c1", "#aeb6c2", "#c0392b"
-_MOST_CURVES = 8
+BLUE, GREY, RED, ORANGE = "#2f7ae5", "#98a1b0", "#dc4c3e", "#e07b00"
+_PALETTE = (
+    *("#3b82f6", "#e07b00", "#2a9d55", "#a855f7", "#00a0b0"),
+    *("#b5651d", "#e0559f", "#8a8f00", "#ef4444", "#7c8aa5"),
+)
+_MOST_FINALISTS = 4  # among the curves, the longest first
 _LAYOUT = {
-    "margin": {"t": 16, "r": 16, "b": 48, "l": 64},
+    "margin": {"t": 24, "r": 16, "b": 48, "l": 64},
     "font": {"family": "system-ui, sans-serif"},
-    "legend": {"orientation": "h", "y": -0.2},
-    "hoverlabel": {"align": "left", "bgcolor": "white"},
+    "showlegend": False,  # The page has its own, which wraps on a phone.
+    "paper_bgcolor": "rgba(0,0,0,0)",
+    "plot_bgcolor": "rgba(0,0,0,0)",
 }
+# A pick's label goes to the first of these that no label near it has.
+_LABEL_PLACES = ("top center", "bottom center", "middle right", "middle left", "top right")
+_NEAR = 0.15  # of each axis
 
 
 def memory_axis(study: Study) -> tuple[str, int, bool]:
@@ -28,39 +39,26 @@ def memory_axis(study: Study) -> tuple[str, int, bool]:
 
 
 def against_memory(study: Study, measure: Measure, picks: list[Trial]) -> Figure:
+    """The page shows the tip of the dot nearest to the pointer. In a tie a later trace wins."""
     unit, size, logarithmic = memory_axis(study)
-    searched, limit = list(study.searched), study.manifest.memory_limit_bytes / size
 
-    def points(trials: list[Trial], name: str, **marker: object) -> Figure:
-        return {
-            "name": name,
-            "x": [MEMORY.of(trial.result) / size for trial in trials],
-            "y": [measure.of(trial.result) for trial in trials],
-            "hovertext": [_hover(study, trial, searched) for trial in trials],
-            "hoverinfo": "text",
-            "mode": "markers",
-            "marker": marker,
+    def points(trials: list[Trial], **marker: object) -> Figure:
+        return _dots(study, trials, [measure.of(trial.result) for trial in trials], **marker) | {
+            "x": [MEMORY.of(trial.result) / size for trial in trials]
         }
 
     others = [trial for trial in study.complete if trial.number not in study.frontier_numbers]
-    best = points(study.frontier, "frontier", color=BLUE, size=10)
+    best = points(study.frontier, color=BLUE, size=10)
     if measure.error:
         errors = [measure.error_of(trial.result) for trial in study.frontier]
         best["error_y"] = {"array": errors, "thickness": 1, "width": 0, "color": BLUE}
-    ringed = points(picks, "picks", color="black", size=18, symbol="circle-open") | {
-        "mode": "markers+text",
-        "text": [f"#{trial.number}" for trial in picks],
-        "textposition": "top center",
-        "cliponaxis": False,
-    }
-    line: Figure = {
-        "name": "memory limit",
-        "x": [limit] * 2,
-        "y": [0, 1],
-        "yaxis": "y2",
-        "mode": "lines",
-    }
-    line |= {"line": {"color": RED, "dash": "dash"}, "hoverinfo": "name+x"}
+    data = [points(others, color=GREY, size=7), best]
+    ringed = points(picks, color=ORANGE, size=18, symbol="circle-open", line={"width": 2})
+    ringed |= {"mode": "markers+text", "cliponaxis": False, "tips": None}
+    ringed |= {"text": [f"#{t.number}" for t in picks], "textposition": _label_places(ringed, data)}
+    limit = study.manifest.memory_limit_bytes / size
+    line: Figure = {"x": [limit] * 2, "y": [0, 1], "yaxis": "y2", "mode": "lines"}
+    line |= {"line": {"color": RED, "dash": "dash"}, "hoverinfo": "skip"}
     axes: Figure = {
         "xaxis": {"title": {"text": f"peak memory, {unit}"}, "type": "log" if logarithmic else "-"},
         "yaxis": {"title": {"text": measure.name.replace("_", " ")}},
@@ -68,38 +66,87 @@ def against_memory(study: Study, measure: Measure, picks: list[Trial]) -> Figure
     }
     if logarithmic:  # Plotly would label 0.5 and 50 alike, as 5.
         axes["xaxis"] |= {"dtick": "D2", "minorloglabels": "complete"}
-    data = [points(others, "beaten", color=GREY, size=7), best, ringed, line]
-    return {"data": data, "layout": _LAYOUT | axes}
+    return {"data": [*data, ringed, line], "layout": _LAYOUT | axes}
 
 
-def curves(study: Study, picks: list[Trial]) -> Figure:
-    """The picks' trainings first, then the other frontier trials', then the rest."""
-    by_number = {trial.number: trial for trial in study.trials}
-    sources = dict.fromkeys(map(_trained_by, (*picks, *study.frontier, *study.trials)))
-    known = [by_number[n] for n in sources if n in by_number and by_number[n].train_losses]
-    runs = [(trial, study.examples_seen(trial), "") for trial in known[:_MOST_CURVES]]
-    runs += [(trial, study.examples_seen(trial), "finalist ") for trial in study.finalists]
-    data = []
-    palette = ["#1f66c1", "#e07b00", "#2a9d55", "#9b4dca", "#00a0b0", "#a0522d", "#d6459b", "#666"]
-    for place, (trial, seen, prefix) in enumerate(runs):
-        losses = trial.train_losses
-        name = escape(f"{prefix}#{trial.number} {describe(trial.config, study.searched)}")
-        colour, step = palette[place % len(palette)], trial.config.effective_batch_size
-        shared = {"name": name, "legendgroup": name, "hoverlabel": {"namelength": -1}}
-        x = [min(seen, step * n) for n in range(1, len(losses) + 1)]
-        line = {"color": colour, "width": 1.5}
-        data.append(shared | {"x": x, "y": losses, "mode": "lines", "line": line})
+def against_rate(study: Study) -> Figure | None:
+    """A stopped trial has no eval loss, so it is a cross above all the others."""
+    trainings = [each for each in study.trainings if each.config.learning_rate]
+    if len({each.config.learning_rate for each in trainings}) < 2:
+        return None
+    loss, data, legend = study.manifest.loss, [], []
+    lengths: dict[str, list[Trial]] = {}
+    for each in (each for each in trainings if each.is_complete):
+        name = length(each.share_of_goal) if each.share_of_goal else "four times the examples"
+        lengths.setdefault(
+            f"finalists on {name}" if each in study.finalists else "trials", []
+        ).append(each)
+    values = [loss.of(each.result) for group in lengths.values() for each in group]
+    for colour, (name, group) in zip(_PALETTE, lengths.items(), strict=False):
+        data.append(_dots(study, group, [loss.of(t.result) for t in group], color=colour, size=9))
+        legend.append((colour, name))
+    if stopped := [each for each in trainings if not each.is_complete]:
+        top = max(values) + 0.15 * (max(values) - min(values) or max(values))
+        data.append(_dots(study, stopped, [top] * len(stopped), color=RED, size=10, symbol="x"))
+        legend.append((RED, "stopped, so drawn above the rest"))
+    for dots, group in zip(data, [*lengths.values(), stopped], strict=False):
+        dots["x"] = [each.config.learning_rate for each in group]
+    rate = {"title": {"text": "learning rate"}, "type": "log", "tickformat": ".0e", "dtick": "D2"}
+    axes = {
+        "xaxis": rate | {"minorloglabels": "complete"},
+        "yaxis": {"title": {"text": loss.label}},
+    }
+    return {"data": data, "layout": _LAYOUT | axes, "legend": legend}
+
+
+def curves(study: Study, picks: Mapping[str, Trial]) -> Figure:
+    """The picks' trainings first, then the longest, then the frontier's, then the rest."""
+    by_number, roles = {trial.number: trial for trial in study.trials}, defaultdict(list)
+    for title, pick in picks.items():
+        roles[_trained_by(pick)].append(f"{title} (#{pick.number})")
+    sources = dict.fromkeys([*roles, *map(_trained_by, (*study.frontier, *study.trials))])
+    short = [by_number[n] for n in sources if n in by_number and by_number[n].train_losses]
+    longer = sorted(study.finalists, key=study.examples_seen, reverse=True)[:_MOST_FINALISTS]
+    shown = [*short[: len(roles)], *longer, *short[len(roles) :]]
+    data, legend = [], []
+    for colour, trial in zip(_PALETTE, shown, strict=False):
+        name = f"#{trial.number} {describe(trial.config, study.varied)}"
+        if trial in longer:
+            name = f"finalist {name}"
+        elif trial.number in roles:
+            name = f"{', '.join(roles[trial.number])}, trained as {name}"
+        seen, step = study.examples_seen(trial), trial.config.effective_batch_size
+        x = [min(seen, step * n) for n in range(1, len(trial.train_losses) + 1)]
+        line = {"mode": "lines", "line": {"color": colour, "width": 1.5}, "hoverinfo": "skip"}
+        data.append(line | {"x": x, "y": trial.train_losses, "tips": name})
+        legend.append((colour, name))
         if trial.is_complete:
-            end = {"x": [seen], "y": [trial.result.eval_loss], "mode": "markers"}
-            marker = {"color": colour, "symbol": "diamond", "size": 11}
-            data.append(shared | end | {"marker": marker, "showlegend": False})
-    width = max((seen for _, seen, _ in runs), default=1)
+            diamond = {"color": colour, "symbol": "diamond", "size": 11}
+            data.append(_dots(study, [trial], [trial.result.eval_loss], **diamond) | {"x": [seen]})
+    width = max(map(study.examples_seen, shown[: len(_PALETTE)]), default=1)
     for model, baseline in study.manifest.baselines.items():
         flat = {"x": [0, width], "y": [baseline["eval_loss"]] * 2, "mode": "lines"}
-        line = {"color": "black", "dash": "dash", "width": 1}
-        data.append(flat | {"name": escape(f"untrained {model}"), "line": line})
+        data.append(
+            flat | {"line": {"color": GREY, "dash": "dash", "width": 1}, "hoverinfo": "skip"}
+        )
+        legend.append((GREY, f"untrained {model}"))
     axes = {"xaxis": {"title": {"text": "examples seen"}}, "yaxis": {"title": {"text": "loss"}}}
-    return {"data": data, "layout": _LAYOUT | axes}
+    return {"data": data, "layout": _LAYOUT | axes, "legend": legend}
+
+
+def _dots(study: Study, trials: list[Trial], heights: list[float], **marker: object) -> Figure:
+    tips = [_tip(study, trial) for trial in trials]
+    return {"y": heights, "tips": tips, "hoverinfo": "skip", "mode": "markers", "marker": marker}
+
+
+def _label_places(picks: Figure, dots: list[Figure]) -> list[str]:
+    spans = [np.ptp([v for each in dots for v in each[axis]]) or 1 for axis in "xy"]
+    points, places = np.array([picks["x"], picks["y"]]).T / spans, list[str]()
+    for point in points:
+        near = zip(points, places, strict=False)
+        taken = {place for other, place in near if np.abs(point - other).max() < 2 * _NEAR}
+        places.append(next(place for place in _LABEL_PLACES if place not in taken))
+    return places
 
 
 def _trained_by(trial: Trial) -> int:
@@ -107,7 +154,10 @@ def _trained_by(trial: Trial) -> int:
     return trial.number if source is None else source
 
 
-def _hover(study: Study, trial: Trial, searched: list[str]) -> str:
-    numbers = (f"{name}: {value}" for name, value in labelled_numbers(study, trial).items())
-    lines = [f"#{trial.number} {describe(trial.config, searched)}", *numbers]
-    return "<br>".join(escape(line, quote=False) for line in lines)  # Plotly reads tags in text.
+def _tip(study: Study, trial: Trial) -> str:
+    lines = [f"#{trial.number} {describe(trial.config, study.varied)}"]
+    if trial.is_complete and trial not in study.finalists:
+        lines += [f"{name}: {value}" for name, value in labelled_numbers(study, trial).items()]
+    else:
+        lines.append(result(trial, study.manifest.metric))
+    return "\n".join(lines)

@@ -8,7 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from statistics import fmean, median
+from statistics import median
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from sweeper.core.measures import MEMORY, Measure
 from sweeper.results.study import Study
 from sweeper.results.trial import Trial
 
+_MOST_NAMED = 12
 _MOST_LEVELS = 6  # A knob that took more values is judged by thirds.
 # A smaller change than this is not clear. Nor is one within two standard errors of its measure.
 _LEAST_CLEAR_CHANGE = {"speed": 0.01, "memory": 0.005, "loss": 0.001}
@@ -29,7 +30,7 @@ class Figure:
 
     text: str
     verdict: str  # better, worse or same
-    pairs: int  # 0 for an estimate
+    evidence: str  # the trials that it rests on
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Effect:
 
 def effects(study: Study) -> Iterator[Effect]:
     trials = study.complete
-    levels = {knob: _levels(trials, knob) for knob in study.searched}
+    levels = {knob: _levels(trials, knob) for knob in study.varied}
     measures = sorted(study.manifest.objectives, key=lambda measure: measure is not MEMORY)
     evidence = [_Evidence(trials, levels, measure) for measure in measures]
     for knob, names in levels.items():
@@ -91,8 +92,17 @@ class _Evidence:
     def figure(self, knob: str, reference: str, level: str) -> Figure | None:
         if knob not in self._knobs:
             return None
-        ratios = self._measured(knob, reference, level)
-        change = median(ratios) if ratios else self._estimated(knob, level)
+        pairs = sorted(self._pairs(knob, reference, level))
+        change: float | None
+        if pairs:  # The middle pair itself gives the figure, so that a reader can check it.
+            change, ours, theirs = pairs[(len(pairs) - 1) // 2]
+            evidence = f"#{ours} against #{theirs}"
+            evidence += f", the middle of {len(pairs)} pairs" if len(pairs) > 1 else ""
+        else:
+            change = self._estimated(knob, level)
+            named = ", ".join(f"#{trial.number}" for trial in self._own[:_MOST_NAMED])
+            rest = f" and {len(self._own) - _MOST_NAMED} more" if self._own[_MOST_NAMED:] else ""
+            evidence = f"an estimate, fitted to {named}{rest}"
         if change is None:
             return None
         noun, (less, more) = self._measure.noun, self._measure.changes
@@ -100,13 +110,13 @@ class _Evidence:
             self._measure.error_of(trial.result) / self._number(trial) for trial in self._own
         )
         noise = max(
-            _LEAST_CLEAR_CHANGE.get(noun, 0.001), 2 * math.sqrt(2 / max(1, len(ratios))) * error
+            _LEAST_CLEAR_CHANGE.get(noun, 0.001), 2 * math.sqrt(2 / max(1, len(pairs))) * error
         )
         if abs(change) < noise:
-            return Figure(f"no clear change in {noun}", "same", len(ratios))
+            return Figure(f"no clear change in {noun}", "same", evidence)
         share = abs(math.expm1(change))
         text = f"{share:.{0 if share >= 0.02 else 1}%} {more if change > 0 else less}"
-        return Figure(text, "better" if change * self._measure.better > 0 else "worse", len(ratios))
+        return Figure(text, "better" if change * self._measure.better > 0 else "worse", evidence)
 
     def _number(self, trial: Trial) -> float:
         return max(self._measure.of(trial.result), 1e-9)
@@ -114,13 +124,20 @@ class _Evidence:
     def _level(self, trial: Trial, knob: str) -> str | None:
         return self._levels[knob].get(trial.config.values()[knob])
 
-    def _measured(self, knob: str, reference: str, level: str) -> list[float]:
-        groups: dict[object, dict[str | None, list[float]]] = defaultdict(lambda: defaultdict(list))
-        for trial in self._own:
+    def _pairs(self, knob: str, reference: str, level: str) -> Iterator[tuple[float, int, int]]:
+        """Each one's log ratio and its two trials. Of several at one level, the best counts."""
+        groups: dict[object, dict[str | None, Trial]] = defaultdict(dict)
+        for trial in sorted(self._own, key=lambda each: self._measure.badness(each.result)):
             others = tuple(trial.config.values()[name] for name in self._knobs if name != knob)
-            groups[others][self._level(trial, knob)].append(math.log(self._number(trial)))
-        pairs = (group for group in groups.values() if reference in group and level in group)
-        return [fmean(group[level]) - fmean(group[reference]) for group in pairs]
+            groups[others].setdefault(self._level(trial, knob), trial)
+        for group in groups.values():
+            if reference in group and level in group:
+                ours, theirs = group[level], group[reference]
+                yield (
+                    math.log(self._number(ours) / self._number(theirs)),
+                    ours.number,
+                    theirs.number,
+                )
 
     def _estimated(self, knob: str, level: str) -> float | None:
         terms = [

@@ -23,7 +23,7 @@ class FitMap:
 
 
 def fit_map(study: Study) -> FitMap:
-    knobs = [k for k in (*FAMILY, *EXECUTION) if k in study.searched and k != "batch_size"]
+    knobs = [k for k in (*FAMILY, *EXECUTION) if k in study.varied and k != "batch_size"]
     trials = [trial for trial in study.trials if trial.state in _BY_WEIGHT]
     cells: dict[tuple[str, ...], dict[int, Trial]] = {}
     for trial in sorted(trials, key=lambda trial: _BY_WEIGHT.index(trial.state)):

@@ -7,12 +7,13 @@ import numpy as np
 
 from sweeper.core.knob import Point
 from sweeper.core.knobs import TrialConfig
-from sweeper.core.sharing import Key, setting
+from sweeper.core.sharing import SETTING, Key, setting
 from sweeper.results.forecast import Forecast
 from sweeper.results.recommendation import leader
 from sweeper.results.study import Study
 from sweeper.search.goal.stages import Stage, stages
 from sweeper.search.goal.suggestions import suggestions
+from sweeper.spec.domains import is_inside
 
 # Standard deviations of doubt that count for a setting: while trainings are short, and at full
 # length. So one that starts slowly still gets its turn while it might win.
@@ -95,7 +96,10 @@ class Chooser:
                     new.setdefault(setting(config), Training(point, config, 0))
             if new:
                 break
-        return [each for key, each in (tried | new).items() if key not in closed]
+        # A space that was narrowed leaves some outside. Knobs of speed and memory do not count.
+        allowed = {name: study.domains[name] for name in SETTING}
+        usable = (each for key, each in (tried | new).items() if key not in closed)
+        return [each for each in usable if is_inside(each.point, allowed)]
 
 
 def _most_promising_first(

@@ -19,6 +19,7 @@ from sweeper.search.setup import Setup
 from sweeper.search.store import StudyStore
 
 _PROBES = 6  # trials that only measure speed and memory, for the frontier and the fastest settings
+_FIRST_PART = 0.15  # of the budget at most, for the baseline and another study's best
 _MOST_UNFIT = 200  # settings in a row that cannot run, after which the search gives up
 
 
@@ -28,7 +29,7 @@ class GoalPlanner:
     def __init__(self, setup: Setup, store: StudyStore, planner: Planner) -> None:
         self._setup, self._store, self._planner = setup, store, planner
         budget, sampler = setup.budget.full_trainings, setup.search.sampler
-        self._chooser = Chooser(budget, sampler, setup.seed, setup.rules.resolve)
+        self._chooser = Chooser(budget, sampler, setup.seed, self._resolve)
         self._share = setup.manifest.trial_share or 1
         self._unfit: dict[object, Training] = {}
 
@@ -39,7 +40,10 @@ class GoalPlanner:
             found = self._planner.first_runnable(points, configs, predict)
             return found and replace(found, share=self._share)
 
-        if found := trial_from(list(self._setup.first)):
+        spent = self._store.snapshot().work_done + self._share * len(busy)
+        if spent < _FIRST_PART * self._chooser.budget and (
+            found := trial_from([*self._setup.first])
+        ):
             return found
         running = [Training(b.point, b.job.config, b.share or 1) for b in busy if not b.job.loss]
         for _ in range(_MOST_UNFIT):
@@ -51,7 +55,7 @@ class GoalPlanner:
             if choice.share > self._share:
                 # Probes come first, so that the long trainings run on the fastest settings.
                 return trial_from(self._probes(study, order)) or self._longer(study, choice)
-            if found := trial_from(order.fastest_first(choice.point)):
+            if found := trial_from(self._known_bad_last(order.fastest_first(choice.point))):
                 return found
             if busy:  # What they find may yet let it through.
                 return None
@@ -60,6 +64,13 @@ class GoalPlanner:
             return None
         study, order = self._store.snapshot(), self._order(configs)
         return trial_from(self._probes(study, order)) or trial_from(self._closing(study, order))
+
+    def _resolve(self, point: Point) -> TrialConfig | None:
+        config = self._setup.rules.resolve(point)
+        return None if self._setup.warm_start.found_bad(config) else config
+
+    def _known_bad_last(self, points: list[Point]) -> list[Point]:
+        return sorted(points, key=lambda point: self._resolve(point) is None)
 
     def _order(self, busy: Collection[TrialConfig]) -> TrialOrder:
         return TrialOrder(self._store, self._setup.domains, self._setup.rules, busy)
@@ -81,7 +92,7 @@ class GoalPlanner:
 
     def _probes(self, study: Study, order: TrialOrder) -> Iterator[Point]:
         if self._probes_made(study) < _PROBES:
-            yield from order.probes()
+            yield from filter(self._resolve, order.probes())
 
     def _closing(self, study: Study, order: TrialOrder) -> Iterator[Point]:
         """Trials that train nothing: the pick on its other settings, and the frontier's gaps."""

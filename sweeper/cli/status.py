@@ -1,0 +1,38 @@
+"""`sweeper status`."""
+
+import time
+from contextlib import suppress
+
+from sweeper.cli import options
+from sweeper.core.errors import InputError, NoResultError
+from sweeper.core.knobs import describe
+from sweeper.core.units import format_duration
+from sweeper.reporting.progress import counts, how_far
+from sweeper.reporting.words import result
+from sweeper.results.folder import StudyFolder
+from sweeper.results.pick import Pick
+from sweeper.results.status import Status
+from sweeper.results.tables import open_study
+
+
+def status(folder: options.LatestStudy = None) -> None:
+    """Show what a study is doing, from any other terminal."""
+    if not (folder := options.or_latest(folder)):
+        raise InputError("There is no study under reports/. Name a study's folder.")
+    now = Status.read(folder)
+    if now and not StudyFolder(folder).trials.exists():
+        print(f"{folder}: {now.state}, before its first trial.")
+    else:
+        study = open_study(folder)
+        print(f"{folder}: {how_far(study, now and now.state)}")
+        print(f"Trials: {counts(study) or 'none yet'}")
+        with suppress(NoResultError):
+            pick = Pick().of(study)
+            knobs, outcome = (
+                describe(pick.config, study.varied),
+                result(pick, study.manifest.metric),
+            )
+            print(f"The pick so far: #{pick.number} {knobs} -> {outcome}")
+    if now and now.state == "running":
+        print(f"As of {format_duration(max(0, time.time() - now.updated))} ago:")
+        print("\n".join(f"  {line}" for line in now.doing or ["Starting"]))

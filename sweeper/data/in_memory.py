@@ -1,0 +1,37 @@
+"""A DataFrame or a `datasets.Dataset` as data. It is saved as a file, which `train` needs too."""
+
+from collections.abc import Mapping
+from hashlib import file_digest
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from sweeper.core.errors import InputError, first_line
+from sweeper.core.files import Json
+
+
+def with_tables_saved(space: Mapping[str, Any], folder: Path) -> Json:
+    """Each file is named after its content, so it never takes the place of another study's rows."""
+    if not isinstance(data := space.get("data"), Mapping):
+        return dict(space)
+    tables = {key: data[key] for key in ("train", "eval") if hasattr(data.get(key), "to_parquet")}
+    saved = {key: _save(table, key, folder) for key, table in tables.items()}
+    return {**space, "data": {**data, **saved}}
+
+
+def _save(table: Any, key: str, folder: Path) -> Path:
+    from pyarrow import ArrowException
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".", dir=folder) as scratch:
+        path = Path(scratch, "rows.parquet")
+        try:
+            table.to_parquet(path, **({"index": False} if hasattr(table, "iloc") else {}))
+        except (ArrowException, ValueError, TypeError) as error:
+            raise InputError(
+                f"data.{key} cannot be saved as a table: {first_line(error)}. "
+                "Give each column one type."
+            ) from None
+        with path.open("rb") as file:
+            name = f"{key}-{file_digest(file, 'sha256').hexdigest()[:12]}.parquet"
+        return path.replace(folder / name).resolve()
