@@ -76,7 +76,7 @@ def visit(
     """Load the model, do the runs, and leave the device empty for the next library."""
     import torch
 
-    base = _load(library, folder, precision, quantization)
+    base = load(library, folder, precision, quantization)
     results: list[Result | str] = []
     for run in runs:
         _free()
@@ -99,7 +99,7 @@ def _free() -> None:
     torch.cuda.empty_cache()
 
 
-def _load(library: str, folder: str, precision: str, quantization: str) -> Any:
+def load(library: str, folder: str, precision: str, quantization: str) -> Any:
     import torch
 
     from sweeper.core.models import ModelSource
@@ -118,7 +118,7 @@ def _load(library: str, folder: str, precision: str, quantization: str) -> Any:
     return fast.get_peft_model(model, RANK, _TARGETS, ALPHA, use_gradient_checkpointing=mode)
 
 
-def _same_adapters(model: Any) -> None:
+def same_adapters(model: Any) -> None:
     """Start every contender from the same adapters, whatever it does with random numbers."""
     import torch
 
@@ -132,11 +132,11 @@ def _same_adapters(model: Any) -> None:
                 parameter.copy_(values / (3 * parameter.shape[1]) ** 0.5)
 
 
-class _Watch:
+class Watch:
     """Times the steps after the warm-up, and meters them."""
 
-    def __init__(self, model: Any, run: Run) -> None:
-        self._model, self._run, self._stack, self._meter = model, run, ExitStack(), None
+    def __init__(self, model: Any, metered: bool) -> None:
+        self._model, self._metered, self._stack, self._meter = model, metered, ExitStack(), None
 
     def begin(self, extra: list[Any]) -> None:
         from sweeper.devices.opening import choose_backend
@@ -145,7 +145,7 @@ class _Watch:
 
         resident = list(resident_tensors(self._model))
         self._weights = StorageMeter(t for t in resident if not t.requires_grad).live_bytes
-        if self._run.metered or resident[0].is_cuda:
+        if self._metered or resident[0].is_cuda:
             meter = choose_backend("auto").meter([*resident, *extra], math.inf)
             self._meter = self._stack.enter_context(meter)
         self._start = now()
@@ -158,7 +158,7 @@ class _Watch:
         return Result(self._seconds, self._meter and self._meter.peak_bytes - self._weights, loss)
 
 
-def _state(optimizer: Any) -> list[Any]:
+def state_of(optimizer: Any) -> list[Any]:
     return [value for state in optimizer.state.values() for value in state.values()]
 
 
@@ -180,10 +180,11 @@ def our_trainer(base: Any, folder: str, longest: int, **knobs: Any) -> Any:
     point = dict(
         model=folder, lora_rank=RANK, lora_alpha=ALPHA, effective_batch_size=2**16, **knobs
     )
-    config = Rules(device, {folder: examine(ModelSource(folder, folder))}).resolve(point)
+    facts = {folder: examine(ModelSource(folder, folder))}
+    config = Rules(device, facts, pairs="dpo_loss" in knobs).resolve(point)
     assert config is not None
     model = make_trainable(base, config, seed=0)
-    _same_adapters(model)
+    same_adapters(model)
     return Trainer(model, config, device, longest)
 
 
@@ -201,8 +202,8 @@ def _train_ours(
     )
     for step in run.warm_up:
         trainer.step(step, LEARNING_RATE)
-    watch = _Watch(trainer.model, run)
-    watch.begin([*_state(trainer.optimizer), *trainer.loss.working_tensors])
+    watch = Watch(trainer.model, run.metered)
+    watch.begin([*state_of(trainer.optimizer), *trainer.loss.working_tensors])
     losses = [trainer.step(step, LEARNING_RATE) for step in run.steps]
     watch.end()
     return watch.result(losses[-1])
@@ -221,13 +222,13 @@ def _train_peer(library: str, base: Any, folder: str, precision: str, _: str, ru
         lora = peft.LoraConfig("CAUSAL_LM", r=RANK, lora_alpha=ALPHA, target_modules=_TARGETS)
         model = peft.get_peft_model(model, lora)
     model.config.use_cache = False
-    steps, batch, watch = [*run.warm_up, *run.steps], len(run.steps[0]), _Watch(model, run)
+    steps, batch, watch = [*run.warm_up, *run.steps], len(run.steps[0]), Watch(model, run.metered)
     rows = Dataset.from_list([_row(example) for step in steps for example in step])
 
     class Timer(transformers.TrainerCallback):
         def on_step_end(self, args: Any, state: Any, control: Any, **known: Any) -> None:
             if state.global_step == len(run.warm_up):
-                watch.begin(_state(known["optimizer"]))
+                watch.begin(state_of(known["optimizer"]))
             # Only the last two steps log, so that the last entry is one step's loss.
             control.should_log = state.global_step >= len(steps) - 1
             if state.global_step == len(steps):
@@ -256,7 +257,7 @@ def _train_peer(library: str, base: Any, folder: str, precision: str, _: str, ru
         for parameter in model.parameters():  # TRL holds a quantized model's adapters in bf16.
             if parameter.requires_grad:
                 parameter.data = parameter.data.float()
-        _same_adapters(model)
+        same_adapters(model)
         trainer.train()
     return watch.result([it["loss"] for it in trainer.state.log_history if "loss" in it][-1])
 

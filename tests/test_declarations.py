@@ -20,6 +20,8 @@ LINEAR = replace(LLAMA, linear_layers=("layers.0.self_attn.q_proj", "layers.0.ml
 
 def other_values(knob):
     values = [word for word in knob.words if word not in ("auto", "r", "2r")]
+    if knob.verbatim:
+        return []  # A prompt template is in the exported tokens.
     return values + ([1, 2] if knob.number is int or knob.below > 2 else [0.25, 0.5]) * bool(
         knob.number
     )
@@ -31,6 +33,7 @@ def test_each_value_of_a_knob_is_exported_or_named_as_left_out(name, tool):
     silent = []
     for value in other_values(KNOBS[name]):
         config = replace(TrialConfig("m", batch_size=1, precision="fp32"), **{name: value})
+        config = replace(config, dpo_loss="sigmoid") if name == "dpo_beta" else config
         recipe = Recipe(config, LINEAR, Path("data"), 64, 0)
         try:
             settings, words = getattr(recipe, tool)(), " ".join(recipe.notes)

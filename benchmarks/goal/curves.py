@@ -79,6 +79,9 @@ class Curves:
                     found["checkpoints"].append(trainer.evaluate(sample.eval).loss)
         except Diverged:
             return found | {"loss": math.inf}
-        return (
-            found | vars(trainer.evaluate(sample.eval)) | {"seconds": time.perf_counter() - start}
-        )
+        score = trainer.evaluate(sample.eval)
+        return found | {
+            "loss": score.loss,
+            "example_nats": [example["eval_loss"][0] for example in score.examples],
+            "seconds": time.perf_counter() - start,
+        }

@@ -7,7 +7,7 @@ import typer
 
 from sweeper.core.errors import NoResultError
 from sweeper.core.knobs import describe
-from sweeper.core.measures import BITS_PER_BYTE, EVAL_LOSS, MEMORY, SPEED, Measure
+from sweeper.core.measures import BITS_PER_BYTE, EVAL_LOSS, MEMORY, PREFERENCE_ERROR, SPEED, Measure
 from sweeper.reporting import comparison
 from sweeper.reporting.comparison import Changes, key_of
 from sweeper.reporting.summary import new_table, print_table
@@ -109,9 +109,8 @@ def _print_frontiers(old: Study, new: Study) -> None:
     table.add_row("trials", str(len(old.frontier)), str(len(new.frontier)), "")
     measures = [SPEED, MEMORY]
     if not comparison.scored_differently(old, new):
-        measures.append(
-            old.manifest.loss if old.manifest.loss is new.manifest.loss else BITS_PER_BYTE
-        )
+        otherwise = PREFERENCE_ERROR if old.manifest.pairs else BITS_PER_BYTE
+        measures.append(old.manifest.loss if old.manifest.loss is new.manifest.loss else otherwise)
     for measure in measures:
         results = ([trial.result for trial in study.frontier] for study in (old, new))
         before, after = (measure.of(min(each, key=measure.badness)) for each in results)

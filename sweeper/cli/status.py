@@ -24,7 +24,7 @@ def status(folder: options.LatestStudy = None) -> None:
         print(f"{folder}: {now.state}, before its first trial.")
     else:
         study = open_study(folder)
-        print(f"{folder}: {how_far(study, now and now.state)}")
+        print(f"{folder}: {how_far(study, now.state if now else None)}")
         print(f"Trials: {counts(study) or 'none yet'}")
         with suppress(NoResultError):
             pick = Pick().of(study)

@@ -8,6 +8,7 @@ Evaluation = dict[str, float]  # the step, and each metric by name
 _MOST_EVALUATIONS = 10
 _TRAINED_PER_SCORED = 4  # examples at least, so that evaluating takes under a tenth of the time
 _CLEARLY = 2  # standard errors by which a share of right answers must differ to overrule the loss
+_COLLAPSE, _LEAST_COLLAPSE = 1.5, 0.25  # times the untrained loss, and nats above it
 
 
 def is_due(step: int, steps: int, scored: int, step_size: int) -> bool:
@@ -20,7 +21,7 @@ def best_of(evaluations: Sequence[Evaluation], metric: str, scored: int) -> Eval
     """The lowest loss after any step, unless the goal's metric is clearly higher at another."""
     trained = [each for each in evaluations if each["step"]]
     best = min(trained, key=lambda each: _or_infinity(each["eval_loss"]))
-    if metric == "eval_loss" or any(metric not in each for each in trained):
+    if metric in ("eval_loss", "score") or any(metric not in each for each in trained):
         return best
     highest = max(trained, key=lambda each: each[metric])
     error = math.sqrt(highest[metric] * (1 - highest[metric]) / scored)
@@ -29,3 +30,13 @@ def best_of(evaluations: Sequence[Evaluation], metric: str, scored: int) -> Eval
 
 def _or_infinity(loss: float) -> float:
     return loss if math.isfinite(loss) else math.inf
+
+
+def collapse_warning(before: float | None, after: float | None) -> str | None:
+    """Preference training can win by making both answers unlikely. These are `chosen_loss`."""
+    if before is None or after is None or after < max(_COLLAPSE * before, before + _LEAST_COLLAPSE):
+        return None
+    return (
+        f"the chosen answers have become far less likely: their loss per token rose from "
+        f"{before:.2f} to {after:.2f}. Try a lower learning_rate or a higher dpo_beta."
+    )

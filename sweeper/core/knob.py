@@ -39,6 +39,7 @@ class Knob:
     free_text: bool = False  # names, with commas between them
     verbatim: bool = False  # any text, just as it is written
     adapters_only: bool = False  # It does not apply to `method: full`.
+    pairs_only: bool = False  # It applies only to preference pairs.
 
     # What trials can share.
     costs_same_unless_zero: bool = False

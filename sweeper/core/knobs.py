@@ -33,7 +33,7 @@ _count = partial(_knob, number=int, positive=True, below=2**16 + 1)
 # fmt: off
 @dataclass(frozen=True)
 class TrialConfig:
-    """One point of the space. By the time that a trial runs, no value is `auto`, `r` or `2r`."""
+    """One point of the space. Before a trial runs, `auto`, `r` and `2r` become values."""
 
     model: str
     batch_size: int = _count(
@@ -127,10 +127,24 @@ class TrialConfig:
         "auto", _COST, "Compute once what examples begin with.", short="share",
         words=("auto", True, False), last_resorts=(False,), formerly=False,
     )
+    dpo_beta: float = _knob(
+        0.1, _LOSS, "How closely preference training stays to its start.", short="beta",
+        number=float, positive=True, pairs_only=True, trl="beta", axolotl="rl_beta",
+    )
+    dpo_loss: str = _knob(
+        "auto", _LOSS, "The loss on preference pairs.", words=("auto", "sigmoid", "ipo", "simpo"),
+        pairs_only=True, trl="loss_type", axolotl="rl",
+    )
+
+    @property
+    def is_for_pairs(self) -> bool:
+        """On pairs `auto` comes to `sigmoid`. On any other data it stays, and means nothing."""
+        return self.dpo_loss != "auto"
 
     def values(self) -> dict[str, Value | None]:
         """The model and every knob, with None for those that do not apply."""
         unused = list(ADAPTER_KNOBS) if self.method == "full" else []
+        unused += [] if self.is_for_pairs else PAIR_KNOBS
         unused += [] if self.prompt_template else ["prompt_template"]
         return {name: None if name in unused else value for name, value in vars(self).items()}
 # fmt: on
@@ -138,6 +152,7 @@ class TrialConfig:
 
 KNOBS: dict[str, Knob] = {f.name: f.metadata["knob"] for f in fields(TrialConfig) if f.metadata}
 SPACE_KNOBS = [name for name, knob in KNOBS.items() if knob.section == "space"]
+PAIR_KNOBS = [name for name, knob in KNOBS.items() if knob.pairs_only]
 ADAPTER_KNOBS = [name for name, knob in KNOBS.items() if knob.adapters_only]
 # The values that save memory, those that give up least first.
 LEANEST: dict[str, Value] = {

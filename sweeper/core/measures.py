@@ -50,6 +50,10 @@ class Loss:
     token_accuracy: float | None = None
     exact_match: float | None = None
     score: float | None = None  # the mean of the user's own scorer
+    # These three are of preference pairs.
+    preference_accuracy: float | None = None
+    preference_error: float | None = None  # the rest of the pairs
+    chosen_loss: float | None = None  # cross-entropy per token of the chosen answers
     # For each held-out example, so that two trainings can be compared in pairs.
     example_nats: list[float] = field(default_factory=list)
     example_scores: list[float] = field(default_factory=list)  # by the goal's metric
@@ -112,9 +116,18 @@ def _higher(name: str, format: str = "{:.1%}") -> Measure:
 
 
 TOKEN_ACCURACY, EXACT_MATCH = _higher("token_accuracy"), _higher("exact_match")
-SCORE = _higher("score", "{:.4g}")
+SCORE, PREFERENCE_ACCURACY = _higher("score", "{:.4g}"), _higher("preference_accuracy")
+# It ranks trials whose losses are of different kinds, and is an objective that falls as they do.
+PREFERENCE_ERROR = Measure(
+    "preference_error", Affects.LOSS, LOWER, "{:.1%}".format, label="preference error",
+    heading="preference error", extreme="lowest preference error",
+    changes=("fewer wrong pairs", "more wrong pairs"),
+)  # fmt: skip
 # What `goal.metric` can name. Anything else is the user's own scorer, which gives `SCORE`.
-METRICS = {measure.name: measure for measure in (EVAL_LOSS, TOKEN_ACCURACY, EXACT_MATCH)}
+METRICS = {
+    measure.name: measure
+    for measure in (EVAL_LOSS, TOKEN_ACCURACY, EXACT_MATCH, PREFERENCE_ACCURACY)
+}
 MEASURES = (
     SPEED,
     MEMORY,
@@ -127,4 +140,7 @@ MEASURES = (
     TOKEN_ACCURACY,
     EXACT_MATCH,
     SCORE,
+    PREFERENCE_ACCURACY,
+    PREFERENCE_ERROR,
+    _loss("chosen_loss"),
 )

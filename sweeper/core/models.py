@@ -20,7 +20,9 @@ class ModelSource:
     trust_remote_code: bool = False
     adapter: str | None = None  # to go on from: a hub id or an absolute folder
     new_tokens: tuple[str, ...] = ()
-    new_token_ids: tuple[int, ...] = ()  # once the model has been examined
+    # These two are known once the model has been examined.
+    new_token_ids: tuple[int, ...] = ()
+    adapter_digest: str | None = None
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,6 @@ class ModelFacts:
     # What a quantized checkpoint or an adapter fixes: by knob, its value and the cause.
     fixed: Mapping[str, tuple[Value, str]] = field(default_factory=dict)
     unusual_adapter: bool = False  # It has parts that only peft's own layers compute.
-    adapter_digest: str | None = None
     notes: tuple[str, ...] = ()
 
     @property

@@ -102,6 +102,9 @@ class UntrainedLoss:
     token_accuracy: float
     exact_match: float
     score: float | None
+    preference_accuracy: float | None
+    preference_error: float | None
+    chosen_loss: float | None
     path: str = ""  # for a model on the general path: in words, which of its parts are on
     flat: bool = True
 

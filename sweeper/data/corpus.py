@@ -8,12 +8,11 @@ from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from sweeper.core.errors import InputError
 from sweeper.data.cache import cached, corpus_name, name_for
 from sweeper.data.encoder import Encoded, Encoder
 from sweeper.data.example import Example
+from sweeper.data.pairs import has_equal_answers, shared_by_pair
 from sweeper.data.texts import Item, open_source
 from sweeper.data.tokenizing import Tokenizer
 from sweeper.spec.schema import DataSpec
@@ -24,7 +23,7 @@ from sweeper.spec.schema import DataSpec
 _TABLES = """
 PRAGMA journal_mode = OFF;
 CREATE TABLE file_rows (id INTEGER PRIMARY KEY, key, text_key);
-CREATE TABLE rows (id INTEGER PRIMARY KEY, file_row, key, length, n_trained, uncut);
+CREATE TABLE rows (id INTEGER PRIMARY KEY, file_row, key, length, n_trained, uncut, shared);
 CREATE TABLE examples (id INTEGER PRIMARY KEY, tokens_then_marks BLOB);
 CREATE TABLE facts (json);
 """
@@ -42,6 +41,7 @@ _SPLIT = "several examples, as a turn is written differently once another follow
 _CONSTANT = "the very same answer, so the model can learn nothing else"
 _EMPTY = "nothing to train on (dropped)"
 _FILLED = "a prompt that fills data.max_length (dropped)"
+_EQUAL = "chosen and rejected answers that are the same, or are once they are cut (dropped)"
 _CUT = "an end that is cut off at data.max_length"
 
 
@@ -61,7 +61,7 @@ class Corpus:
         self.largest_token: int = facts["largest_token"]
         counts = {what: count for what, (count, _) in facts["notes"].items()}
         self.truncated = counts.get(_CUT, 0)
-        self.dropped = sum(counts.get(cause, 0) for cause in (_EMPTY, _FILLED, _BAD))
+        self.dropped = sum(counts.get(cause, 0) for cause in (_EMPTY, _FILLED, _BAD, _EQUAL))
         self.notes = [
             f"{count:,} {'row has' if count == 1 else 'rows have'} {what}, first at {where}."
             for what, (count, where) in facts["notes"].items()
@@ -71,10 +71,8 @@ class Corpus:
         return self.database.execute(query, arguments).fetchone()[0]
 
     def __getitem__(self, row: int) -> Example:
-        data = self.value("SELECT tokens_then_marks FROM examples WHERE id = ?", row)
-        length = len(data) // 5
-        return Example(
-            np.frombuffer(data, "<i4", length), np.frombuffer(data, np.bool_, -1, 4 * length)
+        return Example.from_bytes(
+            self.value("SELECT tokens_then_marks FROM examples WHERE id = ?", row)
         )
 
 
@@ -87,6 +85,7 @@ class _Builder:
         self._notes: dict[str, tuple[int, str]] = {}  # how many rows, and the first
         self._latest: dict[str, str] = {}
         self._shapes: dict[str, None] = {}
+        self._kinds: set[bool] = set()  # whether each source is of pairs
         self._largest_token, self._kept_rows = -1, 0
         self._answers: dict[bytes, str] = {}  # the first two that differ, and where they stand
 
@@ -100,6 +99,7 @@ class _Builder:
         for source in self._spec.train:
             shape, items = open_source(source, self._spec, self._note)
             self._shapes[str(shape)] = None
+            self._kinds.add(shape.kind == "preference")
             yield from items
 
     def write(self, path: Path) -> None:
@@ -107,6 +107,10 @@ class _Builder:
             database.executescript(_TABLES)
             for item, encoded in self._encoder.encode(self._items()):
                 self._add(database, item, self._usable(item, encoded))
+            if len(self._kinds) > 1:
+                raise InputError(
+                    "data.train mixes preference pairs with other rows. Keep one kind."
+                )
             if not self._kept_rows:
                 raise self._nothing_left()
             if len(self._answers) == 1 < self._kept_rows:
@@ -118,10 +122,17 @@ class _Builder:
             database.execute("INSERT INTO facts VALUES (?)", (json.dumps(facts),))
 
     def _usable(self, item: Item, encoded: list[Encoded]) -> list[Encoded]:
-        usable = [each for each in encoded if each.example.n_trained and not item.marked_bad]
+        usable = [
+            each
+            for each in encoded
+            if all(part.n_trained for part in each.example.sequences) and not item.marked_bad
+        ]
+        if any(has_equal_answers(each.example) for each in usable):
+            self._note(_EQUAL, item.where)
+            return []
         if not usable:
             self._note(_BAD if item.marked_bad else _FILLED if encoded else _EMPTY, item.where)
-        elif any(each.uncut > len(each.example) for each in encoded):
+        elif any(each.uncut > self._spec.max_length for each in encoded):
             self._note(_CUT, item.where)
         if len(usable) > 1:
             self._note(_SPLIT, item.where)
@@ -135,10 +146,9 @@ class _Builder:
         file_row = database.execute("INSERT INTO file_rows VALUES (NULL, ?, ?)", keys).lastrowid
         self._kept_rows += bool(encoded)
         for example, uncut in ((each.example, each.uncut) for each in encoded):
-            values = file_row, len(example), example.n_trained, uncut
-            database.execute("INSERT INTO rows VALUES (NULL, ?, NULL, ?, ?, ?)", values)
-            data = example.tokens.astype("<i4").tobytes() + example.trained.tobytes()
-            database.execute("INSERT INTO examples VALUES (NULL, ?)", (data,))
+            values = file_row, len(example), example.n_trained, uncut, shared_by_pair(example)
+            database.execute("INSERT INTO rows VALUES (NULL, ?, NULL, ?, ?, ?, ?)", values)
+            database.execute("INSERT INTO examples VALUES (NULL, ?)", (example.to_bytes(),))
             self._largest_token = max(self._largest_token, int(example.tokens.max()))
             if len(self._answers) < 2:
                 self._answers.setdefault(example.tokens[example.trained].tobytes(), item.where)
@@ -150,6 +160,8 @@ class _Builder:
         name = ", ".join(Path(source).name for source in self._spec.train)
         if _BAD in self._notes and _FILLED not in self._notes:
             return InputError(f"{name}: every row with an answer has {_BAD}.")
+        if _EQUAL in self._notes:
+            return InputError(f"{name}: every usable row has {_EQUAL}.")
         if _FILLED not in self._notes:
             return InputError(f"{name}: the text to train on is empty in every row.")
         return InputError(

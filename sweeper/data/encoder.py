@@ -3,16 +3,18 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from sweeper.core.errors import InputError
+from sweeper.data.bodies import Preference, Text
 from sweeper.data.chats.conversation import Conversation
 from sweeper.data.chats.turns import Transcriber, Transcript
 from sweeper.data.example import Example
 from sweeper.data.formats.row import Note
-from sweeper.data.texts import Item, Text
+from sweeper.data.texts import Item
 from sweeper.data.tokenizing import Tokenizer, Tokenizing, Tokens, start_tokens
 
 _BLOCK_CHARACTERS, _BLOCK_ROWS = 2**18, 1000
@@ -60,8 +62,25 @@ class Encoder:
 
     def _block(self, block: list[Item]) -> Iterator[tuple[Item, list[Encoded]]]:
         bodies: list[Any] = [item.body for item in block]
-        encode = self._texts if isinstance(bodies[0], Text) else self._chats
+        encode = self._pairs if isinstance(bodies[0], Preference) else self._bodies
         return zip(block, encode(bodies), strict=True)
+
+    def _bodies(self, bodies: list[Any]) -> Iterator[list[Encoded]]:
+        for kind, alike in groupby(bodies, type):
+            yield from (self._texts if kind is Text else self._chats)(list(alike))
+
+    def _pairs(self, pairs: list[Preference]) -> Iterator[list[Encoded]]:
+        sides = self._bodies([side for pair in pairs for side in (pair.chosen, pair.rejected)])
+        for pair, chosen, rejected in zip(pairs, sides, sides, strict=True):
+            if isinstance(pair.chosen, Conversation) and max(len(chosen), len(rejected)) > 1:
+                raise InputError(
+                    f"{pair.chosen.where}: an answer has several turns, and the chat template "
+                    "rewrites a turn once another follows. Keep one turn in each answer."
+                )
+            yield [
+                Encoded(Example.pair(ours.example, theirs.example), max(ours.uncut, theirs.uncut))
+                for ours, theirs in zip(chosen, rejected, strict=False)
+            ]
 
     def _texts(self, texts: list[Text]) -> Iterator[list[Encoded]]:
         prompts = self._tokenize([text.prompt for text in texts])

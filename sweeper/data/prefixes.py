@@ -1,6 +1,7 @@
 """The tokens that examples begin with alike. Under causal attention they need computing once."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,8 +42,9 @@ def sharing_least(examples: Sequence[Example], among: Sequence[Example]) -> list
 
 def with_token(example: Example, position: int, token: int) -> Example:
     tokens = example.tokens.copy()
-    tokens[position : position + 1] = token
-    return Example(tokens, example.trained)
+    for start in {0, example.second}:  # Both sequences of a pair get it.
+        tokens[start + position : start + position + 1] = token
+    return replace(example, tokens=tokens)
 
 
 def shared_share(examples: Sequence[Example], batch_size: int) -> float:
@@ -50,5 +52,12 @@ def shared_share(examples: Sequence[Example], batch_size: int) -> float:
     batches = (
         examples[start : start + batch_size] for start in range(0, len(examples), batch_size)
     )
-    saved = sum(sum(shared_lengths([*map(needed, in_sharing_order(batch))])) for batch in batches)
+    saved = sum(
+        sum(
+            shared_lengths(
+                [*map(needed, in_sharing_order([s for e in batch for s in e.sequences]))]
+            )
+        )
+        for batch in batches
+    )
     return saved / sum(map(len, examples))

@@ -1,19 +1,44 @@
-"""The examples as `input_ids` and `labels`, which TRL and Axolotl both take as they are."""
+"""The examples in the forms that TRL and Axolotl both take: tokens, or texts for pairs."""
 
 import json
 from pathlib import Path
 
 import numpy as np
 
-from sweeper.core.files import replacing
+from sweeper.core.files import Json, replacing
+from sweeper.data.example import Example
 from sweeper.data.split import Part
+from sweeper.data.tokenizing import Tokenizer, start_tokens
 
 
-def write_pretokenized(train: Part, held_out: Part, folder: Path) -> None:
+def write_pretokenized(train: Part, held_out: Part, tokenizer: Tokenizer, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, part in (("train", train), ("test", held_out)):
         with replacing(folder / f"{name}.jsonl") as partial, partial.open("w") as file:
             for example in part.shuffled(seed=0):
-                row = {"input_ids": example.tokens.tolist(), "attention_mask": [1] * len(example)}
-                row["labels"] = np.where(example.trained, example.tokens, -100).tolist()
+                row = _as_texts(example, tokenizer) if example.second else _as_tokens(example)
                 file.write(json.dumps(row, separators=(",", ":")) + "\n")
+
+
+def _as_tokens(example: Example) -> Json:
+    labels = np.where(example.trained, example.tokens, -100).tolist()
+    return {
+        "input_ids": example.tokens.tolist(),
+        "attention_mask": [1] * len(example),
+        "labels": labels,
+    }
+
+
+def _as_texts(pair: Example, tokenizer: Tokenizer) -> Json:
+    """Their preference trainers tokenize for themselves, and add the tokenizer's start token."""
+    start = start_tokens(tokenizer)
+    row: Json = {}
+    for name, each in zip(("chosen", "rejected"), pair.sequences, strict=True):
+        tokens, (trained,) = each.tokens.tolist(), each.trained.nonzero()
+        first = len(start) if tokens[: len(start)] == start else 0
+        prompt, whole = (
+            tokenizer.decode(tokens[first:end], clean_up_tokenization_spaces=False)
+            for end in (trained[0], trained[-1] + 1)
+        )
+        row |= {"prompt": prompt, name: whole[len(prompt) :]}
+    return row

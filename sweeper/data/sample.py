@@ -9,6 +9,7 @@ import numpy as np
 from sweeper.core.files import Json
 from sweeper.data.example import Example, Sample
 from sweeper.data.formats.row import Number, Unreadable
+from sweeper.data.pairs import worst_pairs
 from sweeper.data.prefixes import with_token
 from sweeper.data.split import Part, notes, summarise
 from sweeper.data.texts import open_source
@@ -68,6 +69,8 @@ def _typical(train: Part, count: int) -> list[Example]:
 
 
 def _longest(train: Part, count: int) -> list[Example]:
+    if next(train.examples(limit=1)).second:
+        return worst_pairs(train.select, count, train.common_prefix(), train.corpus.spec.max_length)
     most_trained = train.select("n_trained", f"ORDER BY n_trained DESC LIMIT {count}")
     longest = [
         Example(example.tokens, np.arange(len(example)) >= len(example) - n_trained)

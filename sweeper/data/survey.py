@@ -28,7 +28,8 @@ class Survey:
     shapes: list[str]
     notes: list[str]
     lengths: dict[int, int]  # how many rows have each length, before any cut
-    examples: list[list[tuple[str, bool]]]  # pieces of text, and whether each is trained on
+    # Each example's sequences, as pieces of text and whether each is trained on.
+    examples: list[list[list[tuple[str, bool]]]]
     common_prefix: int  # tokens that every train example begins with
     shared_share: float  # of the tokens, which a random batch of `SHARING_BATCH` need not compute
 
@@ -47,7 +48,10 @@ def survey(train: Part, held_out: Part, tokenizer: Tokenizer) -> Survey:
         train.corpus.shapes,
         notes(train, held_out),
         dict(sorted(lengths.items())),
-        [pieces(example, tokenizer) for example in train.examples(limit=_EXAMPLES)],
+        [
+            [pieces(each, tokenizer) for each in e.sequences]
+            for e in train.examples(limit=_EXAMPLES)
+        ],
         train.common_prefix(),
         shared_share(list(train.shuffled(0, limit=_SHARING_SAMPLE)), SHARING_BATCH),
     )
@@ -56,7 +60,9 @@ def survey(train: Part, held_out: Part, tokenizer: Tokenizer) -> Survey:
 def write_dump(train: Part, tokenizer: Tokenizer, path: Path) -> None:
     with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
         for example in train.examples():
-            line = json.dumps({"pieces": pieces(example, tokenizer)}, ensure_ascii=False)
+            sequences = [pieces(each, tokenizer) for each in example.sequences]
+            row = dict(zip(("pieces", "rejected"), sequences, strict=False))
+            line = json.dumps(row, ensure_ascii=False)
             file.write(line.translate(_LINE_BREAKS) + "\n")
 
 

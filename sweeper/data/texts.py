@@ -12,6 +12,8 @@ from typing import Any
 from sweeper.core.errors import InputError
 from sweeper.core.files import Json
 from sweeper.core.knob import label
+from sweeper.data import preferences
+from sweeper.data.bodies import Body, Preference, Text
 from sweeper.data.cells import as_text, cell, plain, text_cell
 from sweeper.data.chats.conversation import Conversation, as_json
 from sweeper.data.chats.reading import read_conversation, unused_keys
@@ -30,17 +32,11 @@ _NUMBERING = re.compile(r"|id|idx|index|uuid|row|unnamed:.*|index_level_\d+")
 
 
 @dataclass(frozen=True)
-class Text:
-    prompt: str
-    completion: str
-
-
-@dataclass(frozen=True)
 class Item:
     """A row, as the space says to read it."""
 
     where: str
-    body: Text | Conversation
+    body: Body
     content: bytes  # equal for rows that give the same text, under any tokenizer
     identity: bytes  # of the row's cells, whatever the space makes of them
     marked_bad: bool
@@ -113,8 +109,11 @@ class _Reader:
             return _is_turns(turns) and "author" in turns[0]
         return name in self._verdicts and _verdict(cell(row, name)) in ("true", "false")
 
-    def read(self, row: Row) -> Text | Conversation:
-        body = self._body(row)
+    def read(self, row: Row) -> Body:
+        whole = (
+            self._preference(row) if self.shape.rejected else self._body(row, self.shape.trained)
+        )
+        body = whole.chosen if isinstance(whole, Preference) else whole
         if isinstance(body, Conversation):
             empty = any(
                 turn["role"] == "user" and is_blank(turn["content"]) for turn in body.messages
@@ -125,7 +124,29 @@ class _Reader:
             self._note("an empty prompt", row.where)
         strays = (name for name in row.cells if plain(name) not in self._known)
         self._note_strays(row, [name for name in strays if not self._reads(row, plain(name))])
-        return body
+        return whole
+
+    def _preference(self, row: Row) -> Preference:
+        columns = self.shape.trained, self.shape.rejected
+        answers = [
+            cell(row, name, key) for name, key in zip(columns, ("chosen", "rejected"), strict=True)
+        ]
+        given = cell(row, self.shape.given[0], "prompt") if self.shape.given else None
+        if _is_turns(given) or any(isinstance(answer, list | dict) for answer in answers):
+            chosen, rejected = map(preferences.as_turns, answers)
+            # Whole chats repeat the prompt, even beside a column that has it too.
+            before = chosen[: (count := preferences.common_turns(chosen, rejected))]
+            if not before and self.shape.given:
+                if isinstance(given, list) and _is_turns(given) and not self._template:
+                    before = given
+                else:
+                    before = [{"role": "user", "content": self._prompt(row)}]
+            return Preference(
+                *(self._conversation(row, before, t[count:]) for t in (chosen, rejected))
+            )
+        if self.shape.given:
+            return Preference(*(self._body(row, name) for name in columns))
+        return preferences.split_texts(*(text_cell(row, name) for name in columns))
 
     def _note_strays(self, row: Row, names: list[str]) -> None:
         for name in names:
@@ -133,8 +154,8 @@ class _Reader:
                 self._strays.add(name)
                 self._note(f'a field "{name}" that is not used', row.where)
 
-    def _body(self, row: Row) -> Text | Conversation:
-        shape = self.shape
+    def _body(self, row: Row, trained: str) -> Text | Conversation:
+        shape = replace(self.shape, trained=trained)
         if shape.kind == "text":
             return Text("", text_cell(row, shape.trained, "text"))
         if shape.kind == "messages":
@@ -160,7 +181,9 @@ class _Reader:
                 for text, name in self._template
             )
         prompt = text_cell(row, self.shape.given[0], "prompt")
-        if self.shape.kind == "alpaca":
+        if self.shape.kind == "alpaca" or (
+            self.shape.rejected and self.shape.given[0] == "instruction"
+        ):
             inputs = filter(str.strip, (text_cell(row, name) for name in ALPACA_INPUTS))
             return "\n\n".join([prompt, *inputs]) + ("" if self._chat else "\n\n")
         return prompt
@@ -185,7 +208,9 @@ def _verdict(value: object) -> str:
     return str(value).strip().lower()
 
 
-def _content(body: Text | Conversation, where: str) -> bytes:
+def _content(body: Body, where: str) -> bytes:
+    if isinstance(body, Preference):
+        return _content(body.chosen, where) + b"\0" + _content(body.rejected, where)
     if isinstance(body, Text):
         text = f"{body.prompt}\0{body.completion}"
     else:

@@ -44,16 +44,22 @@ def export(picked: PickedTrial, tool: str, ask: Ask) -> str:
         recipe.notes.append(
             "With grouped heads, stock attention here may also hold every pair of tokens' score."
         )
+    if config.is_for_pairs:
+        recipe.notes.append(
+            "That peak leaves out the other tool's pass through the reference model."
+        )
     if sample.summary.digest != picked.data["digest"]:
         recipe.notes.append("The data has changed since the study.")
 
+    command = _COMMANDS[tool].replace("sft", "dpo" if config.is_for_pairs else "sft")
+    form = "text, which it tokenizes anew" if config.is_for_pairs else "already tokenized"
     numbers = labelled_numbers(picked.study, picked.trial)
     comments = [
-        f"Trial {picked.trial.number}. Save this, and run: {_COMMANDS[tool]}",
+        f"Trial {picked.trial.number}. Save this, and run: {command}",
         f"Its {numbers['speed']} and {numbers['peak memory']} were measured on sweeper's trainer,",
         f"and do not carry over. On the stock transformers path the predicted peak is {peak}.",
         *recipe.notes,
-        "The data is already tokenized, with the study's prompts, labels and held-out rows.",
+        f"The data is {form}, with the study's prompts, labels and held-out rows.",
     ]
     text, yaml = io.StringIO(), YAML()
     yaml.width, yaml.version = 1000, (1, 1)  # Both tools read YAML 1.1, where 1e-4 is a string.

@@ -34,6 +34,10 @@ class Recipe:
                 f"TRL's configuration has no setting for lora_init {config.lora_init}. "
                 "Pick another trial, or export this one to axolotl."
             )
+        if config.dpo_loss == "simpo":
+            raise InputError(
+                "TRL's DPO has no simpo. Pick another trial, or export this one to axolotl."
+            )
         weights = "fp32" if config.precision.endswith("mixed") else config.precision
         settings = {
             "model_name_or_path": self.facts.source.location,
@@ -47,6 +51,8 @@ class Recipe:
         }
         if config.method != "full":
             settings["use_dora"] = config.method == "dora"
+        if config.is_for_pairs:
+            settings["loss_type"] = [config.dpo_loss]
         if config.quantization == "nf4":
             settings |= {"bnb_4bit_quant_type": "nf4", "use_bnb_nested_quant": True}
         return settings
@@ -54,10 +60,16 @@ class Recipe:
     def axolotl(self) -> Json:
         config = self.config
         # With no type, a data set is taken as already tokenized.
+        train: Json
+        test: Json
         train, test = (
             {"path": str(self.data / f"{name}.jsonl"), "ds_type": "json", "split": "train"}
             for name in ("train", "test")
         )
+        if config.is_for_pairs:
+            fields = {f"field_{name}": name for name in ("prompt", "chosen", "rejected")}
+            forms = {f"{name}_format": f"{{{name}}}" for name in ("prompt", "chosen", "rejected")}
+            train, test = (each | {"type": fields | forms} for each in (train, test))
         adapter = "qlora" if config.quantization == "nf4" else "lora"
         settings = {
             "base_model": self.facts.source.location,
@@ -69,6 +81,10 @@ class Recipe:
             "eval_batch_size": config.batch_size,
             **self._knobs("axolotl", method=None if config.method == "full" else adapter),
         }
+        if config.dpo_loss == "sigmoid":
+            settings["rl"] = "dpo"
+        elif config.dpo_loss == "simpo":
+            settings["simpo_gamma"] = config.dpo_beta / 2
         if config.precision.endswith("mixed"):
             self.notes.append(f"The pick held fp32 weights ({config.precision}); this may not.")
         if config.method != "full":

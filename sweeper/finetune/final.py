@@ -76,8 +76,8 @@ class FinalTraining:
         terminal.status("Tokenizing the data")
         self._data = data = prepare(options.picked.tokenization)
         self._source, self._sharding = data.facts.source, self._choose_sharding()
-        self._config = config = self._settle_config()
         sample = data.sample(spec.sample_sizes())
+        self._config = config = self._settle_config(sample.has_pairs)
         scorer = Scorer.read(*spec.goal.scorer) if spec.goal and spec.goal.scorer else None
         self._longest, self._tryout = len(sample.longest[0]), Tryout(data.tokenizer, sample, scorer)
         examples = max(1, round(options.epochs * len(data.train)))
@@ -89,9 +89,9 @@ class FinalTraining:
         self._is_as_studied = (
             is_same_data and self._source.revision == options.picked.source.revision
         )
-        if data.facts.adapter_digest != options.picked.study.manifest.models[config.model].get(
-            "adapter"
-        ):
+        if data.facts.source.adapter_digest != options.picked.study.manifest.models[
+            config.model
+        ].get("adapter"):
             terminal.warn("The adapter to go on from has changed since the study.")
             self._is_as_studied = False
         if not is_same_data:
@@ -110,7 +110,7 @@ class FinalTraining:
             return None
         return sharding()
 
-    def _settle_config(self) -> TrialConfig:
+    def _settle_config(self, pairs: bool) -> TrialConfig:
         picked, device = self._options.picked, self._device
         point = picked.point(device.name)
         if device.name != (measured_on := picked.study.manifest.device["name"]):
@@ -118,6 +118,10 @@ class FinalTraining:
         if picked.changes:
             self._terminal.warn(
                 "The study did not measure these settings, so its numbers may not hold."
+            )
+        if self._sharding and pairs:
+            raise InputError(
+                "Preference training is not sharded. Launch it with plain data parallelism."
             )
         if self._sharding:
             if point["quantization"] != "none":
@@ -132,7 +136,7 @@ class FinalTraining:
             point["kernels"] = "none"
             if not self._data.facts.fused and point["attention"] == "flash":
                 point["attention"] = "auto"
-        rules = Rules(device, {self._source.name: self._data.facts})
+        rules = Rules(device, {self._source.name: self._data.facts}, pairs)
         rules.review({name: Choice((value,)) for name, value in point.items()})
         config = rules.resolve(point)
         assert config is not None
@@ -200,6 +204,7 @@ class FinalTraining:
             self._longest,
             stock_optimizer=sharded,
             parallelism=parallelism,
+            source=self._source,
         )
         if isinstance(trainer.loss, GeneralLoss):
             self._terminal.say(f"It trains on the general path. {trainer.loss.parts}")

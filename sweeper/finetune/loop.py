@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from pickle import UnpicklingError
 
@@ -12,6 +13,7 @@ from sweeper.core import evaluations
 from sweeper.core.errors import InputError, first_line, not_finite
 from sweeper.core.evaluations import Evaluation
 from sweeper.core.knobs import TrialConfig
+from sweeper.core.measures import METRICS
 from sweeper.core.stopping import Stop, StopSwitch
 from sweeper.core.units import format_duration
 from sweeper.data.example import Example
@@ -63,6 +65,7 @@ class CheckpointedTraining:
 
     def run(self, switch: StopSwitch, checkpoint_seconds: float) -> None:
         state, schedule, group = self.state, self.schedule, self.trainer.parallelism.group
+        self._prepare(switch)
         if state.step:
             self._load(state.checkpoint(self.folder))
             self.terminal.say(f"Going on from step {state.step:,} of {schedule.steps:,}")
@@ -84,6 +87,21 @@ class CheckpointedTraining:
                     raise Stop
                 self.publish()
             start = time.perf_counter()
+
+    def _prepare(self, switch: StopSwitch) -> None:
+        """While the model is still untrained. What is done is kept, so it may stop anywhere."""
+
+        def examples() -> Iterator[Example]:
+            schedule, alone = self.schedule, self.trainer.parallelism.group.size == 1
+            left = islice(schedule.from_step(self.state.step), 2 * len(schedule.train))
+            for example in chain(schedule.scored, left):
+                if alone:
+                    switch.check()
+                yield example
+
+        if self.trainer.config.is_for_pairs:
+            self.terminal.status("Scoring the pairs with the reference model")
+        self.trainer.prepare(examples())
 
     def adopt(self, kept: KeptTraining, source: Path) -> bool:
         """Take over a training that the search has run. False if its weights are missing."""
@@ -123,12 +141,12 @@ class CheckpointedTraining:
         scored, step, config = self.schedule.scored, self.state.step, self.trainer.config
         with self.meter.if_heaviest(scored, step, training=False) if self.meter else nullcontext():
             score = self.trainer.evaluate(scored)
-        loss, accuracy = score.loss, score.token_accuracy
-        if step == 0 and not math.isfinite(loss):
-            raise InputError(not_finite(config.model, config.precision, loss))
+        if step == 0 and not math.isfinite(score.loss):
+            raise InputError(not_finite(config.model, config.precision, score.loss))
         self.state.evaluations.append(score.at(step))
-        shares = f"token accuracy {accuracy:.1%}, exact match {score.exact_match:.1%}"
-        self.terminal.say(f"Step {step:,}: eval loss {loss:.4f}, {shares}")
+        shown = (measure for name, measure in METRICS.items() if name in score.metrics)
+        numbers = (f"{each.label} {each.format(score.metrics[each.name])}" for each in shown)
+        self.terminal.say(f"Step {step:,}: {', '.join(numbers)}")
 
     def _load(self, path: Path) -> None:
         try:

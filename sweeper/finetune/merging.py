@@ -117,7 +117,7 @@ def _eval_loss(model: PreTrainedModel, examples: Sequence[Example], device: str)
     """Each layer's weights go to the device as it runs, since the whole may not fit there."""
     shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
     streamed = cpu_offload(deepcopy(model, shared).eval(), torch.device(device))
-    nats = 0.0
+    nats, examples = 0.0, [example.sequences[0] for example in examples]  # A pair's chosen one.
     for example in examples:
         tokens = torch.tensor(example.tokens, dtype=torch.long, device=device)
         trained = torch.tensor(example.trained, device=device)

@@ -36,7 +36,9 @@ def write_card(
     if len(state.scores) == 2:
         scores["score"] = f"{state.scores['before']:.4g} -> {state.scores['after']:.4g}"
     if merges := state.usage.get("merged_eval_loss"):
-        scores["eval_loss, merged"] = f"{min(merges.values()):.4f}"
+        scores["chosen_loss, merged" if config.is_for_pairs else "eval_loss, merged"] = (
+            f"{min(merges.values()):.4f}"
+        )
     usage = {
         "prompt template": (text := state.usage.get("prompt_template")) and repr(text),
         "as a chat": state.usage.get("chat") or None,

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sweeper.core.errors import InputError
+import yaml
+
+from sweeper.core.errors import InputError, first_line
 from sweeper.core.files import Json
 from sweeper.core.knobs import KNOBS
 from sweeper.spec.yaml_file import read_yaml
@@ -36,6 +38,9 @@ _SYNONYMS = {knob.axolotl: knob.trl for knob in KNOBS.values() if knob.axolotl a
     "warmup_ratio": "warmup_ratio",
     "adapter": "adapter",
     "lora_model_dir": "adapter_name_or_path",
+    "pref_beta": "beta",
+    "pref_loss": "loss_type",
+    "dpo_beta": "beta",
 }
 _AS_THEY_ARE = ("lora_rank", "lora_alpha", "lora_dropout", "learning_rate", "weight_decay")
 _OPTIMIZERS = {"adamw_torch": "adamw", "adamw_torch_fused": "adamw", "adamw_bnb_8bit": "adamw_8bit"}
@@ -59,7 +64,11 @@ class Imported:
 
 
 def read_settings(path: Path) -> Imported:
-    written, _ = read_yaml(path)
+    _, text = read_yaml(path)  # This checks its size and syntax, and leaves every value as text.
+    try:
+        written = yaml.safe_load(text)  # as those tools read it
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{path}: not valid YAML: {first_line(error)}") from None
     if not isinstance(written, dict) or not {"base_model", "model_name_or_path"} & set(written):
         raise InputError(
             f"{path} names no base_model or model_name_or_path, so it is not a TRL, Axolotl or "
@@ -94,7 +103,8 @@ class _Reader:
         found.data = {"max_length": self._take("max_length")} | self._data()
         self._method()
         self._training()
-        if self._left.get("stage") == "sft":
+        self._preference()
+        if self._left.get("stage") in ("sft", "dpo"):
             self._take("stage")
         found.left_out += [
             f"{self._names[name]}: {json.dumps(value, default=str)}"
@@ -169,6 +179,15 @@ class _Reader:
             "attn_implementation",
         ):
             self._take(name)
+
+    def _preference(self) -> None:
+        if beta := self._take("beta"):
+            self._set("dpo_beta", beta)
+        kind = self._left.get("loss_type")
+        kind = kind[0] if isinstance(kind, list) and len(kind) == 1 else kind
+        if kind in ("dpo", "sigmoid", "ipo", "simpo"):
+            self._take("loss_type")
+            self._set("dpo_loss", "sigmoid" if kind == "dpo" else kind)
 
     def _data(self) -> Json:
         found: Json = {}

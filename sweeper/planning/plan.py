@@ -15,6 +15,7 @@ from sweeper.core.outcomes import Prediction
 from sweeper.core.sharing import EXECUTION, FAMILY, TUNING, cost_key
 from sweeper.core.units import format_size
 from sweeper.data.example import DataSummary, Example, Sample
+from sweeper.data.prefixes import with_token
 from sweeper.devices.cuda.cards import card_name, known_gpu
 from sweeper.devices.device import Device, Rates
 from sweeper.devices.kinds import AUTO, HOST, planned_gpu
@@ -92,9 +93,11 @@ class Plan:
         self._is_here = self.device is here
         models = {source.name: ask(ExamineModel(source)) for source in spec.sources}
         self._rules = Rules(self.device, models)
-        self.notes += self._rules.review(spec.domains)
         self._samples = {pair: self._sample(*pair) for pair in product(models, spec.templates)}
-        self.longest = max(len(sample.longest[0]) for sample in self._samples.values())
+        rows = [sample.longest[0] for sample in self._samples.values()]
+        self._rules = replace(self._rules, pairs=any(row.second for row in rows))
+        self.notes += self._rules.review(spec.domains)
+        self.longest = max(len(sequence) for row in rows for sequence in row.sequences)
         self.configs = self._enumerate()
 
     def entry(self, config: TrialConfig) -> Entry:
@@ -164,6 +167,8 @@ class Plan:
                 f"{model} has no tokenizer, so every row is taken as max_length long."
             )
         rows = [Example(np.zeros(length, np.int32), np.arange(length) > 0)]
+        if ends(self.spec.domains["dpo_loss"]) != ("auto",):  # two answers, with no prompt to share
+            rows = [Example.pair(rows[0], with_token(rows[0], 1, 1))]
         return Sample([], rows, [], 1, rows, DataSummary(0, 0, 0, 0, 0, 0, ""))
 
     def _enumerate(self) -> list[TrialConfig]:

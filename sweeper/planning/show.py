@@ -16,8 +16,9 @@ _DOUBT = 1.25  # An estimate is shown from this many times less to this many tim
 
 
 def as_json(plan: Plan, entry: Entry) -> Json:
-    values, estimate, price = entry.config.values(), entry.estimate, plan.gpu and plan.gpu.price
-    seconds = estimate and estimate.training_seconds
+    values, estimate = entry.config.values(), entry.estimate
+    price = plan.gpu.price if plan.gpu else None
+    seconds = estimate.training_seconds if estimate else None
     return {knob: values[knob] for knob in MEMORY_KNOBS} | {
         "predicted_peak_memory_bytes": entry.prediction.total_bytes,
         "fits": entry.fits,

@@ -22,6 +22,7 @@ from sweeper.workers.messages import Ask, DescribeDevice, ExamineModel, ReadShap
 
 _LONGEST = 4096
 _BATCHES = (1, 2, 4, 8, 16)
+_RATES, _PAIR_RATES = "low: 1e-4, high: 2e-3", "low: 5e-6, high: 3e-4"
 _FEWEST_TRIALS = 6
 
 
@@ -70,6 +71,7 @@ def starter_space(model: str, data: Json, folder: Path, ask: Ask, imported: Impo
                 for key, value in imported.top.items()
             },
             left_out=[" ".join(text.split()) for text in imported.left_out],
+            rates=_PAIR_RATES if written["goal"]["metric"] == "preference_accuracy" else _RATES,
             device=found.device,
             free=format_size(found.device.free_bytes),
             smallest=format_size(found.smallest.prediction.total_bytes),
@@ -107,7 +109,10 @@ def _look(model: str, data: Json, ask: Ask, imported: Imported) -> _Findings:
     step = baseline.get("effective_batch_size", 16 if quick else 8)
     # A small file leaves trials little shorter than the goal, so it needs more whole trainings.
     share = trial_share(survey.summary.train_examples * imported.epochs / step)
-    written["goal"] = {"epochs": KNOBS["epochs"].check(imported.epochs), "metric": "eval_loss"}
+    written["goal"] = {
+        "epochs": KNOBS["epochs"].check(imported.epochs),
+        "metric": "preference_accuracy" if shape.rejected else "eval_loss",
+    }
     written["budget"] = dict(
         full_trainings=min(_FEWEST_TRIALS, max(2, math.ceil(_FEWEST_TRIALS * share) + 1)),
         eval_examples=256 if quick else 64,
@@ -147,11 +152,15 @@ def _narrow(written: Json, ask: Ask) -> Entry:
 
 def _prompting(shape: Shape, has_chat_template: bool) -> Json:
     """Without a separator, the completion would run straight on from the prompt."""
-    if shape.kind in ("text", "messages"):
+    if (
+        shape.kind in ("text", "messages")
+        or not shape.given
+        or shape.given[0].startswith("conversation")
+    ):
         return {}
     if has_chat_template:
         return {"chat": True}
-    if shape.kind == "alpaca":
+    if shape.kind in ("alpaca", "preference"):
         return {}
     (prompt,), completion = shape.given, shape.trained
     if set(prompt) & set("{}:!") or set(completion) & set("{}"):  # A template cannot name these.

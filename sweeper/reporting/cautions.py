@@ -3,9 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from sweeper.core.evaluations import collapse_warning
 from sweeper.core.knob import Affects, short_value
 from sweeper.core.knobs import KNOBS
-from sweeper.core.measures import SPEED
+from sweeper.core.measures import PREFERENCE_ERROR, SPEED
+from sweeper.core.sharing import setting
+from sweeper.reporting.words import RANKED_BY_ACCURACY
 from sweeper.results.pick import Pick
 from sweeper.results.study import Study
 from sweeper.results.trial import Trial
@@ -15,15 +18,26 @@ _NOTABLE_LOSS = 0.01
 
 
 def cautions(study: Study, picks: list[Trial]) -> Iterator[str]:
+    if study.manifest.loss is PREFERENCE_ERROR:
+        yield RANKED_BY_ACCURACY
     edges: dict[str, list[str]] = {}
     for trial in picks:
-        for text in at_the_edge(study, trial):
+        for text in (*collapsed(study, trial), *at_the_edge(study, trial)):
             edges.setdefault(text, []).append(str(trial.number))
     for text, numbers in edges.items():
         yield f"{'Trials' if len(numbers) > 1 else 'Trial'} {', '.join(numbers)}: {text}"
     # Under a goal, leaving values untried is how the search saves its work.
     if not study.manifest.goal and (untried := list(_untried(study))):
         yield f"No trial has tried {'; '.join(untried)}. More trials may find a better pick."
+
+
+def collapsed(study: Study, trial: Trial) -> Iterator[str]:
+    """By its longest training."""
+    own = (t for t in (trial, *study.finalists) if setting(t.config) == setting(trial.config))
+    longest = max((each for each in own if each.is_complete), key=study.examples_seen)
+    before = study.manifest.baselines.get(trial.config.model, {}).get("chosen_loss")
+    if text := collapse_warning(before, longest.result.chosen_loss):
+        yield text
 
 
 def loss_given_up(study: Study, pick: Pick) -> Iterator[str]:

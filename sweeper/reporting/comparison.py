@@ -7,10 +7,11 @@ from itertools import combinations
 from statistics import fmean, median
 
 from sweeper.core.files import Json
-from sweeper.core.knob import Affects
+from sweeper.core.knob import Affects, label
 from sweeper.core.knobs import KNOBS
 from sweeper.core.measures import MEMORY, SPEED, Measure
 from sweeper.core.sharing import Key, cost_key, loss_key
+from sweeper.reporting.words import length
 from sweeper.results.study import Study
 from sweeper.results.trial import Trial
 
@@ -186,12 +187,16 @@ def _facts(study: Study) -> Json:
     manifest = study.manifest
     facts = {"device": manifest.device["name"], **manifest.versions, "seed": manifest.space["seed"]}
     facts["memory_limit"] = manifest.space["device"].get("memory_limit", "what was free")
-    facts |= {key: manifest.space["budget"][key] for key in ("train_examples", "eval_examples")}
+    facts["eval_examples"] = manifest.space["budget"]["eval_examples"]
+    if manifest.trial_share:
+        facts["a trial's length"] = length(manifest.trial_share)
+    else:
+        facts["train_examples"] = manifest.space["budget"]["train_examples"]
     facts |= manifest.data_settings
     facts["held-out rows"] = f"chosen by a hash of the {manifest.split}"
     for knob, written in manifest.space["space"].items():
         if written == "auto":
-            used = {getattr(trial.config, knob) for trial in study.trials}
+            used = {label(getattr(trial.config, knob)) for trial in study.trials}
             facts[f"{knob} auto"] = ", ".join(sorted(used))
     for name, model in manifest.models.items():
         data = model["data"]

@@ -18,8 +18,11 @@ def print_survey(model: str, survey: Survey, max_length: int) -> None:
     console.print(f"For {model}, training on {'; '.join(survey.shapes)}")
     console.print(f"Trained tokens are {'highlighted' if coloured else 'in [[double brackets]]'}.")
     for number, example in enumerate(survey.examples, start=1):
-        console.print(f"\nExample {number}", style="bold")
-        console.print(Text().join(_piece(*piece, coloured) for piece in example))
+        for role, pieces in zip(
+            (", chosen", ", rejected") if example[1:] else ("",), example, strict=True
+        ):
+            console.print(f"\nExample {number}{role}", style="bold")
+            console.print(Text().join(_piece(*piece, coloured) for piece in pieces))
     spread = {"median": 0.5, "90%": 0.9, "99%": 0.99, "longest": 1}
     lengths = ", ".join(f"{name} {survey.length_at(share):,}" for name, share in spread.items())
     console.print(f"\nTokens in a row: {lengths}; max_length is {max_length:,}", style="bold")

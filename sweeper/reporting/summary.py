@@ -12,7 +12,7 @@ from sweeper.core.knobs import KNOBS, LEANEST, describe, short_name
 from sweeper.core.measures import SPEED
 from sweeper.core.outcomes import OutOfMemory, Phase
 from sweeper.core.units import format_size
-from sweeper.reporting.cautions import at_the_edge
+from sweeper.reporting.cautions import cautions
 from sweeper.reporting.progress import counts
 from sweeper.reporting.reasons import for_goal, gain_over_baseline, headline, reasons
 from sweeper.reporting.words import length
@@ -45,7 +45,7 @@ def print_summary(study: Study) -> None:
         print(f"{gain}\n")
     if isinstance(found, Recommendation):
         print_recommendation(study, found)
-        for caution in at_the_edge(study, found.trial):
+        for caution in cautions(study, [found.trial]):
             print(f"  Note: {caution}")
     if found:
         print(f"{found}\n" if isinstance(found, str) else "")

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from sweeper.core.evaluations import collapse_warning
 from sweeper.core.units import format_duration, format_size
 from sweeper.results.picked import PickedTrial
 from sweeper.results.training_state import TrainingState
@@ -24,10 +25,17 @@ def print_trained(picked: PickedTrial, state: TrainingState, folder: Path) -> No
     if merges := state.usage.get("merged_eval_loss"):
         saved, *others = sorted(merges, key=merges.get)
         rest = "".join(f"; on the {kind} one it would be {merges[kind]:.4f}" for kind in others)
-        print(f"Merged:         eval loss {merges[saved]:.4f}, saved on the {saved} base{rest}")
+        name = "chosen loss" if "chosen_loss" in first else "eval loss"
+        print(f"Merged:         {name} {merges[saved]:.4f}, saved on the {saved} base{rest}")
     print(f"Token accuracy: {first['token_accuracy']:.1%} -> {last['token_accuracy']:.1%}")
     if "exact_match" in first:
         print(f"Exact match:    {first['exact_match']:.1%} -> {last['exact_match']:.1%}")
+    if "preference_accuracy" in first:
+        before, after = first["preference_accuracy"], last["preference_accuracy"]
+        print(f"Preferences:    {before:.1%} -> {after:.1%} of held-out pairs are ranked right")
+        print(f"Chosen loss:    {first['chosen_loss']:.4f} -> {last['chosen_loss']:.4f}")
+        if warning := collapse_warning(first["chosen_loss"], last["chosen_loss"]):
+            print(f"Warning:        {warning}")
     if len(state.scores) == 2:
         print(f"Score:          {state.scores['before']:.4g} -> {state.scores['after']:.4g}")
     _print_kept(state)

@@ -5,12 +5,17 @@ from collections.abc import Iterable
 
 from sweeper.core.knob import short_value
 from sweeper.core.knobs import TrialConfig
-from sweeper.core.measures import EVAL_LOSS, HIGHER, MEMORY, SPEED, Measure
+from sweeper.core.measures import EVAL_LOSS, HIGHER, MEMORY, PREFERENCE_ACCURACY, SPEED, Measure
 from sweeper.core.outcomes import Completed
 from sweeper.core.sharing import loss_key
 from sweeper.core.units import format_duration
 from sweeper.results.study import Study
 from sweeper.results.trial import Trial
+
+RANKED_BY_ACCURACY = (
+    "Losses under different values of dpo_beta or dpo_loss do not compare, so trials are ranked by "
+    "held-out preference accuracy. The preference error is the rest of the pairs."
+)
 
 
 def command(*arguments: object) -> str:
@@ -28,6 +33,8 @@ def result(trial: Trial, metric: Measure = EVAL_LOSS) -> str:
         return outcome.reason if trial.state == "oom" else f"{trial.state}: {outcome.reason}"
     speed, memory, loss = (measure.text(outcome) for measure in (SPEED, MEMORY, EVAL_LOSS))
     shared = "" if outcome.loss_from_trial is None else f" (from #{outcome.loss_from_trial})"
+    if metric.better != HIGHER and outcome.preference_accuracy is not None:
+        metric = PREFERENCE_ACCURACY
     if metric.better == HIGHER and getattr(outcome, metric.name) is not None:
         loss += f", {metric.label} {metric.text(outcome)}"
     return f"{speed}{SPEED.unit}, {memory}, loss {loss}{shared}"
@@ -43,6 +50,8 @@ def labelled_numbers(study: Study, trial: Trial) -> dict[str, str]:
     lines = {each.label: each.text(trial.result) + each.unit for each in study.manifest.objectives}
     if untrained := study.manifest.baselines.get(trial.config.model):
         lines["untrained"] = loss.format(untrained[loss.name])
+    if trial.result.preference_accuracy is not None:
+        lines[PREFERENCE_ACCURACY.label] = PREFERENCE_ACCURACY.text(trial.result)
     for finalist in study.finalists:
         if loss_key(finalist.config) == loss_key(trial.config):
             share = finalist.share_of_goal

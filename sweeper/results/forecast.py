@@ -25,6 +25,7 @@ _UNTRAINED_LENGTH = 1 / 30  # of a trial's. With one length only, the trend star
 # much if that is more. Beyond it they count only by their logarithm.
 _USUAL_MEDIANS, _USUAL_GAP = 3, 0.3
 _CLEARLY = 2  # standard errors by which a task's metric must differ to overrule the loss
+_LEAST = {"preference_error": 0.005}  # A few held-out pairs that are all right prove no less.
 _NEAREST = 4  # trainings, the lowest in loss, from which a metric is related to the loss
 
 
@@ -107,7 +108,7 @@ class Forecast:
         return []
 
     def _log_loss(self, training: Trial) -> float:
-        return math.log(max(self._loss.of(training.result), 1e-6))
+        return math.log(max(self._loss.of(training.result), _LEAST.get(self._loss.name, 1e-6)))
 
     def _observations(self, share: float) -> list[Observation]:
         """A wild or diverged loss is cut down to size, or it would bend the whole model."""
@@ -139,7 +140,7 @@ class Forecast:
             before = self._anchors[-2]
             earlier, earlier_length = self._log_loss(before), math.log(before.share_of_goal or 1)
         elif untrained := self._study.manifest.baselines.get(last.config.model):
-            earlier = math.log(untrained[self._loss.name])
+            earlier = math.log(max(untrained[self._loss.name], 1e-6))
             earlier_length = length + math.log(_UNTRAINED_LENGTH)
         else:
             return 0

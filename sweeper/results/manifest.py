@@ -2,11 +2,23 @@
 
 from dataclasses import dataclass, field
 from hashlib import sha256
+from itertools import product
 from pathlib import PurePath
 
 from sweeper.core.files import Json
-from sweeper.core.knobs import WHEN_ABSENT, TrialConfig
-from sweeper.core.measures import BITS_PER_BYTE, EVAL_LOSS, MEMORY, METRICS, SCORE, SPEED, Measure
+from sweeper.core.knobs import PAIR_KNOBS, WHEN_ABSENT, TrialConfig
+from sweeper.core.measures import (
+    BITS_PER_BYTE,
+    EVAL_LOSS,
+    MEMORY,
+    METRICS,
+    PREFERENCE_ACCURACY,
+    PREFERENCE_ERROR,
+    SCORE,
+    SPEED,
+    Measure,
+)
+from sweeper.spec.domains import ends, parse_domain
 from sweeper.spec.schema import DataSpec
 
 # Version 1 lacks goals, the yardstick, `split`, `home`, and each model's `scored`.
@@ -30,6 +42,7 @@ class Manifest:
     home: Json = field(default_factory=dict)  # the folder's path and inode
     trial_share: float | None = None  # With a goal: the share of its rows that a trial trains on.
     scorer_digest: str | None = None
+    pairs: bool = False  # The data is preference pairs.
     baseline: Json | None = None  # today's settings, as they run here. `baselines` are untrained.
     format_version: int = FORMAT_VERSION
 
@@ -56,8 +69,19 @@ class Manifest:
         }
 
     @property
+    def preference_losses(self) -> set[tuple[object, ...]]:
+        """The values of dpo_beta and dpo_loss that the space and the baseline allow."""
+        if not self.pairs:
+            return set()
+        found = list(product(*(ends(parse_domain(k, self.space["space"][k])) for k in PAIR_KNOBS)))
+        found += [tuple(self.baseline[k] for k in PAIR_KNOBS)] if self.baseline else []
+        return {(beta, "sigmoid" if kind == "auto" else kind) for beta, kind in found}
+
+    @property
     def loss(self) -> Measure:
-        """Losses per token compare only between equal tokenizations."""
+        """Losses compare only if they are of one kind, and per token if the tokens are equal."""
+        if self.pairs:
+            return PREFERENCE_ERROR if len(self.preference_losses) > 1 else EVAL_LOSS
         digests = {model["data"]["digest"] for model in self.models.values()}
         return BITS_PER_BYTE if len(digests) > 1 else EVAL_LOSS
 
@@ -73,7 +97,9 @@ class Manifest:
     def metric(self) -> Measure:
         """What the goal is judged by."""
         found = METRICS.get(self.goal["metric"], SCORE) if self.goal else EVAL_LOSS
-        return self.loss if found is EVAL_LOSS else found
+        if found is EVAL_LOSS:
+            return PREFERENCE_ACCURACY if self.loss is PREFERENCE_ERROR else self.loss
+        return found
 
     def data(self, config: TrialConfig) -> Json:
         """The summary of the data, in that model's tokens and under that template."""

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from sweeper.core.errors import InputError, NoResultError, suggest
-from sweeper.core.measures import MEMORY, SPEED, Measure
+from sweeper.core.measures import EVAL_LOSS, MEMORY, SPEED, Measure
 from sweeper.core.sharing import loss_key
 from sweeper.core.units import format_size
 from sweeper.results.recommendation import Recommendation, recommend
@@ -58,7 +58,7 @@ class Pick:
         return recommend(study, self._within_limits(study, study.complete))
 
     def _within_limits(self, study: Study, trials: list[Trial]) -> list[Trial]:
-        loss = study.manifest.loss
+        loss = EVAL_LOSS if study.manifest.pairs else study.manifest.loss
         if self.max_memory is not None:
             least = min(MEMORY.of(trial.result) for trial in trials)
             trials = [trial for trial in trials if MEMORY.of(trial.result) <= self.max_memory]

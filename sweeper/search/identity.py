@@ -9,6 +9,7 @@ from sweeper.core.errors import InputError
 from sweeper.core.files import Json
 from sweeper.core.knobs import KNOBS, SPACE_KNOBS, WHEN_ABSENT
 from sweeper.core.lengths import trial_share
+from sweeper.core.measures import EVAL_LOSS
 from sweeper.core.scorer import Scorer
 from sweeper.data.example import Sample
 from sweeper.results.manifest import Manifest
@@ -61,7 +62,7 @@ def new_manifest(
         models[name] = {
             "revision": facts.source.revision,
             "architecture": facts.architecture,
-            "adapter": facts.adapter_digest,
+            "adapter": facts.source.adapter_digest,
             "data": asdict(first.summary),
             "scored": first.eval_digest,
             "templates": {t: asdict(samples[name, t].summary) for t in spec.templates if t},
@@ -77,6 +78,7 @@ def new_manifest(
         split="row",
         trial_share=_trial_share(spec, first.summary.train_examples) if spec.goal else None,
         baseline=asdict(baseline) if baseline else None,
+        pairs=rules.pairs,
         scorer_digest=scorer.digest if scorer else None,
     )
 
@@ -122,8 +124,12 @@ def check_same_measurements(old: Manifest, new: Manifest, folder: Path) -> None:
     changes = list(
         _differences({"the device": old.device["name"]}, {"the device": new.device["name"]})
     )
-    if len(old.models) < len(new.models) and old.loss is not new.loss:
-        changes.append("a new model tokenizes differently, so losses would be in other units")
+    if old.loss is not new.loss:
+        changes.append(
+            f"trials were ranked by {old.loss.label}, and now would be by {new.loss.label}"
+        )
+    elif old.loss is EVAL_LOSS and old.preference_losses != new.preference_losses:
+        changes.append("dpo_beta or dpo_loss has changed, and with it the meaning of the loss")
     if old.scorer_digest != new.scorer_digest:
         changes.append("the file of goal.metric has changed")
     for name, model in old.models.items():

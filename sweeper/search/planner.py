@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import chain, product
 
 from sweeper.core.knob import Point
-from sweeper.core.knobs import TrialConfig
+from sweeper.core.knobs import PAIR_KNOBS, TrialConfig
 from sweeper.core.outcomes import PredictedOutOfMemory
 from sweeper.core.sharing import (
     GROWING,
@@ -34,6 +34,7 @@ PredictPeak = Callable[[TrialConfig], int | None]
 _MOST_UNCHECKED = 1000
 # In a space with more memory configurations, those above one that is too large get no row.
 _MOST_LISTED = 256
+_SAME_CURVE = ("model", "effective_batch_size", *PAIR_KNOBS)  # for two losses to compare by step
 _LEAST_STINT = 3  # trials in a row on one model, if its share of the budget allows
 
 
@@ -214,8 +215,7 @@ class Planner:
                 # Under a goal, a training that starts slowly may still end best.
                 may_stop_it=search.stop_early
                 and not self._setup.manifest.goal
-                and trial.config.model == config.model
-                and trial.config.effective_batch_size == config.effective_batch_size,
+                and all(getattr(trial.config, k) == getattr(config, k) for k in _SAME_CURVE),
             )
             for trial in measured.complete
             if trial.number in on_frontier or family(trial.config) == family(config)

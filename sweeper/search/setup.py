@@ -8,11 +8,12 @@ from sweeper.core.errors import InputError
 from sweeper.core.knob import Point
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.lengths import goal_size
-from sweeper.core.measures import BITS_PER_BYTE
+from sweeper.core.measures import BITS_PER_BYTE, PREFERENCE_ACCURACY, PREFERENCE_ERROR
 from sweeper.core.scorer import Scorer
 from sweeper.core.units import format_size
 from sweeper.data.example import Example, Sample
 from sweeper.reporting.terminal import Terminal
+from sweeper.reporting.words import RANKED_BY_ACCURACY
 from sweeper.results.folder import StudyFolder
 from sweeper.results.manifest import Manifest
 from sweeper.search.identity import check_same_measurements, new_manifest
@@ -84,7 +85,11 @@ def set_up(
         _check_same_answers(samples[source.name, spec.templates[0]], samples[variant], template)
     if spec.cluster.ray and not spec.goal:
         workers.reader.close()
-    rules = Rules(device, models)
+    rules = Rules(device, models, pairs=any(sample.has_pairs for sample in samples.values()))
+    if spec.goal and spec.goal.metric == PREFERENCE_ACCURACY.name and not rules.pairs:
+        raise InputError(
+            "goal.metric preference_accuracy is for preference pairs, and the data has none."
+        )
     notes = rules.review(spec.domains)
     if spec.baseline:
         point = {name: Choice((value,)) for name, value in spec.baseline_point.items()}
@@ -114,6 +119,8 @@ def set_up(
         )
         notes += sample.notes
     terminal.say(f"Training on {'; '.join(sample.shapes)}")
+    if manifest.loss is PREFERENCE_ERROR:
+        terminal.say(RANKED_BY_ACCURACY)
     if manifest.loss is BITS_PER_BYTE:
         terminal.say("The models tokenize differently, so their losses compare in bits per byte.")
     first = list(points_of(warm_start.best, spec.domains, rules))

@@ -6,7 +6,7 @@ from itertools import product
 
 from sweeper.core.errors import InputError, not_finite
 from sweeper.core.files import Json
-from sweeper.core.knobs import TrialConfig
+from sweeper.core.knobs import PAIR_KNOBS, TrialConfig
 from sweeper.core.outcomes import OutOfMemory, UntrainedLoss
 from sweeper.reporting.terminal import Terminal
 from sweeper.results.folder import StudyFolder
@@ -57,7 +57,7 @@ def _least_quantized_first(setup: Setup, model: str) -> list[TrialConfig]:
     for quantization, precision in product(quantizations, ends(domains["precision"])):
         # A new adapter changes nothing, and unlike `full` it leaves the base loaded for the trials.
         point: Json = {"model": model, "method": "lora", "lora_rank": 1}
-        point |= {"prompt_template": ends(domains["prompt_template"])[0]}
+        point |= {name: ends(domains[name])[0] for name in ("prompt_template", *PAIR_KNOBS)}
         point |= {"quantization": quantization, "precision": precision}
         point |= {"batch_size": min(ends(domains["batch_size"])), "effective_batch_size": 2**16}
         if config := setup.rules.resolve(point):

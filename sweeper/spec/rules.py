@@ -7,7 +7,7 @@ from itertools import product
 from sweeper.core.errors import InputError, suggest
 from sweeper.core.files import Json
 from sweeper.core.knob import Affects, Point, label
-from sweeper.core.knobs import ADAPTER_KNOBS, KNOBS, TrialConfig, defaults
+from sweeper.core.knobs import ADAPTER_KNOBS, KNOBS, PAIR_KNOBS, TrialConfig, defaults
 from sweeper.core.models import ModelFacts
 from sweeper.devices.device import Device
 from sweeper.spec.domains import Domain, ends
@@ -52,6 +52,7 @@ class Rules:
 
     device: Device
     models: dict[str, ModelFacts]
+    pairs: bool = False  # The data is preference pairs.
 
     def resolve(self, point: Point) -> TrialConfig | None:
         """What would really run, or None. Points that would run alike give equal configurations."""
@@ -69,6 +70,9 @@ class Rules:
             for name, (value, cause) in facts.fixed.items():
                 if set(ends(domains[name])) - {value, KNOBS[name].default}:
                     notes[f"{name} is always {label(value)}, as {cause}."] = None
+        for name in [] if self.pairs else PAIR_KNOBS:
+            if ends(domains[name]) != (KNOBS[name].default,):
+                raise InputError(f"{name} is for preference pairs, and the data has none.")
         obstacles = []
         for point in ruled_points(domains):
             if contradiction(written := TrialConfig(**point)):
@@ -89,9 +93,15 @@ class Rules:
         fixed: Json = {name: value for name, (value, _) in facts.fixed.items()}
         config, changes = replace(config, **fixed), Json()
         if config.method == "full":
-            changes |= defaults(ADAPTER_KNOBS)
+            unused: Json = defaults(ADAPTER_KNOBS)
+            config = replace(config, **unused)
         elif (times := {"r": 1, "2r": 2}.get(str(config.lora_alpha))) is not None:
             changes["lora_alpha"] = times * config.lora_rank
+
+        if not self.pairs:
+            changes |= defaults(PAIR_KNOBS)
+        elif not config.is_for_pairs:
+            changes["dpo_loss"] = "sigmoid"
 
         precision = self._best_precision(config) if config.precision == "auto" else config.precision
 

@@ -66,6 +66,8 @@ class DataSpec(Section):
     completion: str | None = None
     text: str | None = None
     messages: str | None = None
+    chosen: str | None = None
+    rejected: str | None = None
     prompt_template: PromptTemplate | None = None
     chat: bool = False
     chat_template: ChatTemplate | None = None
@@ -83,6 +85,10 @@ class DataSpec(Section):
     @model_validator(mode="after")
     def _one_shape(self) -> "DataSpec":
         pair = self.prompt or self.completion or self.prompt_template
+        if (self.chosen or self.rejected) and (self.completion or self.text):
+            raise ValueError(
+                "has both a pair's columns and a completion or text. Keep one of the two."
+            )
         shapes = {"text": self.text, "messages": self.messages, "a prompt or completion": pair}
         if len(named := [name for name, value in shapes.items() if value]) > 1:
             raise ValueError(f"has both {named[0]} and {named[1]}. Keep one of the two.")
@@ -218,9 +224,8 @@ class Spec(Section):
     def baseline_point(self) -> Json:
         """A knob that it does not name has the space's fixed value, or else its default."""
         point: Json = {name: ends(domain)[0] for name, domain in self.domains.items()}
-        return (
-            point | defaults(name for name in self.searched if name in SPACE_KNOBS) | self.baseline
-        )
+        point |= defaults(name for name in self.searched if name in SPACE_KNOBS)
+        return {**point, **self.baseline}
 
     def largest(self, knob: str) -> int:
         own = [self.baseline_point[knob]] if self.baseline else []

@@ -24,7 +24,8 @@ class Batch:
     numbers: Tensor  # every index below, so that the batch reaches the device in one copy
     lengths: tuple[int, ...]  # of the segments, padding included
     key_lengths: tuple[int, ...]  # the same, with what each segment takes over
-    examples: Sequence[Example]
+    examples: Sequence[Example]  # as they were given, a pair being one
+    sequences: Sequence[Example]  # in the order of the row
     full_length: bool  # every row is just as long as the data's longest, so this shape will recur
     is_lean: bool = False  # What no loss depends on is left out, and need not be computed.
     is_filler: bool = False  # It counts for nothing, and keeps this process in step with others.
@@ -39,8 +40,9 @@ class Batch:
         share: bool = False,
     ) -> "Batch":
         """Only a flat batch can be `lean`, and only a lean one can `share`."""
-        examples = in_sharing_order(examples) if share else examples
-        rows = [needed(example) if lean else example.tokens for example in examples]
+        sequences = [sequence for example in examples for sequence in example.sequences]
+        sequences = in_sharing_order(sequences) if share else sequences
+        rows = [needed(example) if lean else example.tokens for example in sequences]
         if padded:
             width = max(map(len, rows))
             rows = [np.pad(row, (0, width - len(row))) for row in rows]
@@ -48,7 +50,7 @@ class Batch:
 
         tokens, positions, paths, predictors, targets = [], [], [], [], []
         path, end = np.arange(0), 0  # where each of an example's tokens lies in the row
-        for example, row, shared in zip(examples, rows, taken_over, strict=True):
+        for example, row, shared in zip(sequences, rows, taken_over, strict=True):
             path = np.concatenate([path[:shared], end + np.arange(len(row) - shared)])
             end += len(row) - shared
             (trained,) = example.trained.nonzero()
@@ -69,7 +71,19 @@ class Batch:
         if lengths != key_lengths:
             parts += [np.cumsum([0, *key_lengths]), *paths]
         numbers = torch.from_numpy(np.concatenate(parts).astype(np.int64, copy=False))
-        return cls(numbers, lengths, key_lengths, examples, set(lengths) == {longest - lean}, lean)
+        return cls(
+            numbers,
+            lengths,
+            key_lengths,
+            examples,
+            sequences,
+            set(lengths) == {longest - lean},
+            lean,
+        )
+
+    @property
+    def has_pairs(self) -> bool:
+        return len(self.sequences) > len(self.examples)
 
     @property
     def is_shared(self) -> bool:
@@ -77,7 +91,7 @@ class Batch:
 
     @cached_property
     def trained_counts(self) -> list[int]:
-        return [example.n_trained for example in self.examples]
+        return [example.n_trained for example in self.sequences]
 
     @property
     def n_trained(self) -> int:

@@ -43,7 +43,7 @@ def examine(source: ModelSource) -> ModelFacts:
         fixed["quantization"] = stored, f"{source.name} is stored so"
     adapter = starting_adapter.read(source) if source.adapter else None
     return ModelFacts(
-        source=source,
+        source=replace(source, adapter_digest=adapter.digest if adapter else None),
         architecture=model.config.model_type,
         fused=is_tested(model),
         flat=mixes_only_by_attention(model),
@@ -69,7 +69,6 @@ def examine(source: ModelSource) -> ModelFacts:
         tied_head=getattr(head, "weight", None) is model.get_input_embeddings().weight,
         fixed=fixed | (adapter.fixed if adapter else {}),
         unusual_adapter=bool(adapter and adapter.is_unusual),
-        adapter_digest=adapter.digest if adapter else None,
         notes=_notes(source, model, stored),
     )
 

@@ -24,6 +24,7 @@ class Prompt:
     @classmethod
     def of(cls, example: Example, last: bool = True) -> "Prompt":
         """What comes before the example's last answer, or its first, and that answer."""
+        example = example.sequences[0]  # Of a pair, the chosen answer is expected.
         edges = np.flatnonzero(np.diff(example.trained, prepend=False, append=False)).tolist()
         start, end = edges[-2:] if last else edges[:2]
         if start == 1:

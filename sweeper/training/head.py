@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sweeper.devices.device import Device
+from sweeper.training.batch import Batch
 from sweeper.training.fused.compute import Compute
 from sweeper_kernels.linear_cross_entropy import linear_cross_entropy
 
@@ -34,7 +35,7 @@ class Head:
         rows = device.logits_chunk_bytes // (len(layer.weight) * compute.dtype.itemsize)
         self._chunk = max(128, rows // 128 * 128)
 
-    def loss(self, hidden: Tensor, targets: Tensor, tally: Tensor | None) -> Tensor:
+    def loss(self, hidden: Tensor, batch: Batch, tally: Tensor | None) -> Tensor:
         weight: Tensor = self._layer.weight
         bias: Tensor | None = self._layer.bias
         scale = self._rule.scale
@@ -44,7 +45,16 @@ class Head:
         if scale != 1:
             hidden, bias = hidden * scale, None if bias is None else bias * scale
         return linear_cross_entropy(
-            *(self._compute.ops, hidden, weight, targets, self._rule.softcap, self._chunk, tally),
+            *(
+                self._compute.ops,
+                hidden,
+                weight,
+                batch.targets,
+                self._rule.softcap,
+                self._chunk,
+                tally,
+            ),
             widening=self._compute.widening,
             bias=bias,
+            per_token=batch.has_pairs,
         )

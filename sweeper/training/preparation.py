@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from sweeper.core.errors import InputError
 from sweeper.core.models import ModelFacts, ModelSource
+from sweeper.data.bodies import Preference
 from sweeper.data.chats.conversation import Conversation
 from sweeper.data.chats.turns import Transcriber
 from sweeper.data.example import Sample
@@ -37,7 +38,9 @@ def prepare(wanted: Tokenization) -> Prepared:
     tokenizer.chat_template = data.chat_template or tokenizer.chat_template
     stop = _substitute_stop(data, facts.source, tokenizer) if wanted.check_stop_token else None
     parts = split(data, wanted.seed, tokenizer, stop)
-    longest = max(part.total("max(length)") for part in parts)
+    longest = min(data.max_length, max(part.total("max(uncut)") for part in parts))
+    if len({bool(next(part.examples(limit=1)).second) for part in parts}) > 1:
+        raise InputError("Of data.train and data.eval, only one holds preference pairs.")
     if facts.max_positions and longest > facts.max_positions:
         raise InputError(
             f"{name} takes at most {facts.max_positions} tokens, and a row has {longest}. "
@@ -54,7 +57,8 @@ def prepare(wanted: Tokenization) -> Prepared:
 def _substitute_stop(data: DataSpec, source: ModelSource, tokenizer: Tokenizer) -> str | None:
     """What to end a chat's trained turns with, if the model cannot learn the template's token."""
     _, items = open_source(data.train[0], data)
-    if not isinstance(next(items).body, Conversation):
+    body = next(items).body
+    if not isinstance(body.chosen if isinstance(body, Preference) else body, Conversation):
         return None
     stop = Transcriber(tokenizer, lambda *_: None).stop
     return substitute_for(stop, source, tokenizer) if stop else None

@@ -123,8 +123,9 @@ def _time_pass(
 
     trainer.on_phase = on_phase
     try:
-        for step in steps:
-            trainer.step(step, rate=0.0)
+        with trainer.rehearsing():
+            for step in steps:
+                trainer.step(step, rate=0.0)
     finally:
         trainer.on_phase = report
     stop_and_read()

@@ -1,17 +1,16 @@
 """The training step and evaluation, for any model and any knobs."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from sweeper.core.evaluations import Evaluation
 from sweeper.core.internals import set_attention
 from sweeper.core.knobs import TrialConfig
+from sweeper.core.models import ModelSource
 from sweeper.core.outcomes import Phase
 from sweeper.data.example import Example
 from sweeper.data.prefixes import in_sharing_order
@@ -27,23 +26,10 @@ from sweeper.training.parallel.processes import ProcessGroup
 from sweeper.training.parallel.replicated import Replicated
 from sweeper.training.paths import choose_loss
 from sweeper.training.precision import INITIAL_LOSS_SCALE
-
-
-@dataclass(frozen=True)
-class Score:
-    """Over the trained tokens of some examples."""
-
-    total_nats: float
-    loss: float
-    token_accuracy: float
-    exact_match: float  # the share of examples whose every trained token is the likeliest one
-    # For each of this process's examples: its loss, and the share of its tokens that were right.
-    example_nats: list[float]
-    example_accuracies: list[float]
-
-    def at(self, step: int) -> Evaluation:
-        shares = {"token_accuracy": self.token_accuracy, "exact_match": self.exact_match}
-        return {"step": step, "eval_loss": self.loss, **shares}
+from sweeper.training.tasks.preference import Preference
+from sweeper.training.tasks.references import References
+from sweeper.training.tasks.supervised import Supervised
+from sweeper.training.tasks.task import Score, Tallies, Tally, Task
 
 
 class Trainer:
@@ -60,10 +46,12 @@ class Trainer:
         stock_optimizer: bool = False,
         parallelism: Parallelism | None = None,
         traced: bool = False,
+        source: ModelSource | None = None,
     ) -> None:
         """`longest` is the length of the data's longest row. The default is to train alone.
 
-        A `traced` model has fake tensors, on which nothing can be checked.
+        A `traced` model has fake tensors, on which nothing can be checked. With its `source`, what
+        the task learns of the untrained model is kept for later trainers.
         """
         self.model, self.config, self.device = model, config, device
         self.backend, self._stock_optimizer = backend or backend_of(device), stock_optimizer
@@ -74,6 +62,9 @@ class Trainer:
         self._stock_attention = "eager" if config.attention == "eager" else "sdpa"
         self._dropouts = [m for name, m in model.named_modules() if "lora_dropout" in name]
         self._rope_switch = rope_switch(model.config)
+        self.task: Task = Supervised()
+        if config.is_for_pairs:
+            self.task = Preference(config, References(source, config))
         with self._evaluating():
             self.loss = choose_loss(model, config, device, self.backend, longest, traced)
         is_flat = config.padding_free and self.loss.is_flat
@@ -109,7 +100,8 @@ class Trainer:
         if self._shares:
             examples = in_sharing_order(examples)  # Neighbours share most.
         sides = [
-            [e for e in examples if (len(e) > self._rope_switch) is long] for long in (False, True)
+            [e for e in examples if (max(map(len, e.sequences)) > self._rope_switch) is long]
+            for long in (False, True)
         ]
         return [self.batch(part) for side in sides for part in chunks(side, self.config.batch_size)]
 
@@ -119,18 +111,18 @@ class Trainer:
 
     def step(self, examples: Sequence[Example], rate: float) -> float:
         """One optimizer step on the examples of all processes. Returns its mean loss."""
-        # Dividing by the whole step's tokens makes accumulation equal to one large batch.
-        n_trained = sum(example.n_trained for example in examples)
+        # Dividing by the whole step's count makes accumulation equal to one large batch.
+        count = self.task.count(examples)
         self._set_rate(rate)
         batches = self.parallelism.batches(self, examples, self.config.effective_batch_size)
-        loss = sum(self.accumulate(batch, n_trained) for batch in batches)
+        loss = sum(self.accumulate(batch, count) for batch in batches)
         self.update()
         return self.parallelism.group.sum(loss)[0]
 
-    def accumulate(self, batch: Batch, n_trained: int) -> Tensor:
+    def accumulate(self, batch: Batch, count: int) -> Tensor:
         with self.parallelism.accumulating():
             self.on_phase("forward")
-            loss = self.loss(batch.to(self._where, self.backend)) / n_trained
+            loss = self.task.loss(self.loss(batch.to(self._where, self.backend)), batch) / count
             if batch.is_filler:
                 loss = loss * 0
             self.on_phase("backward")
@@ -141,20 +133,37 @@ class Trainer:
         self.on_phase("optimizer")
         self.parallelism.update(self)
 
+    def prepare(self, examples: Iterable[Example]) -> None:
+        """Before the first step: show the task every example that will be trained on or scored."""
+        self.task.prepare(examples, lambda some: self._tallies(some, self.micro_batches(some)))
+
+    @contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        """For steps at a rate of zero, whose examples need no `prepare`."""
+        self.task.is_rehearsing = True
+        try:
+            yield
+        finally:
+            self.task.is_rehearsing = False
+
     def evaluate(self, examples: Sequence[Example]) -> Score:
         """One micro-batch at a time, so that memory does not grow with the examples."""
-        found: dict[int, tuple[float, int]] = {}  # by the example's identity: nats, and hits
-        for batch in self.parallelism.batches(self, examples, len(examples)):
-            tallies = self.tally(batch).cpu().double().split(batch.trained_counts, 1)
-            for example, (losses, hits) in zip(batch.examples, tallies, strict=True):
-                found[id(example)] = float(losses.sum()), int(hits.sum())
-        own = [(*found[id(e)], e.n_trained) for e in self.parallelism.group.share(examples)]
-        nats, right = [each[0] for each in own], sum(each[1] for each in own)
-        accuracies = [hits / count for _, hits, count in own]
-        total, all_right, exact = self.parallelism.group.sum(sum(nats), right, accuracies.count(1))
-        tokens = sum(example.n_trained for example in examples)
-        shares = all_right / tokens, exact / len(examples)
-        return Score(total, total / tokens, *shares, nats, accuracies)
+        group, names = self.parallelism.group, self.task.metrics
+        own = group.share(examples)
+        tallies = self._tallies(own, self.parallelism.batches(self, examples, len(examples)))
+        shares = list(map(self.task.shares, own, tallies))
+        sums = [sum(each[name][side] for each in shares) for name in names for side in (0, 1)]
+        nats, *totals = group.sum(sum(part.nats for each in tallies for part in each), *sums)
+        metrics = {name: totals[2 * n] / totals[2 * n + 1] for n, name in enumerate(names)}
+        return Score(metrics, nats, shares)
+
+    def _tallies(self, examples: Sequence[Example], batches: Sequence[Batch]) -> list[Tallies]:
+        found: dict[int, Tally] = {}  # by the identity of each sequence, as batches reorder them
+        for batch in batches:
+            pieces = self.tally(batch).cpu().double().split(batch.trained_counts, 1)
+            for sequence, (losses, hits) in zip(batch.sequences, pieces, strict=True):
+                found[id(sequence)] = Tally(float(losses.sum()), int(hits.sum()), len(hits))
+        return [tuple(found[id(each)] for each in example.sequences) for example in examples]
 
     def tally(self, batch: Batch) -> Tensor:
         """Two rows: each trained token's loss, and 1 if it was the model's likeliest token."""

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import fields, replace
 from statistics import fmean
 
+from sweeper.core.files import Json
 from sweeper.core.measures import Cost, Loss
 from sweeper.core.outcomes import Completed, Phase, Progress, Stopped, UntrainedLoss
 from sweeper.training.adapters import make_trainable
@@ -47,15 +48,18 @@ class TrialRun:
     def untrained_loss(self) -> UntrainedLoss:
         trainer = self._build()
         with PeakMeter(trainer, self._job.memory_limit_bytes).measuring():
-            trainer.evaluate([max(self._job.sample.eval, key=len)])
+            trainer.tally(trainer.batch([max(self._job.sample.eval, key=len)]))
+        trainer.prepare(self._job.sample.eval)
         self._bases.yardstick.read()  # One more chance to see the machine at its best.
         found, quantization = self._evaluate(trainer), self._job.config.quantization
         metrics = {
-            name: getattr(found, name) for name in ("token_accuracy", "exact_match", "score")
+            part.name: vars(found)[part.name]
+            for part in fields(UntrainedLoss)
+            if part.name in vars(found)
         }
         if isinstance(trainer.loss, GeneralLoss):
             metrics |= {"path": str(trainer.loss.parts), "flat": trainer.loss.is_flat}
-        return UntrainedLoss(found.eval_loss, found.bits_per_byte, quantization, **metrics)
+        return UntrainedLoss(quantization=quantization, **metrics)
 
     def _enter(self, phase: Phase) -> None:
         self.phase = phase
@@ -71,7 +75,9 @@ class TrialRun:
         self._enter("adapters")
         model = make_trainable(base, job.config, job.seed, job.source)
         longest = len(job.sample.longest[0])
-        return Trainer(model, job.config, self._bases.device, longest, self._enter)
+        return Trainer(
+            model, job.config, self._bases.device, longest, self._enter, source=job.source
+        )
 
     def _measure_cost(self, trainer: Trainer) -> Cost:
         job = self._job
@@ -86,6 +92,7 @@ class TrialRun:
         rivals = [rival for rival in job.rivals if rival.can_stop(cost)]
         examples = job.sample.train[: job.train_examples]
         steps = count_steps(job.train_examples, job.config)
+        trainer.prepare([*job.sample.eval, *examples])
         keeper = job.keep_in and Keeper(trainer, job.sample.eval, steps, job.metric, job.keep_in)
         losses: list[float] = []
         try:
@@ -108,20 +115,18 @@ class TrialRun:
     def _evaluate(self, trainer: Trainer) -> Loss:
         job = self._job
         score = trainer.evaluate(job.sample.eval)
-        scores = {
-            "token_accuracy": score.example_accuracies,
-            "exact_match": [float(share == 1) for share in score.example_accuracies],
-        }.get(job.metric, [])
-        is_scored = job.scorer is not None and math.isfinite(score.loss)
-        if job.scorer and is_scored:
+        by_example = [each[job.metric] for each in score.examples if job.metric in each]
+        scores = [] if job.metric == "eval_loss" else [part / whole for part, whole in by_example]
+        metrics: Json = dict(score.metrics)
+        if job.scorer and math.isfinite(score.loss):
             scores = job.scorer.scores(job.sample.eval_rows, self._answers(trainer))
+            metrics["score"] = fmean(scores)
+        if "preference_accuracy" in metrics:
+            metrics["preference_error"] = 1 - metrics["preference_accuracy"]
         return Loss(
-            eval_loss=score.loss,
+            **metrics,
             bits_per_byte=score.total_nats / math.log(2) / job.sample.eval_bytes,
-            token_accuracy=score.token_accuracy,
-            exact_match=score.exact_match,
-            score=fmean(scores) if is_scored else None,
-            example_nats=score.example_nats,
+            example_nats=[each["eval_loss"][0] for each in score.examples],
             example_scores=scores,
         )
 

@@ -79,7 +79,7 @@ class Handler:
         data = self._prepared(request.tokenization)
         stream = data.train.first(data.seed, request.rows).stream(data.seed, 0, request.examples)
         once: dict[bytes, Example] = {}  # Later passes then take no more memory.
-        return [once.setdefault(e.tokens.tobytes() + e.trained.tobytes(), e) for e in stream]
+        return [once.setdefault(e.to_bytes(), e) for e in stream]
 
     def _prepared(self, wanted: Tokenization) -> Prepared:
         """A study goes on with the data that it began with, even if the file is edited."""
@@ -97,7 +97,7 @@ class Handler:
     @_answer.register
     def _write_tokens(self, request: WriteTokens) -> None:
         data = prepare(request.tokenization)
-        write_pretokenized(data.train, data.held_out, request.folder)
+        write_pretokenized(data.train, data.held_out, data.tokenizer, request.folder)
 
     @_answer.register
     def _predict(self, request: Predict) -> Prediction:

@@ -209,12 +209,12 @@ def test_the_dump_holds_every_train_example_and_overwrites_no_other_file(project
     assert "not an earlier dump" in refused.stderr
 
 
-def stored_project(home, version):
+def stored_project(home, version, kind="format"):
     """With its model made anew, and this machine's processor in place of the one that it ran on."""
     from sweeper.core.models import fingerprint
     from sweeper.devices.cpu.backend import CpuBackend
 
-    shutil.copytree(STORED / f"format-{version}", home, dirs_exist_ok=True)
+    shutil.copytree(STORED / f"{kind}-{version}", home, dirs_exist_ok=True)
     tiny.save_model(home / "model", "llama")
     path = home / "reports/space/study.json"
     manifest = json.loads(path.read_text())
@@ -237,6 +237,25 @@ def test_a_stored_study_trains_exports_and_goes_on_with_its_own_split(home, vers
     sweeper(home, "run", "space.yaml")
     assert trials(home)[before.columns].equals(before)
     assert json.loads(path.read_text())["models"]["model"]["data"]["digest"] == digest
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_checkpoint_goes_on_as_if_it_had_never_stopped(home, version):
+    _, manifest = stored_project(home, version, "training")
+    stored = json.loads((path := home / "tuned/training.json").read_text())
+    assert stored["format_version"] == version
+    stored["settings"]["revision"] = manifest["models"]["model"]["revision"]
+    path.write_text(json.dumps(stored))
+    assert "Going on from step 13" in sweeper(home, *TRAIN, "--epochs", 40).stderr
+    sweeper(home, *TRAIN[:-1], "anew", "--epochs", 40)
+    ours, anew = (json.loads((home / n / "training.json").read_text()) for n in ("tuned", "anew"))
+    assert ours["train_losses"][:13] == stored["train_losses"]
+    assert ours["train_losses"] == pytest.approx(anew["train_losses"], abs=1e-3)
+
+
+def test_a_stored_study_with_a_goal_still_has_its_trained_weights(home):
+    stored_project(home, 2, "training")
+    assert "its weights are used" in sweeper(home, "train", "reports/space", "--out", "kept").stderr
 
 
 def test_a_format_1_study_whose_tokens_were_wrong_is_told_so(home):

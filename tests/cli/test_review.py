@@ -56,7 +56,7 @@ def test_the_mlflow_ui_opens_on_the_runs_the_charts_and_the_frontier(result):
     try:
         studies.wait_until(lambda: "Ctrl-C" in (home / "output.txt").read_text())
         links = dict(re.findall(r"(\w+): +(http\S+)", (home / "output.txt").read_text()))
-        with browser_page(server) as (page, _):
+        with browser_page(server, viewport={"width": 2800, "height": 1000}) as (page, _):
             runs = page.get_by_role("link", name=re.compile(r"^#\d+ batch=\d ckpt=\w+ lr="))
             for name, table in (("Trials", result.trials), ("Frontier", result.frontier)):
                 page.goto("about:blank")
@@ -64,16 +64,16 @@ def test_the_mlflow_ui_opens_on_the_runs_the_charts_and_the_frontier(result):
                 runs.first.wait_for()
                 shown = {int(text.split()[0][1:]) for text in runs.all_inner_texts()}
                 assert shown == set(table.trial)
-            assert all(
-                page.get_by_role("columnheader", name=re.compile(f"^{n}")).count()
-                for n in ("pick", "state")
-            )
+            # Back loses the columns, which the named view in the menu brings again.
             runs.first.click()
             page.get_by_text("Parent run").first.wait_for()
             page.go_back()
             page.reload()
             runs.first.wait_for()
-            page.screenshot(path="/tmp/mlflow-back.png")
+            page.get_by_role("button", name=f"{NAME}: Frontier").click()
+            page.get_by_role("menu").get_by_text(f"{NAME}: Trials").click()
+            for column in ("eval_loss", "batch_size", "pick", "state", "study"):
+                page.get_by_role("columnheader", name=re.compile(f"^{column}")).first.wait_for()
             page.goto("about:blank")
             page.goto(links["Charts"])
             page.locator(".js-plotly-plot .point").first.wait_for()

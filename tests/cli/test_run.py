@@ -25,7 +25,7 @@ def study(tmp_path_factory, tiny_model):
     space = dict(
         batch_size=[1, 8], quantization=["none", "int8", "nf4"], checkpointing=[False, True]
     )
-    device = {"type": "cpu", "memory_limit": "2.4MiB"}
+    device = {"type": "cpu", "memory_limit": "1.8MiB"}
     write_space(folder, tiny_model(), space, device=device, search={"predict_memory": False})
     sweeper(folder, "run", "space.yaml", "--trials", 5)
     first = trials(folder)
@@ -47,7 +47,7 @@ def test_oversized_trials_are_pruned_and_the_rest_learn(study):
     assert set(complete.quantization) == {"none", "int8", "nf4"}
     assert len(too_large) > 0
     assert too_large.reason.str.contains("forward|backward").all()
-    assert complete.peak_memory_bytes.max() <= 2.4 * 2**20
+    assert complete.peak_memory_bytes.max() <= 1.8 * 2**20
     (baseline,) = json.loads((study[0] / "reports/space/study.json").read_text())[
         "baselines"
     ].values()

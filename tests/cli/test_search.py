@@ -13,7 +13,7 @@ from tests.studies import assert_all_agree, mlflow_runs, optuna_study, sweeper, 
 def test_a_study_that_uses_every_shortcut(home, tiny_model, device):
     space = dict(batch_size=[1, 2, 8], checkpointing=[False, True], learning_rate=[0.01, 1e-6])
     search = {"sampler": "grid", "finalists": 2}
-    limit = {"type": "cpu", "memory_limit": "2.4MiB"}
+    limit = {"type": "cpu", "memory_limit": "1.8MiB"}
     write_space(home, tiny_model(), space, dict(train_examples=96), search=search, device=limit)
     sweeper(home, "run", "space.yaml")
     table, finalists = trials(home), trials(home, "finalists.csv")

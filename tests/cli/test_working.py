@@ -95,6 +95,22 @@ def test_each_tools_file_gives_the_same_baseline(tmp_path, tool):
     assert found.left_out == ["neftune_noise_alpha: 5"]
 
 
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "model_name_or_path: m\nbeta: 0.3\nloss_type: [ipo]\ngradient_checkpointing: no",
+        "base_model: m\nrl: ipo\nrl_beta: 0.3\ngradient_checkpointing: false",
+        "model_name_or_path: m\nstage: dpo\npref_beta: 0.3\npref_loss: ipo\n"
+        "disable_gradient_checkpointing: true",
+    ],
+)
+def test_preference_settings_and_switches_that_are_off_are_carried_over(tmp_path, lines):
+    (tmp_path / "today.yaml").write_text(lines)
+    found = read_settings(tmp_path / "today.yaml")
+    assert dict(dpo_beta=0.3, dpo_loss="ipo", checkpointing=False).items() <= found.baseline.items()
+    assert not found.left_out
+
+
 def test_what_a_trl_file_leaves_unsaid_is_trls_own_default(tmp_path):
     from trl import ModelConfig, SFTConfig
 

@@ -13,7 +13,8 @@ from transformers import AutoModel
 from sweeper.core.errors import InputError
 from sweeper.core.models import ModelSource
 from sweeper.core.outcomes import OutOfMemory
-from sweeper.training.loading import examine, load_base, load_tokenizer
+from sweeper.training.examining import examine
+from sweeper.training.loading import load_base, load_tokenizer
 from tests.jobs import Bench
 
 
@@ -26,7 +27,7 @@ def edited(model, folder, **changes):
 
 def test_a_quantized_checkpoint_is_refused_with_advice(tiny_model, tmp_path):
     source = edited(tiny_model(), tmp_path / "m", quantization_config={"quant_method": "gptq"})
-    with pytest.raises(InputError, match=r"already quantized.*original model"):
+    with pytest.raises(InputError, match=r"quantized with gptq.*original model"):
         examine(source)
 
 

@@ -24,6 +24,7 @@ def shard(tiny_model, device, monkeypatch):
         parallelism.attach(trainer)
         return parallelism, trainer, warnings
 
+    AcceleratorState._reset_state(reset_partial_state=True)  # Tests of TRL leave theirs.
     yield shard
     AcceleratorState._reset_state(reset_partial_state=True)
 

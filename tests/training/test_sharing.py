@@ -39,7 +39,7 @@ def random_trie(seed, count=7):
 @pytest.mark.parametrize("seed", range(20))
 def test_a_batch_holds_each_long_prefix_once_and_every_example_whole(seed):
     batch = Batch.of(random_trie(seed), padded=False, longest=0, lean=True, share=True)
-    rows = {tuple(needed(example)) for example in batch.examples}
+    rows = {tuple(needed(example)) for example in batch.sequences}
     nodes = {row[:end] for row in rows for end in range(1, len(row) + 1)}
     assert len(nodes) <= len(batch.tokens) <= len(nodes) + 7 * len(batch.examples)
     keys = batch.tokens if batch.key_places is None else batch.tokens[batch.key_places]

@@ -1,5 +1,6 @@
 """The rules of timing, on a made-up machine whose clock and pace the test decides."""
 
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -20,6 +21,7 @@ class Machine:
         for module in (timing, yardstick):
             monkeypatch.setattr(module, "time", clock)
         self.backend, self.config = self, SimpleNamespace(effective_batch_size=2)
+        self.rehearsing = nullcontext
         self.on_phase, self._yardstick = lambda phase: None, yardstick.Yardstick(self)
 
     def _time(self):

@@ -47,7 +47,7 @@ class FusedLoss:
         self._originals = [parameter for _, parameter in copies]
 
     def __call__(self, batch: Batch, tally: Tensor | None = None) -> Tensor:
-        """The sum of the loss over the batch's trained tokens. `Trainer.tally` says the rest."""
+        """The trained tokens' losses, summed unless they are pairs'. See `Trainer.tally`."""
         if self._originals:
             with torch.no_grad():
                 copy_each_(self.working_tensors, self._originals)
@@ -66,7 +66,7 @@ class FusedLoss:
                 context = replace(context, rows=batch.predictors)
             x = layer(x, context, self._offloader)
         x = self._norm.differentiable(x if batch.is_lean else x.index_select(0, batch.predictors))
-        return self._head.loss(x, batch.targets, tally)
+        return self._head.loss(x, batch, tally)
 
     def _angles(self, batch: Batch, arguments: tuple[str, ...]) -> tuple[Tensor, Tensor]:
         # The module reads only the type and device of its first argument, and repeats each angle.

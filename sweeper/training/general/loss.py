@@ -44,17 +44,17 @@ class GeneralLoss:
             vars(module).pop("forward", None)
 
     def __call__(self, batch: Batch, tally: Tensor | None = None) -> Tensor:
-        """The sum of the loss over the batch's trained tokens. `Trainer.tally` says the rest."""
+        """The trained tokens' losses, summed unless they are pairs'. See `Trainer.tally`."""
         if self._originals:
             with torch.no_grad():
                 copy_each_(self.working_tensors, self._originals)
         if self._head:
-            return self._head.loss(self._hidden(batch), batch.targets, tally)
+            return self._head.loss(self._hidden(batch), batch, tally)
         logits = self.forward(batch).index_select(0, batch.predictors)
         losses = F.cross_entropy(logits.float(), batch.targets, reduction="none")
         if tally is not None:
             tally[0], tally[1] = losses, logits.argmax(-1) == batch.targets
-        return losses.sum()
+        return losses if batch.has_pairs else losses.sum()
 
     def _hidden(self, batch: Batch) -> Tensor:
         found = []

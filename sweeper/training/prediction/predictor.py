@@ -115,7 +115,7 @@ class Predictor:
         try:
             with self._mode, Tracer(trainer), real_paths_for_fake_tensors():
                 trainer.create_optimizer_state()
-                with clock, fake_launches_to(clock.count):
+                with clock, fake_launches_to(clock.count), trainer.rehearsing():
                     trainer.accumulate(batch, batch.n_trained)
                     clock.device_seconds *= tokens / sum(batch.lengths)
                     clock.host_seconds *= len(batches)
