@@ -62,6 +62,7 @@ def save_random_model(shape: str, tokenizer: Any, folder: str) -> None:
 
     torch.manual_seed(0)
     config = shape_config(shape)
+    config.vocab_size = max(config.vocab_size, len(tokenizer))
     config.bos_token_id, config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         AutoModelForCausalLM.from_config(config).save_pretrained(folder)

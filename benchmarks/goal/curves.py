@@ -3,6 +3,7 @@
 import json
 import math
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from sweeper.training.preparation import Prepared
 
 CHECKPOINTS = (1 / 9, 1 / 3)  # of a full training, where Hyperband looks at its loss
+# The tokens lie in SQLite, which only the thread that opened it may read.
+_THREAD = ThreadPoolExecutor(1)
 
 
 class Curves:
@@ -33,7 +36,7 @@ class Curves:
     def training(self, rank: int, rate: float, share: float = 1, seed: int = 0) -> Json:
         """The goal's training on that share of the rows. `seed` draws adapters and order."""
         if (key := (rank, rate, share, seed)) not in self._known:
-            self._known[key] = {"key": key} | self._measure(*key)
+            self._known[key] = {"key": key} | _THREAD.submit(self._measure, *key).result()
             with self._file.open("a") as file:
                 file.write(json.dumps(self._known[key]) + "\n")
         return self._known[key]
@@ -50,6 +53,10 @@ class Curves:
 
     @cached_property
     def prepared_study(self) -> tuple[Rules, Sample]:
+        return _THREAD.submit(lambda: self._study).result()
+
+    @cached_property
+    def _study(self) -> tuple[Rules, Sample]:
         from sweeper.devices.opening import open_device
 
         data = self._prepared[0]
@@ -61,7 +68,7 @@ class Curves:
         from sweeper.training.loop import Diverged, count_steps, train
         from sweeper.training.trainer import Trainer
 
-        (data, base), (rules, sample), task = self._prepared, self.prepared_study, self.task
+        (data, base), (rules, sample), task = self._prepared, self._study, self.task
         name, device = data.facts.source.name, rules.device
         point = self.space["space"] | {"model": name, "lora_rank": rank, "learning_rate": rate}
         config = rules.resolve(point)

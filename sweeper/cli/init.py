@@ -1,6 +1,7 @@
 """`sweeper init`."""
 
 from pathlib import Path
+from shlex import quote
 from typing import Annotated
 
 import typer
@@ -55,7 +56,7 @@ def init(
     from sweeper.planning.starter import starter_space
 
     try:
-        check_first_rows(spec_from_dict({"model": model, "data": given}).data)
+        shapes = check_first_rows(spec_from_dict({"model": model, "data": given}).data)
         with Terminal() as terminal, temporary_worker("auto") as ask:
             terminal.status("Looking at the device, the model and the data")
             text = starter_space(model, given, out.parent, ask, imported)
@@ -67,4 +68,11 @@ def init(
     write_text(out, text)
     for setting_left in imported.left_out:
         Terminal().warn(f"Not carried over from {source}: {setting_left}")
+    for shape in shapes[:1]:
+        print(f"It trains on {shape}.")
+        if shape.kind == "text" and shape.unused and "text" not in given:
+            Terminal().warn(
+                f'All of "{shape.trained}" is trained on, and no other column. To teach an answer '
+                f"to it, delete {out} and add --prompt {quote(shape.trained)} --completion COLUMN."
+            )
     print(f"Wrote {out}, and space.schema.json for editors.\nNext: {command('run', out)}")

@@ -8,6 +8,7 @@ from sweeper.core.errors import InputError, NoResultError
 from sweeper.core.knobs import describe
 from sweeper.core.units import format_duration
 from sweeper.reporting.progress import counts, how_far
+from sweeper.reporting.reasons import reasons
 from sweeper.reporting.words import result
 from sweeper.results.folder import StudyFolder
 from sweeper.results.pick import Pick
@@ -28,10 +29,10 @@ def status(folder: options.LatestStudy = None) -> None:
         print(f"Trials: {counts(study) or 'none yet'}")
         with suppress(NoResultError):
             pick = Pick().of(study)
-            knobs, outcome = (
-                describe(pick.config, study.varied),
-                result(pick, study.manifest.metric),
-            )
+            outcome = result(pick, study.manifest.metric)
+            if found := Pick().recommendation(study):
+                outcome = ": ".join(next(iter(reasons(study, found).items())))
+            knobs = describe(pick.config, study.varied)
             print(f"The pick so far: #{pick.number} {knobs} -> {outcome}")
     if now and now.state == "running":
         print(f"As of {format_duration(max(0, time.time() - now.updated))} ago:")

@@ -54,6 +54,12 @@ def has_sdpa(model: "PreTrainedModel") -> bool:
     return bool(model._supports_sdpa)
 
 
+def kept_in_fp32(model: "PreTrainedModel", dtype: torch.dtype) -> list[str]:
+    """Parts of the names of the weights that overflow, or round badly, in that type."""
+    in_fp16 = model._keep_in_fp32_modules if dtype == torch.float16 else None
+    return [*(model._keep_in_fp32_modules_strict or ()), *(in_fp16 or ())]
+
+
 def takes_any_attention(model: "PreTrainedModel") -> bool:
     return bool(model._can_set_attn_implementation())
 

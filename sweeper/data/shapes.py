@@ -55,11 +55,7 @@ def used(shape: Shape, spec: DataSpec) -> set[str]:
     names = {"", *map(plain, (shape.trained, shape.rejected, *shape.given))}
     if shape.kind == "alpaca":
         names.update(ALPACA_INPUTS)
-    return (
-        names.union(_BESIDE_CHATS)
-        if shape.kind in ("messages", "preference") or spec.chat
-        else names
-    )
+    return names.union(_BESIDE_CHATS) if shape.kind == "messages" or spec.chat else names
 
 
 def is_header(cells: Sequence[str], spec: DataSpec) -> int:
@@ -83,7 +79,7 @@ def _before_answers(
         )
     if named := spec.prompt or spec.messages:
         return (named,)
-    found = present([*_PROMPTS, *_CHATS[1:], "input"])[:1]
+    found = present([*_PROMPTS, *_CHATS, "input"])[:1]
     return (*found, *present(ALPACA_INPUTS)) if found == ["instruction"] else tuple(found)
 
 

@@ -16,7 +16,7 @@ from sweeper.data import preferences
 from sweeper.data.bodies import Body, Preference, Text
 from sweeper.data.cells import as_text, cell, plain, text_cell
 from sweeper.data.chats.conversation import Conversation, as_json
-from sweeper.data.chats.reading import read_conversation, unused_keys
+from sweeper.data.chats.reading import read_conversation, role_of, unused_keys
 from sweeper.data.chats.values import decoded, listed
 from sweeper.data.formats import read_rows
 from sweeper.data.formats.row import MOST_CHARACTERS, Note, Row, is_blank, too_long
@@ -26,6 +26,7 @@ from sweeper.spec.sources import Source
 from sweeper.spec.template import parse_template
 
 _MOST_STRAYS = 5  # names of unused fields to warn of
+_UNUSED_PAIR = "a chosen and a rejected answer that are not used. For DPO, set data.chosen"
 _VERDICTS = ("label", "kto_tag")  # TRL's and LLaMA-Factory's
 # Columns that number the rows. They change when a file is saved again, so the split ignores them.
 _NUMBERING = re.compile(r"|id|idx|index|uuid|row|unnamed:.*|index_level_\d+")
@@ -69,12 +70,16 @@ def open_source(
     return reader.shape, map(item, chain([first], rows))
 
 
-def check_first_rows(spec: DataSpec) -> None:
+def check_first_rows(spec: DataSpec) -> list[Shape]:
     """Catch a file's wrong column or format at once, before anything slow starts."""
+    shapes = []
     for part in filter(None, (spec, spec.held_out())):
         for source in part.train:
             if isinstance(source, Path) and source.is_file():
-                next(open_source(source, part)[1])
+                shape, items = open_source(source, part)
+                next(items)
+                shapes.append(shape)
+    return shapes
 
 
 class _Reader:
@@ -82,8 +87,17 @@ class _Reader:
 
     def __init__(self, first: Row, spec: DataSpec, note: Note) -> None:
         shape = recognise(list(first.cells), spec)
+        has_pairs = {"chosen", "rejected"} <= set(map(plain, shape.unused))
+        if has_pairs and shape.kind == "messages" and _ends_unanswered(first, shape.trained):
+            # In Axolotl's form of pairs, the messages are only the prompt.
+            spec = spec.model_copy(update={"chosen": "chosen", "messages": shape.trained})
+            shape = recognise(list(first.cells), spec)
+        self._passes_over_pairs = has_pairs and not shape.rejected
         self._template = parse_template(spec.prompt_template) if spec.prompt_template else []
         self._chat, self._note = spec.chat, note
+        if shape.rejected and any(map(_is_chat, first.cells.values())):
+            # The columns that go beside a chat, such as `system`, are then read too.
+            shape = recognise(list(first.cells), spec := spec.model_copy(update={"chat": True}))
         self.used = used(shape, spec)
         self._verdicts = [
             name for name in _VERDICTS if name not in self.used and shape.kind != "text"
@@ -122,6 +136,8 @@ class _Reader:
             empty = bool(self.shape.given) and is_blank(body.prompt)
         if empty:
             self._note("an empty prompt", row.where)
+        if self._passes_over_pairs:
+            self._note(_UNUSED_PAIR, row.where)
         strays = (name for name in row.cells if plain(name) not in self._known)
         self._note_strays(row, [name for name in strays if not self._reads(row, plain(name))])
         return whole
@@ -129,18 +145,19 @@ class _Reader:
     def _preference(self, row: Row) -> Preference:
         columns = self.shape.trained, self.shape.rejected
         answers = [
-            cell(row, name, key) for name, key in zip(columns, ("chosen", "rejected"), strict=True)
+            preferences.turns_or_text(cell(row, name, key))
+            for name, key in zip(columns, ("chosen", "rejected"), strict=True)
         ]
         given = cell(row, self.shape.given[0], "prompt") if self.shape.given else None
+        given = preferences.turns_or_text(given)
         if _is_turns(given) or any(isinstance(answer, list | dict) for answer in answers):
             chosen, rejected = map(preferences.as_turns, answers)
-            # Whole chats repeat the prompt, even beside a column that has it too.
             before = chosen[: (count := preferences.common_turns(chosen, rejected))]
-            if not before and self.shape.given:
-                if isinstance(given, list) and _is_turns(given) and not self._template:
-                    before = given
-                else:
-                    before = [{"role": "user", "content": self._prompt(row)}]
+            # Whole chats repeat the prompt, even beside a column that has it too.
+            if self.shape.given and "user" not in map(role_of, before):
+                if self._template or not _is_turns(given):
+                    given = [{"role": "user", "content": self._prompt(row)}]
+                before = preferences.with_prompt(before, given)
             return Preference(
                 *(self._conversation(row, before, t[count:]) for t in (chosen, rejected))
             )
@@ -196,6 +213,15 @@ class _Reader:
 
 def _is_turns(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def _is_chat(value: object) -> bool:
+    return isinstance(found := preferences.turns_or_text(value), dict) or _is_turns(found)
+
+
+def _ends_unanswered(row: Row, column: str) -> bool:
+    turns = decoded(cell(row, column))
+    return _is_turns(turns) and role_of(turns[-1]) in ("user", "tool")
 
 
 def _is_pairs(value: object) -> bool:

@@ -21,7 +21,10 @@ def export(picked: PickedTrial, tool: str, ask: Ask) -> str:
     facts, sample = ask(PrepareSample(picked.tokenization, spec.sample_sizes()))
     if spec.adapter or spec.data.new_tokens:
         what = "an adapter to go on from" if spec.adapter else "data.new_tokens"
-        raise InputError(f"An export cannot carry {what}. Use `sweeper train`.")
+        raise InputError(
+            f"An export cannot carry {what}. Use `sweeper train`, or run a study that starts from "
+            "a merged model, which `sweeper train --merge` saves."
+        )
     data = picked.folder.path.resolve() / f"tokens-{sample.summary.digest[:8]}"
     recipe = Recipe(config, facts, data, spec.data.max_length, spec.seed)
     settings = recipe.trl() if tool == "trl" else recipe.axolotl()

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from sweeper.core.errors import InputError, NoResultError
 from sweeper.core.files import Json
+from sweeper.core.knob import label
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.scorer import Scorer
 from sweeper.core.sharing import setting
@@ -136,6 +137,9 @@ class FinalTraining:
             point["kernels"] = "none"
             if not self._data.facts.fused and point["attention"] == "flash":
                 point["attention"] = "auto"
+        for knob, (value, cause) in self._data.facts.fixed.items():
+            if picked.changes.get(knob, value) != value:
+                raise InputError(f"--set cannot change {knob}: it is {label(value)}, as {cause}.")
         rules = Rules(device, {self._source.name: self._data.facts}, pairs)
         rules.review({name: Choice((value,)) for name, value in point.items()})
         config = rules.resolve(point)

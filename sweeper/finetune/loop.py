@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from pickle import UnpicklingError
 
@@ -94,14 +94,14 @@ class CheckpointedTraining:
         def examples() -> Iterator[Example]:
             schedule, alone = self.schedule, self.trainer.parallelism.group.size == 1
             left = islice(schedule.from_step(self.state.step), 2 * len(schedule.train))
-            for example in chain(schedule.scored, left):
+            for example in left:
                 if alone:
                     switch.check()
                 yield example
 
         if self.trainer.config.is_for_pairs:
             self.terminal.status("Scoring the pairs with the reference model")
-        self.trainer.prepare(examples())
+        self.trainer.prepare(self.schedule.scored, examples())
 
     def adopt(self, kept: KeptTraining, source: Path) -> bool:
         """Take over a training that the search has run. False if its weights are missing."""

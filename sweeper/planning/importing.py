@@ -26,6 +26,7 @@ _DEFAULTS: dict[str, Json] = {
     | dict(learning_rate=5e-5, lora_r=8, lora_alpha="2r", max_length=2048)
     | dict(gradient_checkpointing=True, finetuning_type="lora"),
 }
+_TRL_PAIR_RATE = 1e-6
 # Other spellings of those names.
 _SYNONYMS = {knob.axolotl: knob.trl for knob in KNOBS.values() if knob.axolotl and knob.trl} | {
     "base_model": "model_name_or_path",
@@ -90,6 +91,8 @@ class _Reader:
         self._names = {_SYNONYMS.get(key, key): key for key in given}
         self._left = _DEFAULTS[tool] | {name: given[key] for name, key in self._names.items()}
         self._found, self._folder = Imported(tool), folder
+        if tool == "TRL" and "beta" in given and "learning_rate" not in given:
+            self._left["learning_rate"] = _TRL_PAIR_RATE
 
     def read(self) -> Imported:
         found = self._found
@@ -104,7 +107,7 @@ class _Reader:
         self._method()
         self._training()
         self._preference()
-        if self._left.get("stage") in ("sft", "dpo"):
+        if self._left.get("stage") == "sft":
             self._take("stage")
         found.left_out += [
             f"{self._names[name]}: {json.dumps(value, default=str)}"
@@ -188,11 +191,17 @@ class _Reader:
         if kind in ("dpo", "sigmoid", "ipo", "simpo"):
             self._take("loss_type")
             self._set("dpo_loss", "sigmoid" if kind == "dpo" else kind)
+        is_dpo_stage = self._left.get("stage") == "dpo" and self._take("stage")
+        if is_dpo_stage or {"dpo_beta", "dpo_loss"} & set(self._found.baseline):
+            self._found.data["chosen"] = "chosen"  # even if the file has supervised answers too
 
     def _data(self) -> Json:
         found: Json = {}
         if share := self._take("val_set_size") or self._take("val_size"):
-            found |= {"eval": share} if share < 1 else {}
+            if share < 1:
+                found["eval"] = share
+            else:
+                self._found.left_out.append(f"a held-out set of {share} rows")
         if name := self._take("dataset_name"):
             subset = self._take("dataset_config")
             return found | {"train": self._located(name)} | ({"subset": subset} if subset else {})

@@ -22,13 +22,21 @@ def cautions(study: Study, picks: list[Trial]) -> Iterator[str]:
         yield RANKED_BY_ACCURACY
     edges: dict[str, list[str]] = {}
     for trial in picks:
-        for text in (*collapsed(study, trial), *at_the_edge(study, trial)):
+        for text in (*collapsed(study, trial), *_doubts(study, trial), *at_the_edge(study, trial)):
             edges.setdefault(text, []).append(str(trial.number))
     for text, numbers in edges.items():
         yield f"{'Trials' if len(numbers) > 1 else 'Trial'} {', '.join(numbers)}: {text}"
     # Under a goal, leaving values untried is how the search saves its work.
     if not study.manifest.goal and (untried := list(_untried(study))):
         yield f"No trial has tried {'; '.join(untried)}. More trials may find a better pick."
+
+
+def _doubts(study: Study, trial: Trial) -> Iterator[str]:
+    if trial.number in study.manifest.outside:
+        yield "its settings lie outside the space as it now is."
+    for longer in study.finalists:
+        if longer.config == trial.config and longer.state in ("oom", "failed"):
+            yield f"a longer training of it did not end well ({longer.outcome.reason})."
 
 
 def collapsed(study: Study, trial: Trial) -> Iterator[str]:

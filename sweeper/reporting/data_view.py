@@ -33,10 +33,10 @@ def print_survey(model: str, survey: Survey, max_length: int) -> None:
         f"{summary.trained_tokens:,} of them trained. {summary.eval_examples:,} rows held out, "
         f"{summary.truncated:,} cut, {summary.dropped:,} dropped."
     )
-    console.print(
-        f"Every row begins with the same {survey.common_prefix:,} tokens. In batches of "
-        f"{SHARING_BATCH}, share_prefix spares {survey.shared_share:.0%} of the tokens."
-    )
+    if survey.common_prefix > 1:
+        console.print(f"Every row begins with the same {survey.common_prefix:,} tokens.")
+    spared = f"{survey.shared_share:.0%} of the tokens"
+    console.print(f"In batches of {SHARING_BATCH}, share_prefix spares {spared}.")
 
 
 def _piece(text: str, trained: bool, coloured: bool) -> Text:

@@ -44,6 +44,7 @@ class Manifest:
     scorer_digest: str | None = None
     pairs: bool = False  # The data is preference pairs.
     baseline: Json | None = None  # today's settings, as they run here. `baselines` are untrained.
+    outside: list[int] = field(default_factory=list)  # trials that the space no longer allows
     format_version: int = FORMAT_VERSION
 
     @property

@@ -55,7 +55,7 @@ class Pick:
         is_for_goal = study.manifest.goal and self.trial is None and self.prefer in (None, "goal")
         if not (is_for_goal and study.complete):
             return None
-        return recommend(study, self._within_limits(study, study.complete))
+        return recommend(study, self._within_limits(study, _inside(study, study.complete)))
 
     def _within_limits(self, study: Study, trials: list[Trial]) -> list[Trial]:
         loss = EVAL_LOSS if study.manifest.pairs else study.manifest.loss
@@ -77,6 +77,11 @@ class Pick:
                     f"The lowest is {lowest:.4f}."
                 )
         return trials
+
+
+def _inside(study: Study, trials: list[Trial]) -> list[Trial]:
+    """Those that the present space allows, if there are any."""
+    return [trial for trial in trials if trial.number not in study.manifest.outside] or trials
 
 
 def _numbered(study: Study, number: int) -> Trial:

@@ -80,7 +80,12 @@ class Study:
         return goal_size(rows, trial.share_of_goal, trial.config.epochs)[1]
 
     def work(self, config: TrialConfig, share: float) -> float:
-        """In trainings of the goal's length, which is the longest if epochs are searched."""
+        """In trainings of the goal's length, which is the longest if epochs are searched.
+
+        What was spent on an earlier goal, of other epochs, does not count.
+        """
+        if not self.domains["epochs"].holds(config.epochs):
+            return 0
         return share * config.epochs / float(max(ends(self.domains["epochs"])))
 
     @property

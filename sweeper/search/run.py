@@ -22,7 +22,7 @@ from sweeper.results.tables import read_trials, write_tables
 from sweeper.search.finalists import train_finalists
 from sweeper.search.identity import as_it_began, check_same_space
 from sweeper.search.loop import RepeatedFailure, TrialLoop
-from sweeper.search.setup import set_up
+from sweeper.search.setup import outside_the_space, set_up
 from sweeper.search.storage import explained_faults, open_storage
 from sweeper.search.store import StudyStore
 from sweeper.search.untrained import score_untrained
@@ -109,6 +109,8 @@ class _Run:
         spec, pool, terminal = self._spec, self._pool, self._terminal
         setup = set_up(spec, self._folder, pool, terminal, warm_start)
         setup.manifest.tracking = self._tracking()
+        if self._store:
+            setup.manifest.outside = outside_the_space(self._store.trials, setup)
         score_untrained(setup, pool, self._folder, terminal)
         store = self._store = self._store or self._open_store(setup.manifest)
         store.manifest = setup.manifest
@@ -122,7 +124,7 @@ class _Run:
         switch, study = self._pool.switch, self._store.snapshot() if self._store else None
         if study:
             write_tables(self._folder, study)
-            self._forget_beaten(study)
+            self._forget_beaten(study, state)
             write_report(self._folder, state, with_picture=not switch.signal)  # A stop is quick.
             self._logger.send(
                 partial(self._runs.deliver, study, "KILLED" if switch.signal else "FINISHED")
@@ -134,13 +136,15 @@ class _Run:
                 )
         return study
 
-    def _forget_beaten(self, study: Study) -> None:
-        """Of the full-length trainings, only the pick's weights are worth their room."""
-        whole = [trial for trial in study.trainings if trial.share_of_goal == 1]
+    def _forget_beaten(self, study: Study, state: State) -> None:
+        """Only the pick's weights are worth their room, and those of a training that may go on."""
+        ended = {trial.number for trial in study.trainings if trial.share_of_goal == 1}
         with suppress(NoResultError):
-            picked = setting(Pick().of(study).config) if whole else None
-            for trial in whole:
-                if setting(trial.config) != picked:
+            picked = setting(Pick().of(study).config) if study.manifest.goal else None
+            for trial in study.trials:
+                if setting(trial.config) != picked and (
+                    trial.number in ended or state == "finished"
+                ):
                     shutil.rmtree(self._folder.kept_training(trial.number), ignore_errors=True)
 
     def _tracking(self) -> dict[str, str]:

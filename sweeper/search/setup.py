@@ -10,12 +10,14 @@ from sweeper.core.knobs import TrialConfig
 from sweeper.core.lengths import goal_size
 from sweeper.core.measures import BITS_PER_BYTE, PREFERENCE_ACCURACY, PREFERENCE_ERROR
 from sweeper.core.scorer import Scorer
+from sweeper.core.sharing import EXECUTION, setting
 from sweeper.core.units import format_size
 from sweeper.data.example import Example, Sample
 from sweeper.reporting.terminal import Terminal
 from sweeper.reporting.words import RANKED_BY_ACCURACY
 from sweeper.results.folder import StudyFolder
 from sweeper.results.manifest import Manifest
+from sweeper.results.trial import Trial
 from sweeper.search.identity import check_same_measurements, new_manifest
 from sweeper.search.warm_start import WarmStart, points_of
 from sweeper.spec.domains import Choice, Domain
@@ -146,6 +148,18 @@ def set_up(
         read_examples,
         warm_start.under(manifest.memory_limit_bytes),
     )
+
+
+def outside_the_space(trials: Sequence[Trial], setup: Setup) -> list[int]:
+    """The trials whose training the space no longer allows, on any batch size or kernels."""
+
+    def is_allowed(config: TrialConfig) -> bool:
+        own = {name: Choice((getattr(config, name),)) for name in EXECUTION}
+        points = points_of([config], setup.domains | own, setup.rules)
+        allowed = [*map(setup.rules.resolve, points), setup.manifest.baseline_config]
+        return setting(config) in map(setting, filter(None, allowed))
+
+    return [trial.number for trial in trials if not is_allowed(trial.config)]
 
 
 def _check_same_answers(first: Sample, other: Sample, template: str) -> None:

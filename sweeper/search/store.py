@@ -130,6 +130,7 @@ class StudyStore:
                 TrialConfig(**WHEN_ABSENT | stored.user_attrs["config"]),
                 Interrupted(),
                 started,
+                share_of_goal=self.manifest.trial_share,
             )
         self._stored_as |= stored.distributions
         # Format 1 kept only the searched knobs. A word such as `auto` is taken to have stayed.

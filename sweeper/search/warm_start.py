@@ -8,6 +8,7 @@ from itertools import product
 from sweeper.core.errors import NoResultError
 from sweeper.core.knob import Point
 from sweeper.core.knobs import TrialConfig
+from sweeper.core.outcomes import Stopped
 from sweeper.core.sharing import needs_as_much_memory, setting
 from sweeper.results.pick import Pick
 from sweeper.results.study import Study
@@ -38,6 +39,11 @@ class WarmStart:
         if limit_bytes <= _SAME_LIMIT * self.memory_limit_bytes:
             return self
         return replace(self, trials=[t for t in self.trials if not t.state.endswith("oom")])
+
+    def for_a_goal(self) -> "WarmStart":
+        """A training that was stopped only for starting slowly may still end best."""
+        slow = [t for t in self.trials if isinstance(t.outcome, Stopped) and not t.outcome.diverged]
+        return replace(self, trials=[trial for trial in self.trials if trial not in slow])
 
     def found_bad(self, config: TrialConfig | None) -> bool:
         """Its training was stopped there, or it needs as much memory as one that ran out."""

@@ -1,5 +1,6 @@
 """Which combinations of knobs can exist, and what `auto` means for a device and a model."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import product
@@ -93,7 +94,7 @@ class Rules:
         fixed: Json = {name: value for name, (value, _) in facts.fixed.items()}
         config, changes = replace(config, **fixed), Json()
         if config.method == "full":
-            unused: Json = defaults(ADAPTER_KNOBS)
+            unused: Json = {**defaults(ADAPTER_KNOBS)}
             config = replace(config, **unused)
         elif (times := {"r": 1, "2r": 2}.get(str(config.lora_alpha))) is not None:
             changes["lora_alpha"] = times * config.lora_rank
@@ -162,6 +163,10 @@ class Rules:
             return (
                 "dora cannot adapt a tied lm_head, whose unused rows have no direction. Use lora."
             )
+        if facts.source.new_tokens and any(
+            re.search("embed|lm_head|wte", name) for name in targets
+        ):
+            return "peft cannot both adapt an embedding or lm_head and train data.new_tokens in it."
         on_experts = facts.stacked_experts and targets & {"all-linear", *facts.expert_targets}
         if variant and on_experts:
             return (

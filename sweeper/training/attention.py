@@ -11,7 +11,6 @@ from sweeper.core.internals import EFFICIENT_ATTENTION, FLASH_ATTENTION
 from sweeper.core.knobs import TrialConfig
 from sweeper.devices.device import Device
 from sweeper.training.batch import Batch
-from sweeper.training.precision import compute_dtype
 
 # On Hopper, long rows go to cuDNN's kernel; the threshold is a guess that no run has checked. cuDNN
 # plans anew for each shape, so it serves only batches whose shape recurs.
@@ -38,11 +37,8 @@ class Attention:
     """
 
     def __init__(self, batch: Batch, config: TrialConfig, device: Device) -> None:
-        self._kind, self._lengths, self._key_lengths = (
-            config.attention,
-            batch.lengths,
-            batch.key_lengths,
-        )
+        self._kind = config.attention
+        self._lengths, self._key_lengths = batch.lengths, batch.key_lengths
         self.windows: set[int] = set()  # that it has been asked for
         self._efficient, self._key_places = device.efficient_attention, batch.key_places
         self._longest, self._longest_segment = max(batch.key_lengths), max(batch.lengths)
@@ -53,13 +49,17 @@ class Attention:
             batch.full_length and self._longest >= _CUDNN_FROM_LENGTH and device.cudnn_attention
         )
         self._masks: dict[tuple[int | None, torch.dtype], Tensor] = {}
-        if config.share_prefix is True and self._kind == "sdpa" and not self._efficient:
-            # Any batch of the file may need this mask, so the probe's has to hold it too.
-            self._mask(None, compute_dtype(config.precision), batch.numbers.device)
+        # A batch that stands in for shared ones has to hold their mask too.
+        self._is_always_masked = batch.gathers_anyway
 
     def spread(self, x: Tensor) -> Tensor:
         """From a row for each distinct token, one for each token of each example."""
         return x if self._key_places is None else x.index_select(0, self._key_places)
+
+    def apart(self, x: Tensor) -> Tensor:
+        """Once keys and values are spread, a view beside their originals must not keep those."""
+        is_view = x.untyped_storage().nbytes() > x.nbytes
+        return x.clone() if self._key_places is not None and is_view else x
 
     def summed_back(self, grad: Tensor) -> Tensor:
         """The gradient of `spread`. It is summed in fp32."""
@@ -85,7 +85,7 @@ class Attention:
             k, v = (_repeat_heads(x, q.shape[1]) for x in (k, v))
         if self._efficient and self._kind != "eager" and not window:
             return [self._memory_efficient(q, k, v, rule.scale)]
-        if len({*self._lengths, *self._key_lengths}) == 1:
+        if len(set(self._lengths)) == 1 and self._key_places is None:
             return [self._dense(q, k, v, len(self._lengths), rule)]
         keys, values = (x.split(list(self._key_lengths)) for x in (k, v))
         pieces = zip(q.split(list(self._lengths)), keys, values, strict=True)
@@ -142,7 +142,7 @@ class Attention:
         length, shared = k.shape[2], k.shape[2] - q.shape[2]
         window = rule.window if rule.window and rule.window < length else None
         mask = None
-        if self._kind == "eager" or window or shared:
+        if self._kind == "eager" or window or shared or self._is_always_masked:
             mask = self._mask(window, q.dtype, q.device)[shared:length, :length]
         if self._kind == "eager" and mask is not None:
             scores = q @ k.mT * rule.scale

@@ -29,6 +29,7 @@ class Batch:
     full_length: bool  # every row is just as long as the data's longest, so this shape will recur
     is_lean: bool = False  # What no loss depends on is left out, and need not be computed.
     is_filler: bool = False  # It counts for nothing, and keeps this process in step with others.
+    gathers_anyway: bool = False  # It takes a shared batch's path, though it shares nothing.
 
     @classmethod
     def of(
@@ -87,7 +88,15 @@ class Batch:
 
     @property
     def is_shared(self) -> bool:
-        return self.lengths != self.key_lengths
+        return self.gathers_anyway or self.lengths != self.key_lengths
+
+    def as_if_shared(self) -> "Batch":
+        """Gathering keys takes memory, so a batch that shares a little needs more than this one."""
+        if self.is_shared or len(self.lengths) == 1:
+            return self
+        places = np.concatenate([np.cumsum([0, *self.lengths]), np.arange(sum(self.lengths))])
+        numbers = torch.cat([self.numbers, torch.from_numpy(places).long()])
+        return replace(self, numbers=numbers, gathers_anyway=True)
 
     @cached_property
     def trained_counts(self) -> list[int]:

@@ -14,6 +14,8 @@ from sweeper.training.parallel.replicated import save_weights
 from sweeper.training.trainer import Trainer
 
 _RECORD = "record.json"  # It is written last, so a folder that has it is whole.
+_SO_FAR = "so-far.json"  # the same up to the last checkpoint, while the training is unfinished
+CHECKPOINT_SECONDS = 300
 
 
 @dataclass
@@ -26,13 +28,16 @@ class KeptTraining:
     seconds: float = 0
 
     @classmethod
-    def read(cls, folder: Path) -> "KeptTraining | None":
-        path = folder / _RECORD
+    def read(cls, folder: Path, name: str = _RECORD) -> "KeptTraining | None":
+        path = folder / name
         return cls(**json.loads(path.read_text())) if path.exists() else None
 
 
 class Keeper:
-    """Evaluates when `sweeper train` would, and saves what that command could keep."""
+    """Evaluates when `sweeper train` would, and saves what that command could keep.
+
+    Making one takes the trainer back to the last checkpoint, if the training was cut short.
+    """
 
     def __init__(
         self, trainer: Trainer, scored: list[Example], steps: int, metric: str, folder: Path
@@ -40,8 +45,17 @@ class Keeper:
         self._trainer, self._scored, self._steps = trainer, scored, steps
         self._metric, self._folder, self._kept = metric, folder, KeptTraining()
         (folder / _RECORD).unlink(missing_ok=True)
-        self._kept.evaluations.append(trainer.evaluate(scored).at(0))
-        self._start = time.perf_counter()
+        so_far = KeptTraining.read(folder, _SO_FAR)
+        if so_far and self._checkpoint(len(so_far.train_losses)).exists():
+            trainer.parallelism.load(trainer, self._checkpoint(len(so_far.train_losses)))
+            self._kept = so_far
+        else:
+            self._kept.evaluations.append(trainer.evaluate(scored).at(0))
+        self._start = self._saved_at = time.perf_counter()
+
+    @property
+    def train_losses(self) -> list[float]:
+        return list(self._kept.train_losses)
 
     def after_step(self, loss: float, tokens: int) -> None:
         kept, size = self._kept, self._trainer.config.effective_batch_size
@@ -60,4 +74,19 @@ class Keeper:
                     shutil.rmtree(self._folder / str(int(older["step"])), ignore_errors=True)
         if step == self._steps:
             write_text(self._folder / _RECORD, json.dumps(asdict(kept)))
+            (self._folder / _SO_FAR).unlink(missing_ok=True)
+            self._delete_checkpoints_but(step)
+        elif time.perf_counter() - self._saved_at >= CHECKPOINT_SECONDS:
+            self._checkpoint(step).mkdir(parents=True, exist_ok=True)
+            self._trainer.parallelism.save(self._trainer, self._checkpoint(step))
+            write_text(self._folder / _SO_FAR, json.dumps(asdict(kept)))
+            self._delete_checkpoints_but(step)
+            self._saved_at = time.perf_counter()
         self._start = time.perf_counter()
+
+    def _checkpoint(self, step: int) -> Path:
+        return self._folder / f"checkpoint-{step}"
+
+    def _delete_checkpoints_but(self, step: int) -> None:
+        for path in set(self._folder.glob("checkpoint-*")) - {self._checkpoint(step)}:
+            shutil.rmtree(path)

@@ -84,6 +84,8 @@ def load_base(
             f"{missing[0]}. They would be random, so name a complete causal language model."
         )
     model = loading.finish(model if whole else multimodal.drop_towers(model))
+    if quantizing.stored_as(config) in ("nf4", "int8"):
+        quantizing.cast_the_rest(model, dtype)
     if source.new_tokens:
         _add_rows(model, source)
     return make_ready(model)

@@ -116,7 +116,7 @@ def _attend(
     scale = rule.get("scaling") or q.shape[-1] ** -0.5
     settings = AttentionRule(scale, *map(rule.get, ("sliding_window", "softcap", "s_aux")))
     k, v = flat_attention.spread(k), flat_attention.spread(v)
-    return join(flat_attention(q, k, v, settings))[None], None
+    return join(flat_attention(flat_attention.apart(q), k, v, settings))[None], None
 
 
 AttentionInterface.register(_FLAT_ATTENTION, _attend)

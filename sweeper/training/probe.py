@@ -20,6 +20,8 @@ def probe(trainer: Trainer, longest: list[Example], held_out: list[Example]) -> 
 
     worst = sharing_least(list(islice(cycle(longest), config.batch_size)), among=longest)
     batch = trainer.batch(worst)
+    if trainer.shares_prefixes:
+        batch = batch.as_if_shared()
     with trainer.rehearsing():
         trainer.accumulate(batch, batch.n_trained)
     trainer.optimizer.zero_grad(set_to_none=False)  # Zero times an overflowed gradient is NaN.

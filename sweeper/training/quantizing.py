@@ -14,6 +14,7 @@ from transformers.integrations import replace_with_bnb_linear
 
 from sweeper.core.errors import InputError
 from sweeper.core.files import Json
+from sweeper.core.internals import kept_in_fp32
 from sweeper.devices.kinds import HOST
 
 # These cannot be trained through, so they are expanded to the weights' type as they load.
@@ -56,6 +57,15 @@ def use_quantized_layers(model: PreTrainedModel, settings: BitsAndBytesConfig) -
     head = [name for name, each in model.named_modules() if each is model.get_output_embeddings()]
     replace_with_bnb_linear(model, settings.llm_int8_skip_modules or head, settings)
     setattr(model, f"is_loaded_in_{4 if settings.load_in_4bit else 8}bit", True)
+
+
+def cast_the_rest(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """transformers leaves a quantized checkpoint's other weights in the type that it stores."""
+    in_fp32 = kept_in_fp32(model, dtype)
+    for name, parameter in model.named_parameters():
+        if type(parameter) is torch.nn.Parameter and parameter.is_floating_point():
+            is_kept = any(part in name for part in in_fp32)
+            parameter.data = parameter.data.to(torch.float32 if is_kept else dtype)
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from hashlib import file_digest
 from pathlib import Path
 
-from peft import LoraConfig, PeftConfig, load_peft_weights, set_peft_model_state_dict
-from torch.nn import Module
+from peft import LoraConfig, PeftConfig, PeftModel, load_peft_weights, set_peft_model_state_dict
+from torch import Tensor
 from transformers.utils import cached_file
 
 from sweeper.core.errors import InputError, first_line
@@ -13,6 +13,7 @@ from sweeper.core.knob import Value
 from sweeper.core.models import ModelSource
 from sweeper.devices.kinds import HOST
 from sweeper.training.hub_errors import explained
+from sweeper.training.multimodal import language_model_path
 
 # Settings that the fused layers compute, or that change nothing once the weights exist.
 _USUAL = {
@@ -40,6 +41,11 @@ def settings(source: ModelSource) -> LoraConfig:
             f"{name} began with {found.init_lora_weights}, so it fits only a rewritten base. Save "
             "it with peft's path_initial_model_for_weight_conversion first."
         )
+    if found.trainable_token_indices:
+        raise InputError(
+            f"{name} has trained new tokens, which its base lacks. Merge it into its base first, "
+            "with `sweeper train --merge`, and name the result as the model."
+        )
     return replace(found, inference_mode=False, init_lora_weights=True, task_type=None)
 
 
@@ -64,10 +70,13 @@ def read(source: ModelSource) -> StartingAdapter:
     return StartingAdapter(fixed, bool(changed - _USUAL - patterns), digest)
 
 
-def load_weights(adapted: Module, source: ModelSource) -> None:
+def load_weights(adapted: PeftModel, source: ModelSource) -> None:
     """Every one of the adapter's weights must find its place, or it is for another model."""
+    weights = load_peft_weights(source.adapter, HOST)
+    if inside := language_model_path(adapted.get_base_model()):
+        weights = _of_language_model(weights, inside, source)
     try:
-        report = set_peft_model_state_dict(adapted, load_peft_weights(source.adapter, HOST))
+        report = set_peft_model_state_dict(adapted, weights)
     except RuntimeError as error:
         fault = first_line(RuntimeError(str(error).split("\n\t")[-1]))
     else:
@@ -76,3 +85,23 @@ def load_weights(adapted: Module, source: ModelSource) -> None:
             return
         fault = f"only one of the two has {strays[0]}"
     raise InputError(f"The adapter {source.adapter} does not fit {source.name}: {fault}")
+
+
+def _of_language_model(
+    weights: dict[str, Tensor], inside: str, source: ModelSource
+) -> dict[str, Tensor]:
+    """For a multimodal checkpoint, whose language model lies at the path `inside`."""
+    if not any(f".{inside}." in name for name in weights):  # It was trained on that model alone.
+        return {
+            name.replace("base_model.model.model.", f"base_model.model.{inside}.", 1): weight
+            for name, weight in weights.items()
+        }
+    own = {k: v for k, v in weights.items() if f".{inside}." in k or ".lm_head." in k}
+    # Training on text leaves the other towers' adapters as they began, with no effect.
+    for name in weights.keys() - own.keys():
+        if "lora_A" not in name and "magnitude" not in name and weights[name].any():
+            raise InputError(
+                f"The adapter {source.adapter} has trained more than the language model ({name}), "
+                "which would be lost. Merge it into its base with peft, and name that as the model."
+            )
+    return own

@@ -70,7 +70,7 @@ class Trainer:
         is_flat = config.padding_free and self.loss.is_flat
         # Under long RoPE even a token that is not needed can change the angles.
         self._is_lean = is_flat and config.kernels != "none" and math.isinf(self._rope_switch)
-        self._shares = self._is_lean and config.share_prefix is True
+        self.shares_prefixes = self._is_lean and config.share_prefix is True
         self.reset()
         self.parallelism.attach(self)
 
@@ -97,7 +97,7 @@ class Trainer:
 
     def micro_batches(self, examples: Sequence[Example]) -> list[Batch]:
         """Under long RoPE a batch's longest row sets the angles, so short rows are kept apart."""
-        if self._shares:
+        if self.shares_prefixes:
             examples = in_sharing_order(examples)  # Neighbours share most.
         sides = [
             [e for e in examples if (max(map(len, e.sequences)) > self._rope_switch) is long]
@@ -107,7 +107,7 @@ class Trainer:
 
     def batch(self, examples: Sequence[Example]) -> Batch:
         is_flat = self.config.padding_free and self.loss.is_flat
-        return Batch.of(examples, not is_flat, self._longest, self._is_lean, self._shares)
+        return Batch.of(examples, not is_flat, self._longest, self._is_lean, self.shares_prefixes)
 
     def step(self, examples: Sequence[Example], rate: float) -> float:
         """One optimizer step on the examples of all processes. Returns its mean loss."""
@@ -133,9 +133,11 @@ class Trainer:
         self.on_phase("optimizer")
         self.parallelism.update(self)
 
-    def prepare(self, examples: Iterable[Example]) -> None:
+    def prepare(self, scored: Iterable[Example], trained: Iterable[Example] = ()) -> None:
         """Before the first step: show the task every example that will be trained on or scored."""
-        self.task.prepare(examples, lambda some: self._tallies(some, self.micro_batches(some)))
+        self.task.prepare(
+            scored, trained, lambda some: self._tallies(some, self.micro_batches(some))
+        )
 
     @contextmanager
     def rehearsing(self) -> Iterator[None]:

@@ -92,11 +92,12 @@ class TrialRun:
         rivals = [rival for rival in job.rivals if rival.can_stop(cost)]
         examples = job.sample.train[: job.train_examples]
         steps = count_steps(job.train_examples, job.config)
-        trainer.prepare([*job.sample.eval, *examples])
+        trainer.prepare(job.sample.eval, examples)
         keeper = job.keep_in and Keeper(trainer, job.sample.eval, steps, job.metric, job.keep_in)
-        losses: list[float] = []
+        losses = keeper.train_losses if keeper else []
+        left = examples[len(losses) * job.config.effective_batch_size :]
         try:
-            for loss, tokens in train(trainer, examples, steps, job.seed):
+            for loss, tokens in train(trainer, left, steps, job.seed, first_step=len(losses)):
                 losses.append(loss)
                 if keeper:
                     keeper.after_step(loss, tokens)

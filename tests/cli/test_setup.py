@@ -24,6 +24,13 @@ def test_init_writes_a_space_that_runs_as_it_is(home, tiny_model):
     assert "For the goal" in sweeper(home, "best", "reports/space").stdout
 
 
+def test_init_warns_if_a_label_column_would_go_unused(home, tiny_model):
+    (home / "intents.csv").write_text("text,category\n" + "".join(f"{n}?,a\n" for n in range(30)))
+    done = sweeper(home, "init", "--model", tiny_model(), "--data", "intents.csv")
+    assert 'It trains on "text" (unused: category).' in done.stdout
+    assert "add --prompt text --completion COLUMN" in done.stderr
+
+
 def test_init_keeps_what_it_is_given(home, tiny_model):
     (home / "sub").mkdir()
     (home / "chat.jinja").write_text("{% for m in messages %}{{ m.content }}</s>{% endfor %}")

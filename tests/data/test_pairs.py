@@ -15,6 +15,7 @@ TEMPLATE = (
 )
 ASK, HELLO = {"role": "user", "content": "Hi?"}, {"role": "assistant", "content": "Hello"}
 GOOD, BAD = ({"role": "assistant", "content": text} for text in ("Yes", "No"))
+RULES = {"role": "system", "content": "Rules"}
 CHAT = "[user]Hi?</s>[assistant]"
 
 
@@ -39,6 +40,18 @@ def corpus(folder, rows, **data):
         (dict(prompt=[ASK], chosen="Yes", rejected="No"), {}, CHAT),
         (dict(prompt="Hi?", chosen=[GOOD], rejected=[BAD]), {}, CHAT),
         (dict(chosen=[ASK, GOOD], rejected=[ASK, BAD]), {}, CHAT),
+        (dict(chosen=json.dumps([ASK, GOOD]), rejected=json.dumps([ASK, BAD])), {}, CHAT),
+        (dict(messages=[ASK, HELLO, ASK], chosen=GOOD, rejected=BAD), {}, f"{CHAT}Hello</s>{CHAT}"),
+        (
+            dict(prompt="Hi?", chosen=[RULES, GOOD], rejected=[RULES, BAD]),
+            {},
+            f"[system]Rules</s>{CHAT}",
+        ),
+        (
+            dict(system="Rules", prompt=[ASK], chosen="Yes", rejected="No"),
+            {},
+            f"[system]Rules</s>{CHAT}",
+        ),
         (dict(prompt="Hi?", chosen=[ASK, GOOD], rejected=[ASK, BAD]), {}, CHAT),
         (
             dict(chosen=[ASK, HELLO, ASK, GOOD], rejected=[ASK, HELLO, ASK, BAD]),
@@ -84,8 +97,16 @@ def test_pairs_that_prefer_nothing_are_dropped_and_counted(tmp_path):
     assert any(note.startswith("2 rows have chosen and rejected") for note in part.corpus.notes)
 
 
-def test_a_file_with_an_answer_column_stays_supervised(tmp_path):
-    (example,) = corpus(
-        tmp_path, [dict(prompt="Hi?", answer="A", chosen="B", rejected="C")]
-    ).examples()
-    assert len(example.sequences) == 1
+def test_a_file_with_an_answer_column_stays_supervised_and_says_so(tmp_path):
+    part = corpus(tmp_path, [dict(prompt="Hi?", answer="A", chosen="B", rejected="C")])
+    assert [len(example.sequences) for example in part.examples()] == [1]
+    assert any("set data.chosen" in note for note in part.corpus.notes)
+
+
+def test_text_pairs_keep_answers_of_json_and_name_a_system_column_as_unused(tmp_path):
+    part = corpus(
+        tmp_path, [dict(system="Rules", prompt="Hi?", chosen='[{"a": 1}]', rejected="{}")]
+    )
+    (pair,) = part.examples()
+    assert pieces(pair.sequences[0], tiny.byte_tokenizer())[1] == ('[{"a": 1}]</s>', True)
+    assert "unused: system" in part.corpus.shapes[0]

@@ -13,7 +13,7 @@ from sweeper.data.example import DataSummary, Sample
 from sweeper.reporting.terminal import Terminal
 from sweeper.search.identity import new_manifest
 from sweeper.search.loop import TrialLoop
-from sweeper.search.setup import Setup
+from sweeper.search.setup import Setup, outside_the_space
 from sweeper.search.store import StudyStore
 from sweeper.search.warm_start import WarmStart
 from sweeper.spec.load import spec_from_dict
@@ -89,6 +89,7 @@ def search(
         *settings, spec.most_trials, first, None, read_examples, warm_start or WarmStart()
     )
     store = StudyStore(storage or InMemoryStorage(), "s", spec.domains, manifest)
+    manifest.outside = outside_the_space(store.trials, setup)
     pool = WorkerPool(Path("unused"), switch or StopSwitch(None))
     MadeUpWorker.requests.clear()
     for _ in range(workers):

@@ -1,6 +1,7 @@
 """A study goes on under a changed space, starts from a baseline, and learns from another study."""
 
 import math
+from dataclasses import replace
 
 import pytest
 from optuna.storages import RDBStorage
@@ -75,3 +76,35 @@ def test_a_warm_start_passes_on_what_was_bad(goal):
     for seed in range(3):
         new = search(space, 3, seed=seed, goal=goal, warm_start=WarmStart.of(old), **options)
         assert {trial.state for trial in new.trials} == {"complete"}
+
+
+def test_a_goals_pick_lies_inside_a_narrowed_space(storage):
+    options = dict(goal={}, loss=drifting, storage=storage)
+    assert (
+        Pick().of(search({"learning_rate": RATES}, **options).snapshot()).config.learning_rate
+        > 4e-4
+    )
+    narrow = search({"learning_rate": [1e-5, 3e-5]}, budget={"full_trainings": 4}, **options)
+    assert Pick().of(narrow.snapshot()).config.learning_rate == 3e-5
+
+
+def test_a_goal_of_other_epochs_gets_its_own_budget_and_pick(storage):
+    for epochs in (2, 1):
+        space, goal = {"learning_rate": RATES}, {"epochs": epochs}
+        study = search(space, goal=goal, loss=drifting, storage=storage).snapshot()
+        assert Pick().of(study).config.epochs == epochs and 1.5 < study.work_done <= 2
+
+
+def test_a_baseline_that_is_added_later_is_run(storage):
+    options = dict(goal={}, loss=drifting, storage=storage)
+    search({"learning_rate": RATES}, **options)
+    later = search({"learning_rate": RATES}, baseline={"learning_rate": 2e-5}, **options)
+    assert later.snapshot().baseline.is_complete
+
+
+def test_a_setting_is_kept_while_any_execution_can_run_it():
+    space = {"batch_size": 2, "checkpointing": [False, True], "attention": ["flash", "sdpa"]}
+    old = search(space, limit=200, predict_memory=False).snapshot()
+    assert {trial.state for trial in old.trials} == {"oom", "complete"}
+    new = search(space, limit=200, goal={}, warm_start=replace(WarmStart.of(old), best=()))
+    assert new.snapshot().complete

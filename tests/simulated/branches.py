@@ -10,6 +10,7 @@ import sweeper_kernels
 from sweeper.devices.cuda.description import CudaGpu
 
 _WHOLE_FILES = ("devices/cuda/", "training/offload.py", "training/attention.py")
+_DATA_SHEETS = "cards.py"  # for planning, with no card at hand
 # Whatever a GPU says yes to, and the name under which the kernels get one of those answers.
 _ABILITIES = {name for name, it in vars(CudaGpu).items() if it is True or isinstance(it, property)}
 _ABILITIES |= {"widening"}
@@ -33,7 +34,7 @@ def unreached(data_folder):
 
 
 def _gpu_statements(path):
-    whole = any(part in path.as_posix() for part in _WHOLE_FILES)
+    whole = any(part in path.as_posix() for part in _WHOLE_FILES) and path.name != _DATA_SHEETS
     for node in ast.walk(ast.parse(path.read_text())):
         if whole or (isinstance(node, ast.If) and _asks_for_an_ability(node.test)):
             for statement in node.body if isinstance(getattr(node, "body", None), list) else ():

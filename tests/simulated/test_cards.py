@@ -39,6 +39,10 @@ EXCUSED = {
     "warn(": "tests/workers/test_group.py has a card that another process holds.",
     'listed = os.environ.get("CUDA_VISIBLE_DEVICES")': "test_group.py has several cards.",
     'return {"CUDA_VISIBLE_DEVICES": listed.split(",")[slot] if listed else str(slot)}': "(same)",
+    'raise ValueError("Only eager attention computes soft caps and sinks.")': "On any device.",
+    "sinks = rule.sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:-1], 1)": "(same)",
+    "return arguments[1].nbytes if arguments[1].ndim == 3 else 0": "test_any_model.py plans it.",
+    "scores = torch.cat([scores, sinks], -1)": "(same)",
 }
 
 pytestmark = pytest.mark.xdist_group("simulated cards")

@@ -1,7 +1,9 @@
 """The general path, mixtures of experts, and checkpoints that are quantized already."""
 
 import json
+from dataclasses import replace
 
+import peft
 import pytest
 import torch
 import transformers
@@ -181,7 +183,10 @@ def test_a_30b_mixture_plans_to_fit_a_24_gb_card(tmp_path):
 
 def save_quantized(source, folder, **settings):
     model = AutoModelForCausalLM.from_pretrained(
-        source, quantization_config=BitsAndBytesConfig(**settings), device_map={"": "cpu"}
+        source,
+        quantization_config=BitsAndBytesConfig(**settings),
+        device_map={"": "cpu"},
+        dtype=torch.bfloat16,  # as they are published
     )
     model.save_pretrained(folder)
     tiny.byte_tokenizer().save_pretrained(folder)
@@ -207,6 +212,7 @@ def test_a_checkpoint_from_bitsandbytes_fixes_the_quantization(
     found = Predictor().predict(job.source, job.config, device, job.sample.longest, job.sample.eval)
     assert found.total_bytes == pytest.approx(bench.run().peak_memory_bytes, rel=0.03)
     trainer, examples = families.trainer_for(folder, device), tiny.examples(3)
+    assert {p.dtype for p in trainer.model.parameters() if p.is_floating_point()} == {torch.float32}
     stock = AutoModelForCausalLM.from_pretrained(folder, device_map={"": "cpu"}).train()
     assert trainer.evaluate(examples).loss == pytest.approx(
         families.own_loss(stock, examples).item(), rel=0.01
@@ -271,3 +277,35 @@ def test_another_kind_of_quantization_is_refused_by_name(tiny_model, tmp_path):
     source = rewritten(tiny_model(), tmp_path / "m", lambda *_: None, quant_method="gptq", bits=4)
     with pytest.raises(InputError, match="quantized with gptq"):
         examine(source)
+
+
+@pytest.mark.parametrize("case", ["text alone", "idle tower", "trained tower"])
+def test_an_adapter_of_a_multimodal_checkpoint_loses_nothing(family, device, tmp_path, case):
+    folder = family("qwen3_5" if case == "text alone" else "mistral3")
+    base = (
+        AutoModelForCausalLM.from_pretrained(folder)
+        if case == "text alone"
+        else families.load(folder)
+    )
+    adapted = peft.get_peft_model(base, peft.LoraConfig(target_modules=["up_proj"]))
+    for name, weight in adapted.named_parameters():
+        if "lora_B" in name and ("vision" not in name or case == "trained tower"):
+            weight.data.normal_(0, 0.1)
+    adapted.save_pretrained(tmp_path)
+    source, examples = ModelSource("tiny", str(folder), adapter=str(tmp_path)), tiny.examples(3)
+    if case == "trained tower":
+        with pytest.raises(InputError, match="trained more than the language model"):
+            families.trainer_for(None, device, source)
+    else:
+        loss = families.trainer_for(None, device, source).evaluate(examples).loss
+        assert loss == pytest.approx(families.own_loss(adapted, examples).item(), rel=1e-4)
+
+
+def test_before_ampere_a_frozen_stack_of_experts_counts_its_unwanted_gradient(family):
+    def peak(capability):
+        card = replace(planned_gpu(2**34, capability), native_bf16=False)
+        rules = rules_for(family("qwen3_moe", moe_intermediate_size=512), card)
+        config = rules.resolve(dict(model="tiny", lora_targets="attention", attention="sdpa"))
+        return Predictor().predict(rules.models["tiny"].source, config, card, rows([8]), [])
+
+    assert peak(7.5).total_bytes > peak(8.0).total_bytes + 2**18

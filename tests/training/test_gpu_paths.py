@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from sweeper.core.knobs import TrialConfig
 from sweeper.core.outcomes import OutOfMemory
 from sweeper.data.example import Example
 from sweeper.devices.opening import backend_of, open_device
@@ -51,7 +52,7 @@ def test_attention_equals_the_plain_formula(device, kind, lengths, longest, widt
 
     def attend(kind, dtype):
         *leaves, grad = (it.to(dtype, copy=True).requires_grad_() for it in inputs)
-        out = join(Attention(batch, kind, device)(*leaves, rule))
+        out = join(Attention(batch, TrialConfig("m", attention=kind), device)(*leaves, rule))
         return out, *torch.autograd.grad(out, leaves, grad)
 
     for ours, plain in zip(

@@ -113,7 +113,9 @@ def test_simpo_follows_its_papers_formula(bench, tiny_model, architecture, knobs
     (due := -F.logsigmoid(rewards[0::2] - rewards[1::2] - 1).mean()).backward()
     (batch,) = trainer.micro_batches(pairs)
     assert float(trainer.accumulate(batch, 4)) == pytest.approx(due.item(), rel=1e-5)
+    trainer.prepare(pairs)
     assert trainer.evaluate(pairs).loss == pytest.approx(due.item(), rel=1e-5)
+    assert trainer.evaluate(pairs).metrics["preference_accuracy"] == 0.5  # as under any loss
     for name, parameter in trainer.model.named_parameters():
         torch.testing.assert_close(
             parameter.grad.cpu(), stock.get_parameter(name).grad, atol=1e-5, rtol=1e-3

@@ -1,6 +1,7 @@
 """Computing a shared prefix once changes the work, and neither the loss nor the promised peak."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from sweeper.data.prefixes import needed
 from sweeper.training.batch import Batch
 from sweeper.training.memory import PeakMeter
 from sweeper.training.prediction.predictor import Predictor
+from sweeper.training.probe import probe
 from sweeper.training.trial import TrialRun
 from tests import families, tiny
 from tests.jobs import Bench, needs
@@ -110,3 +112,23 @@ def test_the_peak_gains_only_from_what_every_row_shares(
     del trainer, meter
     unshared = bench.run(checkpointing=checkpointing, share_prefix=False).peak_memory_bytes
     assert (promised < 0.9 * unshared) != odd_one_out or device.accelerator
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("architecture", ["phi3", "qwen3", "llama", "gpt_neox"])
+def test_the_peak_covers_a_batch_that_shares_a_little_by_chance(
+    tiny_model, device, architecture, checkpointing
+):
+    device = replace(
+        device, onednn_products=False
+    )  # As on a GPU, one tensor then holds q, k and v.
+    folder = tiny_model(architecture, num_key_value_heads=4)
+    trainer = families.trainer_for(folder, device, batch_size=4, checkpointing=checkpointing)
+    tokens = np.random.default_rng(0).integers(2, 200, (4, 256), np.int32)
+    tokens[1, :10] = tokens[0, :10]
+    examples = [Example(row, np.arange(256) > 0) for row in tokens]
+    with (promised := PeakMeter(trainer)).measuring():
+        probe(trainer, examples, [])
+    with (meter := PeakMeter(trainer)).measuring():
+        trainer.step(examples, 0.0), trainer.step(examples, 0.0)
+    assert trainer.batch(examples).is_shared and meter.peak_bytes <= promised.peak_bytes

@@ -1,6 +1,7 @@
 """What a trial's three numbers mean, and the faults that users of other tools have met."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,12 +13,14 @@ from sweeper.core.knobs import TrialConfig
 from sweeper.core.outcomes import Completed, OutOfMemory, Stopped
 from sweeper.devices.cpu.description import Cpu
 from sweeper.devices.storage_meter import StorageMeter
+from sweeper.training import kept
 from sweeper.training.adapters import make_trainable
 from sweeper.training.loading import resident_tensors
 from sweeper.training.optimizers import learning_rate
 from sweeper.training.out_of_memory import out_of_memory_message
 from sweeper.training.probe import probe
 from sweeper.training.trainer import Trainer, chunks
+from sweeper.training.trial import TrialRun
 from tests import tiny
 from tests.jobs import Bench, needs
 from tests.training.test_against_stock import our_trainer
@@ -186,3 +189,23 @@ def test_no_step_has_a_rate_of_zero_and_one_has_the_peak(schedule, warmup, steps
     rates = [learning_rate(config, step, steps) for step in range(steps)]
     assert min(rates) > 0
     assert max(rates) == 1
+
+
+def test_a_full_length_training_goes_on_from_its_checkpoint(bench, tmp_path, monkeypatch):
+    monkeypatch.setattr(kept, "CHECKPOINT_SECONDS", 0)
+    job, steps = replace(bench.job(effective_batch_size=4), keep_in=tmp_path / "kept"), []
+
+    def run(stop_at=None):
+        def report(progress):
+            if progress.step == stop_at:
+                raise KeyboardInterrupt
+            steps.append(progress.step)
+
+        steps.clear()
+        return TrialRun(job, bench.handler._bases, report).trial()
+
+    with pytest.raises(KeyboardInterrupt):
+        run(stop_at=2)
+    resumed = run()
+    assert 1 not in steps and not list(job.keep_in.glob("checkpoint-*"))
+    assert resumed.train_losses == pytest.approx(run().train_losses, abs=1e-5) and 1 in steps

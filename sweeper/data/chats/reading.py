@@ -31,6 +31,12 @@ _KEYS |= {*_ROLE_KEYS, *_CONTENT_KEYS, *_REASONING_KEYS, *_WEIGHT_KEYS}
 _ZERO, _ONE = ("0", "0.0", "false"), ("1", "1.0", "true", "none")
 
 
+def role_of(turn: object) -> str | None:
+    """None if this is not a turn."""
+    words = (turn.get(key) for key in _ROLE_KEYS) if isinstance(turn, dict) else ()
+    return next((_ROLES.get(str(word).strip().lower()) for word in words if word), None)
+
+
 def read_conversation(row: Row, given: list[Any], taught: list[Any], note: Note) -> Conversation:
     """Of the turns in `taught`, the assistant's are trained on, unless they are masked."""
     turns = [_turn(written, row.where) for written in (*given, *taught)]

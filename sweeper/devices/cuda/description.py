@@ -50,6 +50,9 @@ class CudaGpu(Device):
             return arguments[0].shape[0] * arguments[1].shape[0] * 4  # the product in int32
         if operator.startswith("gemm_4bit"):
             return arguments[1].numel() * 2 * arguments[0].itemsize  # the dequantized weight
+        if operator.startswith("_grouped_mm") and self.capability < _AMPERE:
+            # There transformers makes a gradient for a stack of experts even if it is frozen.
+            return arguments[1].nbytes if arguments[1].ndim == 3 else 0
         return 0
 
     def worker_environment(self, slot: int) -> dict[str, str]:

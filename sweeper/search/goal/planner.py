@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from itertools import product
 
 from sweeper.core.errors import NoResultError
 from sweeper.core.knob import Point
@@ -17,9 +18,10 @@ from sweeper.search.order import TrialOrder
 from sweeper.search.planner import Planner, PredictPeak, Proposal
 from sweeper.search.setup import Setup
 from sweeper.search.store import StudyStore
+from sweeper.spec.domains import landmarks
 
 _PROBES = 6  # trials that only measure speed and memory, for the frontier and the fastest settings
-_FIRST_PART = 0.15  # of the budget at most, for the baseline and another study's best
+_FIRST_PART = 0.15  # of the budget at most, for another study's best
 _MOST_UNFIT = 200  # settings in a row that cannot run, after which the search gives up
 
 
@@ -29,8 +31,10 @@ class GoalPlanner:
     def __init__(self, setup: Setup, store: StudyStore, planner: Planner) -> None:
         self._setup, self._store, self._planner = setup, store, planner
         budget, sampler = setup.budget.full_trainings, setup.search.sampler
-        self._chooser = Chooser(budget, sampler, setup.seed, self._resolve)
+        self._chooser = Chooser(budget, sampler, setup.seed, self._on_any_execution)
         self._share = setup.manifest.trial_share or 1
+        self._warm_start = setup.warm_start.for_a_goal()
+        self._earlier_finalists = list(store.finalists)  # One that failed gets another try.
         self._unfit: dict[object, Training] = {}
 
     def propose(self, busy: Collection[Proposal], predict: PredictPeak) -> Proposal | None:
@@ -41,9 +45,10 @@ class GoalPlanner:
             return found and replace(found, share=self._share)
 
         spent = self._store.snapshot().work_done + self._share * len(busy)
-        if spent < _FIRST_PART * self._chooser.budget and (
-            found := trial_from([*self._setup.first])
-        ):
+        first = self._setup.first
+        if spent >= _FIRST_PART * self._chooser.budget:
+            first = first[:1] if self._setup.manifest.baseline else []  # That always runs.
+        if found := trial_from([*first]):
             return found
         running = [Training(b.point, b.job.config, b.share or 1) for b in busy if not b.job.loss]
         for _ in range(_MOST_UNFIT):
@@ -67,7 +72,13 @@ class GoalPlanner:
 
     def _resolve(self, point: Point) -> TrialConfig | None:
         config = self._setup.rules.resolve(point)
-        return None if self._setup.warm_start.found_bad(config) else config
+        return None if self._warm_start.found_bad(config) else config
+
+    def _on_any_execution(self, point: Point) -> TrialConfig | None:
+        """A setting is ruled out only if no batch size or kernels can run it."""
+        every = product(*(landmarks(self._setup.domains[name]) for name in EXECUTION))
+        points = ({**point, **dict(zip(EXECUTION, values, strict=True))} for values in every)
+        return next(filter(None, map(self._resolve, points)), None)
 
     def _known_bad_last(self, points: list[Point]) -> list[Point]:
         return sorted(points, key=lambda point: self._resolve(point) is None)
@@ -80,7 +91,9 @@ class GoalPlanner:
         in_time = {setting(t.config) for t in study.complete if is_in_time(study, t)}
         has_probed = self._probes_made(study) > 0 or not self._searches_execution()
         slow = [t for t in study.complete if has_probed and setting(t.config) not in in_time]
-        broken = [t for t in study.finalists if t.state in ("oom", "failed")]
+        recent = [t for t in study.finalists if t not in self._earlier_finalists]
+        broken = [t for t in recent if t.state == "failed"]
+        broken += [t for t in study.finalists if t.state == "oom"]
         closed = [Training(self._store.point(t), t.config, 0) for t in (*slow, *broken)]
         return [*self._unfit.values(), *closed]
 

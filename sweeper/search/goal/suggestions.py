@@ -10,7 +10,7 @@ import optuna
 from optuna.distributions import BaseDistribution, IntDistribution
 
 from sweeper.core.knob import Point
-from sweeper.core.sharing import EXECUTION, SETTING
+from sweeper.core.sharing import SETTING
 from sweeper.search.store import distribution
 from sweeper.spec.domains import Choice, Domain, ends, landmarks
 
@@ -34,7 +34,6 @@ def suggestions(
     """
     searched = {name: domains[name] for name in SETTING if len(ends(domains[name])) > 1}
     fixed = {name: ends(domain)[0] for name, domain in domains.items()}
-    fixed |= {name: min(ends(domains[name])) for name in EXECUTION if _scale(domains[name])}
     scales = {name: scale for name, domain in searched.items() if (scale := _scale(domain))}
     distributions: dict[str, BaseDistribution] = {
         name: IntDistribution(0, len(scales[name]) - 1) if name in scales else distribution(domain)

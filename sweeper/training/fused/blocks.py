@@ -75,12 +75,13 @@ class AttentionBlock:
         q, k, v = parts[0].split(self._heads, 1) if self._one_matrix else parts
         if self._q_norm and self._k_norm:
             if kept is not None:
-                kept["before_norms"] = q, k
+                kept["before_norms"] = context.attention.apart(q), context.attention.apart(k)
             q, k = self._q_norm(q), self._k_norm(k)
         self._ops.rope_(q, k, context.cos, context.sin)
 
         # The attention kernels bring their own backward passes, so autograd records this one call.
         k, v = context.attention.spread(k), context.attention.spread(v)
+        q = context.attention.apart(q)
         del parts
         leaves = [t.detach().requires_grad_(kept is not None) for t in (q, k, v)]
         with torch.set_grad_enabled(kept is not None):

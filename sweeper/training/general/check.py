@@ -18,6 +18,7 @@ from torch.nn import Module
 from sweeper.core.errors import InputError, first_line
 from sweeper.core.knobs import TrialConfig
 from sweeper.data.example import Example
+from sweeper.data.prefixes import in_sharing_order
 from sweeper.devices.device import Device
 from sweeper.training.batch import Batch
 from sweeper.training.fused.compute import Compute
@@ -150,7 +151,20 @@ class Check:
         is_apart = self._agree(after_another[start:], both[start:], everywhere=True)
         is_right = self._agree(both[:start], self._own[:start])
         is_right &= self._agree(both[start:], self._own[start:])
-        return is_apart and is_right and (bool(self._forward.windows) or not has_window)
+        has_own_window = has_window and not self._forward.windows
+        return is_apart and is_right and not has_own_window and self._can_share()
+
+    def _can_share(self) -> bool:
+        """A row that goes on from another's prefix needs the model to follow its positions."""
+        branch = np.concatenate([self._first[:-1], self._other])
+        rows = np.concatenate([self._first, self._second]), branch
+        examples = in_sharing_order([Example(row, np.arange(len(row)) > 0) for row in rows])
+        found = []
+        for share in (True, False):
+            batch = Batch.of(examples, padded=False, longest=0, lean=True, share=share)
+            batch = replace(batch, numbers=batch.numbers.to(self._where))
+            found.append(self._forward(batch).float()[batch.predictors[-_LENGTHS[1] :]])
+        return self._agree(found[0], found[1])
 
     def _gelu(self, module: Module, compute: Compute) -> bool | None:
         """Whether that MLP is gated by GELU or by SiLU, and None if the fused one differs."""

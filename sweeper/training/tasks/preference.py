@@ -2,11 +2,13 @@
 
 Each answer has a reward. For `sigmoid` it is how much likelier the answer has become than under the
 reference, in nats. For `ipo` it is that per token, as in TRL. For `simpo` (Meng et al., 2024) it is
-the answer's log-probability per token, and there is no reference.
+the answer's log-probability per token, and training needs no reference.
+
+The accuracy goes by `sigmoid`'s reward under every kind of loss, so that it can rank them.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from itertools import islice
+from collections.abc import Iterable, Sequence
+from itertools import chain, islice
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +18,7 @@ from sweeper.core.knobs import TrialConfig
 from sweeper.data.example import Example
 from sweeper.training.batch import Batch
 from sweeper.training.tasks.references import References
-from sweeper.training.tasks.task import Shares, Tallies, answer_shares
+from sweeper.training.tasks.task import Shares, Tallies, TallyExamples, answer_shares
 
 _SIMPO_MARGIN = 0.5  # The paper's gamma, over beta.
 _TIE = 1e-4  # A smaller gap between two rewards is rounding, and counts as half right.
@@ -34,12 +36,11 @@ class Preference:
         self._kind, self._beta, self._references = config.dpo_loss, config.dpo_beta, references
 
     def prepare(
-        self, examples: Iterable[Example], tally: Callable[[Sequence[Example]], list[Tallies]]
+        self, scored: Iterable[Example], trained: Iterable[Example], tally: TallyExamples
     ) -> None:
         """The untrained model is the reference, so no second one is loaded."""
-        unknown = (
-            pair for pair in examples if self._kind != "simpo" and pair not in self._references
-        )
+        needed = chain(scored, () if self._kind == "simpo" else trained)
+        unknown = (pair for pair in needed if pair not in self._references)
         while pairs := list(islice(unknown, _AT_ONCE)):
             self._references.add(pairs, [(a.nats, b.nats) for a, b in tally(pairs)])
 
@@ -50,27 +51,33 @@ class Preference:
         pieces = zip(batch.sequences, token_losses.split(batch.trained_counts), strict=True)
         sums = {id(sequence): losses.sum() for sequence, losses in pieces}
         nats = torch.stack([sums[id(each)] for pair in batch.examples for each in pair.sequences])
-        return self._losses(self._gaps(nats.view(-1, 2), batch.examples)).sum()
+        return self._losses(self._gaps(nats.view(-1, 2), batch.examples, self._kind)).sum()
 
     def shares(self, example: Example, tallies: Tallies) -> Shares:
         nats = torch.tensor([[each.nats for each in tallies]], dtype=torch.float64)
-        gap, chosen = self._gaps(nats, [example]), tallies[0]
+        loss, chosen = self._losses(self._gaps(nats, [example], self._kind)), tallies[0]
+        gap = self._gaps(nats, [example], "sigmoid")
         return answer_shares(chosen) | {
-            "eval_loss": (float(self._losses(gap)), 1),
+            "eval_loss": (float(loss), 1),
             "preference_accuracy": (0.5 if abs(gap) < _TIE else float(gap > 0), 1),
             "chosen_loss": (chosen.nats, chosen.count),
         }
 
-    def _gaps(self, nats: Tensor, pairs: Sequence[Example]) -> Tensor:
+    def _gaps(self, nats: Tensor, pairs: Sequence[Example], kind: str) -> Tensor:
         """The chosen answer's reward less the rejected one's. `nats` is `(pairs, 2)`."""
-        has_reference = self._kind != "simpo" and not self.is_rehearsing
+        has_reference = kind != "simpo" and not self.is_rehearsing
         before = [self._references[pair] if has_reference else (0.0, 0.0) for pair in pairs]
-        rewards = nats.new_tensor(before) - nats
-        if self._kind != "sigmoid":
-            rewards = rewards / nats.new_tensor([[s.n_trained for s in p.sequences] for p in pairs])
+        rewards = _beside(nats, before) - nats
+        if kind != "sigmoid":
+            rewards = rewards / _beside(nats, [[s.n_trained for s in p.sequences] for p in pairs])
         return rewards[:, 0] - rewards[:, 1]
 
     def _losses(self, gaps: Tensor) -> Tensor:
         if self._kind == "ipo":
             return (gaps - 1 / (2 * self._beta)) ** 2
         return -F.logsigmoid(self._beta * (gaps - (_SIMPO_MARGIN if self._kind == "simpo" else 0)))
+
+
+def _beside(tensor: Tensor, values: Sequence[Sequence[float]]) -> Tensor:
+    """On its device, by a copy that does not make the host wait for the forward pass."""
+    return torch.tensor(values, dtype=tensor.dtype).to(tensor.device, non_blocking=True)

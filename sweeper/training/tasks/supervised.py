@@ -13,7 +13,7 @@ class Supervised:
     metrics: tuple[str, ...] = ("eval_loss", "token_accuracy", "exact_match")
     is_rehearsing = False
 
-    def prepare(self, examples: object, tally: object) -> None:
+    def prepare(self, scored: object, trained: object, tally: object) -> None:
         pass
 
     def count(self, examples: Sequence[Example]) -> int:

@@ -21,6 +21,7 @@ class Tally:
 
 
 Tallies = tuple[Tally, ...]  # of an example's sequences
+TallyExamples = Callable[[Sequence[Example]], list[Tallies]]
 # For each metric: the numerator and the denominator that one example adds to it.
 Shares = dict[str, tuple[float, float]]
 
@@ -46,7 +47,7 @@ class Task(Protocol):
     is_rehearsing: bool  # Only speed and memory count, so the loss may be any number.
 
     def prepare(
-        self, examples: Iterable[Example], tally: Callable[[Sequence[Example]], list[Tallies]]
+        self, scored: Iterable[Example], trained: Iterable[Example], tally: TallyExamples
     ) -> None:
         """Learn from the untrained model whatever the losses of these examples will need."""
 
