@@ -9,6 +9,7 @@ from pathlib import Path
 
 import optuna
 import pandas as pd
+import pytest
 from ruamel.yaml import YAML
 
 from tests import tiny, warm
@@ -105,8 +106,12 @@ def assert_all_agree(folder, mlflow_uri=None, optuna_url=None):
         assert run.data.tags.get("loss_from_trial", "nan") == f"{row['loss_from_trial']:.0f}"
         assert trial.params.get("batch_size", row["batch_size"]) == row["batch_size"]
         if row["state"] == "complete":
-            assert [run.data.metrics[name] for name in numbers] == [row[name] for name in numbers]
-            assert trial.values[:2] == [row[name] for name in numbers[:2]]
-            assert trial.values[2] in (row["eval_loss"], row["bits_per_byte"])
+            # pandas 2 may misread a number's last digit.
+            exact = {
+                n: pytest.approx(row[n], rel=1e-14, abs=0) for n in (*numbers, "bits_per_byte")
+            }
+            assert [run.data.metrics[name] for name in numbers] == [exact[n] for n in numbers]
+            assert trial.values[:2] == [exact[name] for name in numbers[:2]]
+            assert trial.values[2] in (exact["eval_loss"], exact["bits_per_byte"])
     best = [trial.number for trial in study.best_trials]
     assert list(trials(folder, "frontier.csv").trial) == list(table[table.pareto].trial) == best

@@ -51,5 +51,6 @@ def test_models_with_different_tokenizers_compare_in_bits_per_byte(home, tiny_mo
     assert_all_agree(home)
     per_token = table.bits_per_byte / table.eval_loss
     assert per_token[0] > 1.3 * per_token[1]
-    assert [it.values[2] for it in optuna_study(home).trials] == list(table.bits_per_byte)
+    objectives = [it.values[2] for it in optuna_study(home).trials]
+    assert objectives == pytest.approx(list(table.bits_per_byte), rel=1e-14)
     assert len(json.loads((home / "reports/space/study.json").read_text())["baselines"]) == 2
