@@ -90,6 +90,7 @@ def _trl(
         adapted, args=config, train_dataset=data, processing_class=tokenizer, callbacks=[Timer()]
     )
     reference = now() - start if config.precompute_ref_log_probs else 0
+    trainer.remove_callback(transformers.PrinterCallback)
     trainer.train()
     loss = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry][-1]
     return vars(watch.result(loss)) | {"reference": reference}

@@ -44,7 +44,7 @@ def trl_trial(
     import torch
     from datasets import Dataset
     from peft import LoraConfig
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
     from trl import SFTConfig, SFTTrainer
 
     from sweeper.training.quantizing import quantization_config
@@ -75,6 +75,7 @@ def trl_trial(
                 r=point["lora_rank"], lora_alpha=32, target_modules="all-linear"
             ),
         )
+        trainer.remove_callback(PrinterCallback)
         loaded = time.perf_counter()
         trainer.train()
         trained = time.perf_counter()

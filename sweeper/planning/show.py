@@ -61,7 +61,8 @@ def print_plan(plan: Plan, entries: list[Entry]) -> None:
     fitting, tunings = sum(entry.fits for entry in entries), plan.tunings()
     print(f"{fitting} of {len(entries)} memory configurations fit.")
     if fitting:
-        size = f"{fitting * tunings:,} trials" if tunings < math.inf else "a continuous range"
+        count = fitting * tunings
+        size = f"{count:,} trial{'s' * (count > 1)}" if count < math.inf else "a continuous range"
         budget = plan.spec.budget
         spent = f"{budget.full_trainings:g} full trainings" if plan.spec.goal else budget.trials
         print(f"The study has {size} to choose from, and a budget of {spent}.")
@@ -90,6 +91,8 @@ def print_times(plans: list[tuple[Plan, list[Entry]]]) -> None:
         table.add_row(plan.device.name, *cells)
     if any(entry.estimate for _, entries in plans for entry in entries):
         print("\nThese are estimates from the traced step. Loading and scoring add to them.")
+        if not all(plan.device.accelerator for plan, _ in plans):
+            print("A CPU can take twice as long as its estimate, most of all on small batches.")
         print_table(table)
 
 

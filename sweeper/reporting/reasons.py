@@ -33,7 +33,7 @@ def reasons(study: Study, found: Recommendation) -> dict[str, str]:
     tight = "" if has_room(study, trial) else ", which leaves little room"
     lines = {
         found.estimate.measure.label: _ending(study, found),
-        "training": f"{epochs} in about {format_duration(study.training_seconds(trial))}",
+        "training": f"{epochs} in about {format_duration(study.expected_seconds(trial))}",
         "peak memory": f"{format_size(trial.result.peak_memory_bytes)} of {limit}{tight}",
     }
     if other := found.in_place_of:
@@ -72,7 +72,7 @@ def as_json(study: Study, found: Recommendation) -> Json:
         "forecast_low": found.estimate.low,
         "forecast_high": found.estimate.high,
         "forecast_of": found.estimate.measure.name,
-        "training_seconds": study.training_seconds(found.trial),
+        "training_seconds": study.expected_seconds(found.trial),
         "search_cost_in_full_trainings": study.work_done,
     }
 
@@ -92,5 +92,5 @@ def _ending(study: Study, found: Recommendation) -> str:
 
 def _other(study: Study, other: Trial, pick: Trial) -> str:
     differing = [k for k in study.varied if vars(other.config)[k] != vars(pick.config)[k]]
-    seconds = format_duration(study.training_seconds(other))
+    seconds = format_duration(study.expected_seconds(other))
     return f"trial {other.number} ({describe(other.config, differing)}), which takes {seconds}"

@@ -57,4 +57,5 @@ def labelled_numbers(study: Study, trial: Trial) -> dict[str, str]:
             share = finalist.share_of_goal
             label = f"on {length(share)}" if share else "as a finalist"
             lines[label] = loss.text(finalist.result) if finalist.is_complete else finalist.state
-    return lines | {"one epoch": f"about {format_duration(study.epoch_seconds(trial))}"}
+    seconds = study.expected_seconds(trial) / trial.config.epochs
+    return lines | {"one epoch": f"about {format_duration(seconds)}"}

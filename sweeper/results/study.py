@@ -95,9 +95,12 @@ class Study:
     def row(self, trial: Trial) -> Json:
         return trial.to_row(pareto=trial.number in self.frontier_numbers)
 
-    def epoch_seconds(self, trial: Trial) -> float:
-        tokens: int = self.manifest.data(trial.config)["tokens"]
-        return tokens / trial.result.tokens_per_second
-
     def training_seconds(self, trial: Trial) -> float:
-        return trial.config.epochs * self.epoch_seconds(trial)
+        tokens: int = self.manifest.data(trial.config)["tokens"]
+        return trial.config.epochs * tokens / trial.result.tokens_per_second
+
+    def expected_seconds(self, trial: Trial) -> float:
+        """The training's time, lengthened by as much as the full-length ones outran their own."""
+        full = [each for each in self.finalists if each.is_complete and each.share_of_goal == 1]
+        overrun = min((each.seconds / self.training_seconds(each) for each in full), default=1)
+        return self.training_seconds(trial) * max(1, overrun)

@@ -11,6 +11,7 @@ from sweeper.core.errors import NoResultError
 from sweeper.core.measures import Loss
 from sweeper.core.sharing import setting
 from sweeper.reporting.cautions import at_the_edge
+from sweeper.reporting.reasons import as_json
 from sweeper.results.pick import Pick
 from sweeper.workers.messages import RunTrial
 from tests.search.made_up import MB, RATES, ROWS, MadeUpWorker, search
@@ -40,6 +41,15 @@ def test_the_pick_is_near_the_best_within_the_budget(seed, budget):
     assert final < best * (1.02 if budget >= 1 else 1.15)
     assert pick.estimate.low <= final <= pick.estimate.high
     assert pick.estimate.is_measured == (budget >= 2)
+
+
+def test_a_full_training_that_outran_its_estimate_sets_the_time_that_is_promised():
+    found = study()
+    pick = Pick().recommendation(found)
+    estimate = found.training_seconds(pick.trial)
+    for taken, promised in ((3 * estimate, 3 * estimate), (estimate / 3, estimate)):
+        timed = replace(found, finalists=[replace(it, seconds=taken) for it in found.finalists])
+        assert as_json(timed, pick)["training_seconds"] == pytest.approx(promised)
 
 
 def test_every_setting_comes_from_optunas_sampler(monkeypatch):

@@ -61,13 +61,16 @@ def test_attention_equals_the_plain_formula(device, kind, lengths, longest, widt
         assert (ours - plain).norm() < 0.003 * plain.norm()
 
 
+def test_the_general_path_follows_the_stock_model(tiny_model, device):
+    assert max(gradient_error(tiny_model("granite"), device, precision="fp16")) < 0.01
+
+
+@pytest.mark.parametrize("kernels", ["torch", "none"])
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_grouped_heads_on_the_stock_path_take_memory_in_proportion_to_length(
-    tiny_model, device, precision
-):
-    folder = tiny_model("granite")
-    assert max(gradient_error(folder, device, precision=precision)) < 0.01
-    trainer, peaks = our_trainer(folder, device, precision=precision), []
+def test_grouped_heads_take_memory_in_proportion_to_length(tiny_model, device, precision, kernels):
+    folder, knobs = tiny_model("granite"), dict(precision=precision, kernels=kernels)
+    assert max(gradient_error(folder, device, **knobs)) < 0.01
+    trainer, peaks = our_trainer(folder, device, **knobs), []
     for length in (300, 300, 1200):
         (batch,) = trainer.micro_batches(
             [Example(np.ones(length, np.int32), np.arange(length) > 0)]

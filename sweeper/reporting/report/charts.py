@@ -29,18 +29,19 @@ _LAYOUT = {
 # A pick's label goes to the first of these that no label near it has.
 _LABEL_PLACES = ("top center", "bottom center", "middle right", "middle left", "top right")
 _NEAR = 0.15  # of each axis
+_FARTHEST_LIMIT = 2  # times the highest peak. A limit beyond it would squeeze the trials together.
 
 
 def memory_axis(study: Study) -> tuple[str, int, bool]:
-    """The unit, its bytes, and whether only a log scale can show both the trials and the limit."""
-    peaks = [MEMORY.of(trial.result) for trial in study.complete]
-    wide = study.manifest.memory_limit_bytes > 4 * max(peaks)
-    return ("GiB", 2**30, wide) if max(peaks) >= 2**30 else ("MiB", 2**20, wide)
+    """The unit, its bytes, and whether the limit is near enough to the trials to be drawn."""
+    most = max(MEMORY.of(trial.result) for trial in study.complete)
+    near = study.manifest.memory_limit_bytes <= _FARTHEST_LIMIT * most
+    return ("GiB", 2**30, near) if most >= 2**30 else ("MiB", 2**20, near)
 
 
 def against_memory(study: Study, measure: Measure, picks: list[Trial]) -> Figure:
     """The page shows the tip of the dot nearest to the pointer. In a tie a later trace wins."""
-    unit, size, logarithmic = memory_axis(study)
+    unit, size, shows_limit = memory_axis(study)
 
     def points(trials: list[Trial], **marker: object) -> Figure:
         return _dots(study, trials, [measure.of(trial.result) for trial in trials], **marker) | {
@@ -60,13 +61,11 @@ def against_memory(study: Study, measure: Measure, picks: list[Trial]) -> Figure
     line: Figure = {"x": [limit] * 2, "y": [0, 1], "yaxis": "y2", "mode": "lines"}
     line |= {"line": {"color": RED, "dash": "dash"}, "hoverinfo": "skip"}
     axes: Figure = {
-        "xaxis": {"title": {"text": f"peak memory, {unit}"}, "type": "log" if logarithmic else "-"},
+        "xaxis": {"title": {"text": f"peak memory, {unit}"}},
         "yaxis": {"title": {"text": measure.name.replace("_", " ")}},
         "yaxis2": {"overlaying": "y", "range": [0, 1], "visible": False},
     }
-    if logarithmic:  # Plotly would label 0.5 and 50 alike, as 5.
-        axes["xaxis"] |= {"dtick": "D2", "minorloglabels": "complete"}
-    return {"data": [*data, ringed, line], "layout": _LAYOUT | axes}
+    return {"data": [*data, ringed, *([line] if shows_limit else [])], "layout": _LAYOUT | axes}
 
 
 def against_rate(study: Study) -> Figure | None:
@@ -112,7 +111,7 @@ def curves(study: Study, picks: Mapping[str, Trial]) -> Figure:
     for colour, trial in zip(_PALETTE, shown, strict=False):
         name = f"#{trial.number} {describe(trial.config, study.varied)}"
         if trial in longer:
-            name = f"finalist {name}"
+            name = f"finalist {name}, on {study.examples_seen(trial):,} examples"
         elif trial.number in roles:
             name = f"{', '.join(roles[trial.number])}, trained as {name}"
         seen, step = study.examples_seen(trial), trial.config.effective_batch_size

@@ -58,6 +58,7 @@ def write_report(
         figures["curves"] = charts.curves(study, picks)
         if rates := charts.against_rate(study):
             figures["rates"] = rates
+    *unit, shows_limit = charts.memory_axis(study) if picks else ("MiB", 2**20, False)
     templates = Environment(
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined
     )
@@ -77,13 +78,13 @@ def write_report(
             "frontier": charts.BLUE,
             "beaten": charts.GREY,
             "pick": charts.ORANGE,
-            "memory limit": charts.RED,
+            "memory limit" + ("" if shows_limit else ", far to the right"): charts.RED,
         },
         picks=[_card(study, title, trial) for title, trial in picks.items()],
         cautions=[*notes, *cautions(study, distinct[:1] if found else distinct)],
         goal=found and {"headline": headline(study, found), "reasons": reasons(study, found)},
         figures=figures,
-        unit=charts.memory_axis(study) if picks else ("MiB", 2**20),
+        unit=unit,
         fit=fit_map(study),
         effects=list(effects(study)),
         plotly=get_plotlyjs() if figures else "",

@@ -12,7 +12,7 @@ from sweeper.results.trial import Trial
 
 
 def draw_frontier(study: Study, picks: list[Trial], path: Path) -> None:
-    unit, size, logarithmic = memory_axis(study)
+    unit, size, shows_limit = memory_axis(study)
     figure = Figure(figsize=(9, 3.6), dpi=110, layout="constrained")
     others = [trial for trial in study.complete if trial.number not in study.frontier_numbers]
     for axes, measure in zip(figure.subplots(1, 2), (SPEED, study.manifest.loss), strict=True):
@@ -23,16 +23,15 @@ def draw_frontier(study: Study, picks: list[Trial], path: Path) -> None:
         for trials, colour, name in ((others, GREY, "beaten"), (study.frontier, BLUE, "frontier")):
             x, y = ([places[trial.number][axis] for trial in trials] for axis in (0, 1))
             axes.scatter(x, y, color=colour, label=name)
-        for trial in picks:
+        for place, trial in enumerate(picks):
+            offset = 6, 3 + 11 * (place % 2)  # at two heights, since picks can lie side by side
             axes.annotate(
-                f"#{trial.number}", places[trial.number], (6, 3), textcoords="offset points"
+                f"#{trial.number}", places[trial.number], offset, textcoords="offset points"
             )
-        limit = study.manifest.memory_limit_bytes / size
-        axes.axvline(limit, color=RED, linestyle="--", label="memory limit")
+        if shows_limit:
+            limit = study.manifest.memory_limit_bytes / size
+            axes.axvline(limit, color=RED, linestyle="--", label="memory limit")
         axes.set(xlabel=f"peak memory, {unit}", ylabel=measure.name.replace("_", " "))
-        if logarithmic:
-            axes.set_xscale("log", base=2)
-            axes.xaxis.set_major_formatter("{x:g}")
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
     title = f"{study.manifest.name} on {study.manifest.device['name']}"
