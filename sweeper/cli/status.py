@@ -28,10 +28,11 @@ def status(folder: options.LatestStudy = None) -> None:
         print(f"{folder}: {how_far(study, now.state if now else None)}")
         print(f"Trials: {counts(study) or 'none yet'}")
         with suppress(NoResultError):
-            pick = Pick().of(study)
-            outcome = result(pick, study.manifest.metric)
             if found := Pick().recommendation(study):
-                outcome = ": ".join(next(iter(reasons(study, found).items())))
+                pick, outcome = found.trial, ": ".join(next(iter(reasons(study, found).items())))
+            else:
+                pick = Pick().of(study)
+                outcome = result(pick, study.manifest.metric)
             knobs = describe(pick.config, study.varied)
             print(f"The pick so far: #{pick.number} {knobs} -> {outcome}")
     if now and now.state == "running":
