@@ -16,8 +16,8 @@ def remedy(check: str, fault: str) -> str:
             "Until then, kernels auto uses PyTorch."
         )
     return {
-        "torch": f"{PIP} --force-reinstall torch",
-        "triton": f"{PIP} --force-reinstall torch, which brings the Triton that it was built "
+        "torch": installation.reinstall_torch(),
+        "triton": f"{installation.reinstall_torch()}, which brings the Triton that it was built "
         "with. Until then, kernels auto uses PyTorch.",
         "bitsandbytes": f"{PIP} --upgrade --force-reinstall --no-deps bitsandbytes",
         "trainer": f"{PIP} --upgrade transformers peft accelerate",

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
+from importlib import metadata
 
 PIP = shlex.join([sys.executable, "-m", "pip", "install"])
 _UPDATE_DRIVER = "Install a current NVIDIA driver (on Ubuntu: sudo ubuntu-drivers install)"
@@ -86,6 +87,17 @@ def has_kernels(architectures: list[str], capability: float) -> bool:
     return not architectures
 
 
+def reinstall_torch(requirement: str = "torch") -> str:
+    """The command, which also replaces each installed package that is compiled against torch.
+
+    Beside another build of torch they fail to import, and transformers fails with them.
+    """
+    companions = [
+        name for name in ("torchvision", "torchaudio") if any(metadata.distributions(name=name))
+    ]
+    return f"{PIP} --force-reinstall {shlex.join([*companions, requirement])}"
+
+
 def remedy() -> str:
     """What to install so that torch can use this machine's card."""
     if not (driver := read_driver()):
@@ -98,8 +110,6 @@ def remedy() -> str:
         return f"sweeper knows no build of torch for {driver.card}. See https://pytorch.org."
     runnable = [build for build in suitable if build.oldest_driver <= driver.cuda]
     build = (runnable or suitable)[0]
-    command = (
-        f"{PIP} --force-reinstall {shlex.quote(build.requirement)} "
-        f"--index-url https://download.pytorch.org/whl/{build.index}"
-    )
+    index = f"https://download.pytorch.org/whl/{build.index}"
+    command = f"{reinstall_torch(build.requirement)} --index-url {index}"
     return command if runnable else f"{_UPDATE_DRIVER}, reboot, and run: {command}"
