@@ -16,6 +16,7 @@ from sweeper.core.errors import InputError
 from sweeper.core.files import Json
 from sweeper.core.internals import kept_in_fp32
 from sweeper.devices.kinds import HOST
+from sweeper.training import experts
 
 # These cannot be trained through, so they are expanded to the weights' type as they load.
 EXPANDED = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
@@ -68,13 +69,27 @@ def cast_the_rest(model: PreTrainedModel, dtype: torch.dtype) -> None:
             parameter.data = parameter.data.to(torch.float32 if is_kept else dtype)
 
 
+def _cast_experts(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """transformers 5.17 expands MXFP4 experts to bf16, whatever type it was asked for."""
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            if packed := experts.packed_stacks(module).get(name):
+                packed.state.dtype = dtype
+                parameter.data = parameter.new_zeros((), dtype=dtype).expand(parameter.shape)
+            elif experts.is_stack(module, parameter):
+                parameter.data = parameter.data.to(dtype)
+
+
 @dataclass(frozen=True)
 class Loading:
     options: Json  # for `from_pretrained`
     device: str
     afterwards: BitsAndBytesConfig | None = None  # transformers takes one quantizer at a time.
+    expanded_dtype: torch.dtype | None = None
 
     def finish(self, model: PreTrainedModel) -> PreTrainedModel:
+        if self.expanded_dtype:
+            _cast_experts(model, self.expanded_dtype)
         if not self.afterwards:
             return model
         plain = dict(model.named_modules())
@@ -95,6 +110,6 @@ def plan_loading(
     if stored in EXPANDED:
         expanding = EXPANDED[stored](dequantize=True)
         options = {"quantization_config": expanding, "device_map": {"": HOST if wanted else device}}
-        return Loading(options, device, wanted)
+        return Loading(options, device, wanted, dtype)
     options = {"device_map": {"": device}}
     return Loading(options if stored else options | {"quantization_config": wanted}, device)

@@ -263,6 +263,7 @@ def test_an_mxfp4_checkpoint_is_expanded(family, device, tmp_path, quantization)
 
     source = rewritten(family("gpt_oss"), tmp_path / "m", to_mxfp4, quant_method="mxfp4")
     trainer = families.trainer_for(None, device, source, quantization=quantization)
+    assert {p.dtype for p in trainer.model.parameters() if p.ndim == 3} == {torch.float32}
     stock = families.load(family("gpt_oss"))
     for stack in (p for p in stock.parameters() if p.ndim == 3):
         stack.data.fill_(2**-6)
