@@ -11,7 +11,7 @@ from copy import deepcopy
 from pathlib import Path
 
 import torch
-from accelerate import cpu_offload
+from accelerate.hooks import attach_align_device_hook, remove_hook_from_module
 from peft import PeftModel
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -116,7 +116,17 @@ def _merged(base: PreTrainedModel, adapter: Path) -> PreTrainedModel:
 def _eval_loss(model: PreTrainedModel, examples: Sequence[Example], device: str) -> float:
     """Each layer's weights go to the device as it runs, since the whole may not fit there."""
     shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
-    streamed = cpu_offload(deepcopy(model, shared).eval(), torch.device(device))
+    streamed = deepcopy(model, shared).eval()
+    attach_align_device_hook(
+        streamed,
+        torch.device(device),
+        offload=True,
+        weights_map=model.state_dict(),
+        # Gemma 4's layers pass their keys and values on in this mapping, so it must not be copied.
+        skip_keys=["shared_kv_states"],
+    )
+    # The embedding stays there, since transformers 5.17's Gemma 4 reads it outside its own call.
+    remove_hook_from_module(streamed.get_input_embeddings()).to(device)
     nats, examples = 0.0, [example.sequences[0] for example in examples]  # A pair's chosen one.
     for example in examples:
         tokens = torch.tensor(example.tokens, dtype=torch.long, device=device)
