@@ -2,6 +2,7 @@
 
 import inspect
 
+import pytest
 import torch
 from peft.tuners.lora import dora
 from transformers import AutoModelForCausalLM, masking_utils
@@ -18,6 +19,8 @@ def test_torchs_private_parts():
     assert not internals.returns_something(torch.ops.aten._foreach_add_.List)
     assert internals.READ_SCALAR(torch.tensor(3)) == 3
     assert internals.cpu_has_bf16() in (True, False)
+    with pytest.raises((ValueError, RuntimeError), match="True"):
+        internals.set_allocator_settings("expandable_segments:maybe")
     assert "cum_seq_q" in str(internals.FLASH_ATTENTION.default._schema)
     assert "cu_seqlens_q" in str(internals.EFFICIENT_ATTENTION.default._schema)
 

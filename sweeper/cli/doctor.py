@@ -8,10 +8,12 @@ from collections.abc import Iterator
 import typer
 
 from sweeper.doctor.remedies import remedy
+from sweeper.workers.local import trainer_environment
 
 _CHECKS = {
     "torch": "PyTorch",
     "gpu": "GPU",
+    "fast_parts": "fast parts",
     "bf16": "bf16",
     "flash_attention": "flash attention",
     "c_compiler": "C compiler",
@@ -41,7 +43,7 @@ def _results(waiting: list[str]) -> Iterator[tuple[str, str, str]]:
     while waiting:
         command = [sys.executable, "-P", "-m", "sweeper.doctor.checks", *waiting]
         with subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+            command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=trainer_environment()
         ) as process:
             for line in process.stdout or ():
                 verdict, text = json.loads(line)

@@ -76,11 +76,12 @@ def train(
         os.environ.update({"TRANSFORMERS_VERBOSITY": "error"} | trainer_environment())
         logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
 
-        from sweeper.devices.opening import choose_backend, open_device
+        from sweeper.devices.opening import choose_backend
+        from sweeper.proof.verdict import open_proven_device
         from sweeper.training.parallel.processes import ProcessGroup
 
         group = ProcessGroup.join(choose_backend(picked.spec.device.type))
-        device = open_device(picked.spec.device.type)
+        device = open_proven_device(picked.spec.device.type)
 
         from sweeper.finetune.final import FinalTraining, TrainingOptions
 

@@ -1,5 +1,6 @@
 """Write a file so that a reader, or a kill, sees the old one or the new one and never a part."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -47,6 +48,10 @@ def release(lock: BaseFileLock) -> None:
     with suppress(OSError):  # Windows cannot delete an open file, and filelock does it there.
         Path(lock.lock_file).unlink()
     lock.release()
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("SWEEPER_CACHE") or "~/.cache/sweeper").expanduser()
 
 
 def write_text(path: Path, text: str) -> None:

@@ -42,6 +42,11 @@ def free_cublas_workspaces() -> None:
     torch._C._cuda_clearCublasWorkspaces()
 
 
+def set_allocator_settings(settings: str) -> None:
+    """As PYTORCH_ALLOC_CONF does, in a process that has already imported torch."""
+    torch._C._accelerator_setAllocatorSettings(settings)
+
+
 def viewed_tensor(view: Tensor) -> Tensor | None:
     return view._base
 

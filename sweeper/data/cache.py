@@ -1,6 +1,5 @@
 """Where tokenized data is kept between runs, under a name made of all that it depends on."""
 
-import os
 import re
 import sqlite3
 import time
@@ -12,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from sweeper.core.errors import InputError
-from sweeper.core.files import replacing
+from sweeper.core.files import cache_folder, replacing
 from sweeper.data.formats.arrow import open_data_set
 from sweeper.data.tokenizing import Tokenizer, start_tokens
 from sweeper.spec.schema import DataSpec
@@ -22,7 +21,7 @@ _ENTRY = re.compile(r"\.?[0-9a-f]{32}\.(db|json)(\.lock|\.partial)?")  # Other f
 
 
 def cached(name: str, make: Callable[[Path], None]) -> Path:
-    folder = Path(os.environ.get("SWEEPER_CACHE") or "~/.cache/sweeper").expanduser() / "tokens"
+    folder = cache_folder() / "tokens"
     path = folder.resolve() / name
     try:
         folder.mkdir(parents=True, exist_ok=True)

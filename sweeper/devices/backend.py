@@ -25,18 +25,18 @@ class Backend(Protocol):
     def open(self) -> Device:
         """Set this process up for the device, and describe it."""
 
+    def slot(self) -> int:
+        """Which of the machine's devices this process uses."""
+
+    def use_proven_parts(self, device: Device) -> None:
+        """Set torch up so that it takes none of the parts that are switched off."""
+
     def synchronize(self) -> None:
         """Wait until the device has done all that it was given."""
 
     def random_state(self) -> Tensor: ...
 
     def set_random_state(self, state: Tensor) -> None: ...
-
-    def yardstick(self) -> list[float]:
-        """The seconds that each of a few repeats of one fixed piece of work takes just now.
-
-        Studies store these times, so a change to the work needs a new column for them.
-        """
 
     def limit_memory(self, limit_bytes: int) -> None:
         """From now on, fail beyond this. A device with no allocator leaves it to `meter`."""

@@ -1,9 +1,11 @@
 """What a device is, and what it can do."""
 
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self
 
 from sweeper.core.files import Json
+from sweeper.devices.parts import Part
 
 
 @dataclass(frozen=True)
@@ -13,11 +15,11 @@ class Device:
     name: str
     total_bytes: int
     free_bytes: int
-    capability: float = 0  # NVIDIA's number for a generation of cards
+    capability: float = 0  # the maker's number for a generation of cards
     slots: int = 1  # how many workers this machine can give a device, or a core, of their own
     native_bf16: bool = False
     onednn_products: bool = False  # oneDNN multiplies fp32 matrices faster than torch's default.
-    triton_fault: str | None = None  # why Triton cannot run here, if it cannot
+    faults: dict[str, str] = field(default_factory=dict)  # by `Part`: why it is switched off
     versions: dict[str, str] = field(default_factory=dict)
 
     type: ClassVar[str]  # as `device.type` and study.json spell it
@@ -31,13 +33,28 @@ class Device:
     compiles_triton: ClassVar[bool] = False  # Otherwise kernels run in Triton's interpreter.
     emulates_bf16: ClassVar[bool] = False  # Without the instructions, bf16 still runs, slowly.
     native_fp16: ClassVar[bool] = False
-    widening_products: ClassVar[bool] = False  # A product of 16-bit matrices can be had in fp32.
     int8_products: ClassVar[bool] = False  # bitsandbytes quantizes an int8 layer's input too.
     fused_dropout: ClassVar[bool] = False  # Dropout keeps a mask of bytes, not one of floats.
-    # It has the memory-efficient attention kernel, which takes examples of different lengths but
-    # not grouped heads.
-    efficient_attention: ClassVar[bool] = False
     runs_fsdp: ClassVar[bool] = False
+
+    def without(self, faults: Mapping[str, str]) -> Self:
+        """This device with those parts switched off too."""
+        native_bf16 = self.native_bf16 and Part.BF16 not in faults
+        return replace(self, faults={**self.faults, **faults}, native_bf16=native_bf16)
+
+    @property
+    def triton_fault(self) -> str | None:
+        return self.faults.get(Part.TRITON)
+
+    @property
+    def widening_products(self) -> bool:
+        """Whether a product of 16-bit matrices can be had in fp32."""
+        return False
+
+    @property
+    def efficient_attention(self) -> bool:
+        """The memory-efficient kernel takes rows of different lengths, but not grouped heads."""
+        return False
 
     @property
     def flash_attention(self) -> bool:

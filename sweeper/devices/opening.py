@@ -13,10 +13,11 @@ from sweeper.devices.cpu.backend import CpuBackend
 from sweeper.devices.cuda import backend as cuda
 from sweeper.devices.cuda import installation
 from sweeper.devices.device import Device
-from sweeper.devices.kinds import GPU, HOST
+from sweeper.devices.kinds import AMD_GPU, AUTO, GPU, HOST
 
 _LIBRARIES = ("sweeper", "torch", "transformers", "peft", "accelerate", "bitsandbytes", "triton")
 _BACKENDS: dict[str, Backend] = {HOST: CpuBackend(), GPU: cuda.CudaBackend()}
+_BACKENDS[AMD_GPU] = _BACKENDS[GPU]  # torch drives both through `torch.cuda`.
 
 
 def backend_of(device: Device) -> Backend:
@@ -28,12 +29,12 @@ def choose_backend(wanted: str) -> Backend:
     if wanted == HOST:
         return _BACKENDS[HOST]
     if not cuda.is_present():
-        if wanted == GPU:
+        if wanted != AUTO:
             cause = (
                 "CUDA_VISIBLE_DEVICES hides every" if installation.is_hidden() else "there is no"
             )
             raise InputError(
-                f"device.type is cuda, but {cause} NVIDIA GPU here. "
+                f"device.type is {wanted}, but {cause} GPU here. "
                 "To run on the CPU, use `device.type: cpu`."
             )
         return _BACKENDS[HOST]

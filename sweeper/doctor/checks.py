@@ -18,6 +18,7 @@ from typing import Any
 from sweeper.core.errors import InputError
 from sweeper.devices.device import Device
 from sweeper.devices.kinds import AUTO, HOST
+from sweeper.devices.parts import Part
 
 
 class Unavailable(Exception):
@@ -27,12 +28,20 @@ class Unavailable(Exception):
 @cache
 def _device() -> Device:
     """The CPU if the GPU cannot be used, which its own check reports."""
-    from sweeper.devices.opening import open_device
+    from sweeper.proof.verdict import open_proven_device
 
     try:
-        return open_device(AUTO)
+        return _proven_device()
     except InputError:
-        return open_device(HOST)
+        return open_proven_device(HOST)
+
+
+@cache
+def _proven_device() -> Device:
+    """The proof runs anew, so that later studies go by what is shown here."""
+    from sweeper.proof.verdict import open_proven_device
+
+    return open_proven_device(AUTO, anew=True)
 
 
 def _place() -> str:
@@ -46,23 +55,22 @@ def torch() -> str:
 
     assert (torch.ones(8, 8) @ torch.ones(8, 8)).sum() == 512, "a product gave a wrong result"
     build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
+    if torch.version.hip:
+        build = f"for ROCm {torch.version.hip}"
     return f"{torch.__version__}, built {build}"
 
 
 def gpu() -> str:
-    import torch
-
     from sweeper.devices.cuda import backend, installation
 
     if not backend.is_present():
         if installation.is_hidden():
             raise Unavailable("CUDA_VISIBLE_DEVICES hides every GPU, so trials run on the CPU")
-        raise Unavailable("no NVIDIA GPU with a driver, so trials run on the CPU")
+        raise Unavailable("no GPU with a driver, so trials run on the CPU")
     if fault := backend.fault():
         raise RuntimeError(fault)
-    ones = torch.ones(8, 8, device=_place())
-    assert (ones @ ones).sum() == 512, "a product gave a wrong result"
-    card, driver = _device(), installation.read_driver()
+    card = _proven_device()
+    driver = installation.read_driver()
     found = f"{card.name}, {card.total_bytes / 2**30:.0f} GiB, capability {card.capability:.1f}"
     return f"{found}; the driver offers {driver.offers}" if driver else found
 
@@ -82,13 +90,27 @@ def flash_attention() -> str:
     import torch
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
+    if Part.FLASH_ATTENTION in _device().faults:
+        raise Unavailable("it failed its proof, so attention auto is sdpa")
     if not _device().flash_attention:
-        raise Unavailable("needs an Ampere or newer GPU, so attention auto is sdpa")
+        raise Unavailable("this device has none, so attention auto is sdpa")
     q = torch.randn(1, 2, 32, 64, device=_place(), dtype=torch.float16, requires_grad=True)
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
         torch.nn.functional.scaled_dot_product_attention(q, q, q, is_causal=True).sum().backward()
     assert q.grad is not None and q.grad.isfinite().all(), "its gradient is not finite"
     return "PyTorch's kernel runs"
+
+
+def fast_parts() -> str:
+    device = _device()
+    if not device.accelerator:
+        raise Unavailable("only a GPU's need a proof")
+    if not device.faults:
+        return "each agrees with plain PyTorch"
+    found = "; ".join(f"{part} ({fault})" for part, fault in device.faults.items())
+    if set(device.faults) == {Part.EXPANDABLE_SEGMENTS}:  # That is the driver's right.
+        raise Unavailable(f"switched off: {found}; the others agree with plain PyTorch")
+    raise RuntimeError(f"switched off: {found}")
 
 
 def c_compiler() -> str:
@@ -116,6 +138,8 @@ def triton() -> str:
     compiles = _device().compiles_triton
     if not util.find_spec("triton") and (not compiles or sys.platform != "linux"):
         raise Unavailable("not installed, so kernels auto uses PyTorch")
+    if fault := _device().triton_fault:
+        raise RuntimeError(fault)
     from sweeper_kernels import load_ops
 
     x = torch.randn(4, 64, device=_place())

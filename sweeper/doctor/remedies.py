@@ -19,6 +19,8 @@ def remedy(check: str, fault: str) -> str:
         "torch": installation.reinstall_torch(),
         "triton": f"{installation.reinstall_torch()}, which brings the Triton that it was built "
         "with. Until then, kernels auto uses PyTorch.",
+        "fast_parts": "Studies run without those parts. Update the driver and torch, and run "
+        "sweeper doctor again.",
         "bitsandbytes": f"{PIP} --upgrade --force-reinstall --no-deps bitsandbytes",
         "trainer": f"{PIP} --upgrade transformers peft accelerate",
         "tracking": f"{PIP} --upgrade mlflow optuna",

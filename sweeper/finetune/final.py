@@ -113,7 +113,7 @@ class FinalTraining:
 
     def _settle_config(self, pairs: bool) -> TrialConfig:
         picked, device = self._options.picked, self._device
-        point = picked.point(device.name)
+        point = picked.point(device)
         if device.name != (measured_on := picked.study.manifest.device["name"]):
             self._terminal.warn(f"The study ran on {measured_on}, and this is {device.name}.")
         if picked.changes:
@@ -142,6 +142,8 @@ class FinalTraining:
                 raise InputError(f"--set cannot change {knob}: it is {label(value)}, as {cause}.")
         rules = Rules(device, {self._source.name: self._data.facts}, pairs)
         rules.review({name: Choice((value,)) for name, value in point.items()})
+        for note in rules.switched_off():
+            self._terminal.warn(note)
         config = rules.resolve(point)
         assert config is not None
         return config

@@ -19,6 +19,7 @@ from sweeper.data.prefixes import with_token
 from sweeper.devices.cuda.cards import card_name, known_gpu
 from sweeper.devices.device import Device, Rates
 from sweeper.devices.kinds import AUTO, HOST, planned_gpu
+from sweeper.devices.parts import Part
 from sweeper.spec.domains import Range, ends, landmarks
 from sweeper.spec.rules import Rules
 from sweeper.spec.schema import FINALIST_LENGTH, Spec
@@ -84,7 +85,7 @@ class Plan:
         self._rates: Rates | None = None
         if self.gpu:
             device, self._rates = known_gpu(self.gpu.name)
-            self.device = replace(device, triton_fault=here.triton_fault)
+            self.device = _as_traced_here(device, here)
             # The space's limit is for the space's card, and says nothing of another.
             limit = None if gpu else spec.device.memory_limit
             self.limit_bytes = min(device.free_bytes, limit or device.free_bytes)
@@ -196,10 +197,15 @@ def is_elsewhere(spec: Spec) -> bool:
 
 def _target(spec: Spec, here: Device) -> tuple[Device, int]:
     wanted = spec.device
-    if not is_elsewhere(spec) and wanted.type in (AUTO, here.type):
+    is_this_kind = wanted.type == AUTO or (wanted.type != HOST) == here.accelerator
+    if is_this_kind and not is_elsewhere(spec):
         return here, wanted.memory_limit or here.free_bytes
     if not wanted.memory_limit:
         raise InputError("To plan for a GPU that is not here, set device.memory_limit.")
-    # The trace runs here, so it can follow the Triton path only where Triton is installed.
     device = planned_gpu(wanted.memory_limit, wanted.capability)
-    return replace(device, triton_fault=here.triton_fault), wanted.memory_limit
+    return _as_traced_here(device, here), wanted.memory_limit
+
+
+def _as_traced_here(device: Device, here: Device) -> Device:
+    """The trace runs here, so it can follow the Triton path only where Triton is installed."""
+    return device.without({Part.TRITON: here.triton_fault} if here.triton_fault else {})

@@ -9,6 +9,7 @@ from sweeper.core.errors import InputError, suggest
 from sweeper.core.files import Json
 from sweeper.core.knobs import KNOBS, SPACE_KNOBS
 from sweeper.core.models import ModelSource
+from sweeper.devices.device import Device
 from sweeper.results.folder import StudyFolder
 from sweeper.results.location import StudyLocation
 from sweeper.results.pick import Pick
@@ -83,11 +84,10 @@ class PickedTrial:
     def _written(self, knob: str) -> object:
         return self.study.manifest.space["space"].get(knob)
 
-    def point(self, device_name: str) -> Json:
-        """The trial's knobs. On another device, what the space left to `auto` is chosen anew."""
-        manifest = self.study.manifest
-        moved = device_name != manifest.device["name"]
-        auto = [k for k in KNOBS if moved and self._written(k) == "auto"]
+    def point(self, device: Device) -> Json:
+        """The trial's knobs. What was `auto` is chosen anew for another card, or a faulty one."""
+        differs = device.name != self.study.manifest.device["name"] or device.faults
+        auto = [k for k in KNOBS if differs and self._written(k) == "auto"]
         return vars(self.trial.config) | dict.fromkeys(auto, "auto") | self.changes
 
 

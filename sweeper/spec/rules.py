@@ -11,6 +11,7 @@ from sweeper.core.knob import Affects, Point, label
 from sweeper.core.knobs import ADAPTER_KNOBS, KNOBS, PAIR_KNOBS, TrialConfig, defaults
 from sweeper.core.models import ModelFacts
 from sweeper.devices.device import Device
+from sweeper.devices.parts import Part
 from sweeper.spec.domains import Domain, ends
 
 # The rules look only at the model, and at the knobs that bear on cost and are not counts.
@@ -66,7 +67,7 @@ class Rules:
         self, domains: Mapping[str, Domain], refusal: str = "Nothing in the space can run here"
     ) -> list[str]:
         """What the user should know before the study starts. Raises if nothing can run."""
-        notes: dict[str, None] = {}
+        notes = dict.fromkeys(self.switched_off())
         for facts in self.models.values():
             for name, (value, cause) in facts.fixed.items():
                 if set(ends(domains[name])) - {value, KNOBS[name].default}:
@@ -89,6 +90,10 @@ class Rules:
             raise InputError(f"{refusal}: {obstacles[0]}")
         return list(notes)
 
+    def switched_off(self) -> list[str]:
+        faults = self.device.faults if self.device.accelerator else {}
+        return [f"Switched off on this GPU: {part} ({fault})." for part, fault in faults.items()]
+
     def _settle(self, config: TrialConfig) -> TrialConfig:
         facts, device = self.models[config.model], self.device
         fixed: Json = {name: value for name, (value, _) in facts.fixed.items()}
@@ -107,7 +112,8 @@ class Rules:
         precision = self._best_precision(config) if config.precision == "auto" else config.precision
 
         kernels = config.kernels
-        if _needs_stock_layers(config, facts):
+        cannot_fuse = kernels == "auto" and Part.FUSED_LAYERS in device.faults
+        if cannot_fuse or _needs_stock_layers(config, facts):
             kernels = "none"
         elif kernels == "auto":
             kernels = "triton" if device.compiles_triton and not device.triton_fault else "torch"
@@ -123,6 +129,7 @@ class Rules:
         # Dropout gives each example a mask of its own, and int8 looks at the whole batch.
         is_exact = not config.lora_dropout and config.quantization != "int8"
         can_share = flat and kernels != "none" and is_exact and not facts.switches_rope
+        can_share &= Part.SHARED_PREFIXES not in device.faults
         changes["share_prefix"] = bool(config.share_prefix) and can_share
         changes |= dict(
             precision=precision, kernels=kernels, attention=attention, padding_free=flat
@@ -141,6 +148,15 @@ class Rules:
         if reason := contradiction(config):  # with what the checkpoint has fixed
             return f"{reason}."
         bf16 = config.precision.startswith("bf16")
+        needed = {
+            Part.BF16: bf16,
+            Part.FLASH_ATTENTION: config.attention == "flash",
+            Part.FUSED_LAYERS: config.kernels != "none",
+            Part.NF4: config.quantization == "nf4",
+        }
+        for part, is_needed in needed.items():
+            if is_needed and part in device.faults:
+                return f"it needs {part}, which failed on this GPU ({device.faults[part]})."
         if bf16 and not (device.native_bf16 or device.emulates_bf16):
             return f"precision {config.precision} needs an Ampere or newer GPU. Use fp16."
         if config.attention == "flash" and not device.flash_attention:
@@ -187,12 +203,8 @@ class Rules:
         notes = list(facts.notes)
         if facts.has_experts and config.quantization == "int8":
             notes.append("int8 leaves the experts as they are. Only nf4 makes them smaller.")
-        if config.kernels == "none" and point["kernels"] != "none":
-            notes.append(
-                f"Trials with {_needs_stock_layers(config, facts)} train on the stock path."
-            )
-        elif point["kernels"] == "auto" and device.compiles_triton and device.triton_fault:
-            notes.append(f"kernels auto uses PyTorch, as Triton fails: {device.triton_fault}")
+        if point["kernels"] != "none" and (cause := _needs_stock_layers(config, facts)):
+            notes.append(f"Trials with {cause} train on the stock path.")
         if point["share_prefix"] is True and not config.share_prefix:
             notes.append(
                 "share_prefix is off in some trials. It needs the flat row and fused kernels, and "

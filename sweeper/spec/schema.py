@@ -110,7 +110,7 @@ class DataSpec(Section):
 
 
 class DeviceSpec(Section):
-    type: Annotated[Literal["auto", "cuda", "cpu"], ANY_CASE] = "auto"
+    type: Annotated[Literal["auto", "cuda", "rocm", "cpu"], ANY_CASE] = "auto"
     memory_limit: Size | None = None
     workers: Count | None = None
     gpu: GpuName | None = None  # a known card to plan for

@@ -22,7 +22,7 @@ class BaseCache:
 
     def __init__(self, device: Device) -> None:
         self.device, self.backend = device, backend_of(device)
-        self.yardstick = Yardstick(self.backend)
+        self.yardstick = None if device.accelerator else Yardstick()
         self._base: PreTrainedModel | None = None
         self._key: object = None
         self._idle_bytes = self._base_bytes = self.backend.held_bytes()

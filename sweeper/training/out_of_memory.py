@@ -17,6 +17,8 @@ _SIGNS = (
     "cannot allocate memory",
     "not enough memory",
     "bad_alloc",
+    # On a MIG slice or a Jetson, torch's allocator fails while it gathers its report of one.
+    "nvml_success == r internal assert failed",
 )
 
 

@@ -1,7 +1,8 @@
 """Throughput, from repeated passes over the same few optimizer steps.
 
-A disturbance only ever slows a pass, so the fastest passes count and the others are retimed. The
-yardstick is read around each pass and within long ones, and the speed is corrected by it.
+On a CPU a disturbance only ever slows a pass, so the fastest passes count and the others are
+retimed. The yardstick is read around each pass and within long ones, and corrects the speed.
+On a GPU the latest passes count, just as the clock gives them.
 """
 
 import math
@@ -22,6 +23,7 @@ _LEAST_COUNTED, _MOST_COUNTED, _COUNTED_SECONDS = 2, 4, 1.0
 # If they do not agree, timing goes on for this many passes' time, within these seconds and passes.
 _PATIENCE_PASSES, _PATIENCE_SECONDS = 30, 15.0
 _LEAST_PASSES, _MOST_PASSES = 4, 16
+_CLOCK_SECONDS = 2.0  # at least on a GPU, in which a power cap takes hold
 _READING_SECONDS = 0.5  # between the readings within a pass
 # A disturbance slows the yardstick and a training unequally, so this share of it is error.
 _UNCORRECTED_SHARE = 0.3
@@ -56,6 +58,32 @@ def time_steps(
             return speed_of(passes, tokens, yardstick.best_seconds, reference_seconds)
         reading = yardstick.wait_for_calm(left, lambda: trainer.on_phase("forward"))
         passes.append(_time_pass(trainer, steps, yardstick, reading))
+
+
+def time_by_the_clock(trainer: Trainer, examples: list[Example]) -> Speed:
+    """The first passes load kernels, and a card with a power cap starts faster than it goes on."""
+    steps = list(chunks(examples, trainer.config.effective_batch_size))
+    seconds: list[float] = []
+    while True:
+        trainer.backend.synchronize()
+        start = time.perf_counter()
+        with trainer.rehearsing():
+            for step in steps:
+                trainer.step(step, rate=0.0)
+        trainer.backend.synchronize()
+        seconds.append(time.perf_counter() - start)
+        counted = seconds[-max(_LEAST_COUNTED, len(seconds) // 2) :]
+        if len(counted) < _LEAST_COUNTED or sum(seconds) < _CLOCK_SECONDS:
+            continue
+        error = stdev(counted) / mean(counted) / math.sqrt(len(counted))
+        is_out_of_time = len(seconds) >= _LEAST_PASSES and sum(seconds) > _PATIENCE_SECONDS
+        if error <= _AGREEMENT or is_out_of_time:
+            speed = sum(map(len, examples)) / mean(counted)
+            return Speed(
+                tokens_per_second=speed,
+                tokens_per_second_error=speed * error,
+                uncorrected_tokens_per_second=speed,
+            )
 
 
 def is_settled(passes: Sequence[Pass], best_seconds: float, out_of_time: bool) -> bool:

@@ -20,7 +20,7 @@ from sweeper.training.loading import load_tokenizer, resident_tensors
 from sweeper.training.loop import Diverged, count_steps, train
 from sweeper.training.memory import PeakMeter
 from sweeper.training.probe import probe
-from sweeper.training.timing import time_steps
+from sweeper.training.timing import time_by_the_clock, time_steps
 from sweeper.training.trainer import Trainer
 
 
@@ -50,7 +50,8 @@ class TrialRun:
         with PeakMeter(trainer, self._job.memory_limit_bytes).measuring():
             trainer.tally(trainer.batch([max(self._job.sample.eval, key=len)]))
         trainer.prepare(self._job.sample.eval)
-        self._bases.yardstick.read()  # One more chance to see the machine at its best.
+        if self._bases.yardstick:
+            self._bases.yardstick.read()  # One more chance to see the machine at its best.
         found, quantization = self._evaluate(trainer), self._job.config.quantization
         metrics = {
             part.name: vars(found)[part.name]
@@ -83,7 +84,10 @@ class TrialRun:
         job = self._job
         peak = self.peak_bytes(trainer)
         reserved = trainer.backend.reserved_bytes()
-        speed = time_steps(trainer, job.sample.timed, self._bases.yardstick, job.yardstick_seconds)
+        if yardstick := self._bases.yardstick:
+            speed = time_steps(trainer, job.sample.timed, yardstick, job.yardstick_seconds)
+        else:
+            speed = time_by_the_clock(trainer, job.sample.timed)
         trainer.reset()
         return Cost(**vars(speed), peak_memory_bytes=peak, reserved_memory_bytes=reserved)
 

@@ -15,20 +15,23 @@ from sweeper.core.outcomes import Failed, Fault, Interrupted, OutOfMemory, Phase
 from sweeper.core.stopping import stop_signals
 from sweeper.core.units import format_duration
 from sweeper.devices.device import Device
-from sweeper.workers.messages import Answer, OnProgress, PrepareSample, Reply, Request
+from sweeper.workers.messages import (
+    Answer,
+    DescribeDevice,
+    OnProgress,
+    PrepareSample,
+    Reply,
+    Request,
+)
 
-# Downloading, loading and tokenizing report nothing for long, and a new process has its imports.
+# Proving a card, downloading and tokenizing report nothing for long. A new process has its imports.
 _LOADING_SECONDS, _STARTING_SECONDS = 2 * 3600, 300
 _TICK_SECONDS = 0.5
 
 
 def trainer_environment() -> dict[str, str]:
     """This process's variables, over those that a process that trains should start with."""
-    defaults = {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-    if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
-        # Batches of ever new lengths fragment the default allocator.
-        defaults["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
-    return defaults | dict(os.environ)
+    return {"HF_HUB_DISABLE_PROGRESS_BARS": "1"} | dict(os.environ)
 
 
 class LocalWorker:
@@ -50,7 +53,7 @@ class LocalWorker:
     def call(
         self, request: Request[Answer], on_progress: OnProgress = lambda _: None
     ) -> Answer | Fault:
-        patience = self._patience(loading=isinstance(request, PrepareSample))
+        patience = self._patience(loading=isinstance(request, DescribeDevice | PrepareSample))
         with self._lock:
             if not self.alive:
                 return Interrupted()

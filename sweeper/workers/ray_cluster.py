@@ -41,7 +41,7 @@ def ray_workers(address: str, wanted: DeviceSpec, hang_seconds: float) -> list["
         raise InputError(f"cluster.ray: cannot reach {address}: {error}") from None
     nodes = available_resources_per_node()
     gpus = [node for node, has in nodes.items() for _ in range(int(has.get("GPU", 0)))]
-    if wanted.type == GPU or (wanted.type == AUTO and "GPU" in ray.cluster_resources()):
+    if wanted.type != HOST and (wanted.type != AUTO or "GPU" in ray.cluster_resources()):
         device_type, places = GPU, [(node, {"num_gpus": 1, "num_cpus": 0}) for node in gpus]
     else:
         device_type = HOST

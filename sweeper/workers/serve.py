@@ -31,9 +31,9 @@ def main(device_type: str) -> None:
     while True:
         request = requests.get()
         try:
-            from sweeper.devices.opening import open_device
+            from sweeper.proof.verdict import open_proven_device
 
-            device = device or open_device(device_type)
+            device = device or open_proven_device(device_type)
             if isinstance(request, DescribeDevice):
                 send(Reply(device))
                 continue

@@ -2,9 +2,17 @@
 
 Its tensors are the CPU's, and Triton's kernels run in the interpreter. So it shows that the GPU's
 branches fit together and compute the right thing, and says nothing of speed or of races.
+
+| quirk | what the card does |
+| --- | --- |
+| `wsl2` | It refuses every allocation while expandable segments are on. |
+| `mig` | It reports running out of memory as an NVML assertion. |
+| `wrong kernel` | Triton's gated unit gives a gradient that is a tenth too large. |
+| `crashing flash` | Flash attention kills the process. |
 """
 
 import itertools
+import os
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -13,7 +21,7 @@ from torch._subclasses import FakeTensor
 from torch.utils._pytree import tree_leaves
 
 from sweeper.devices.storage_meter import StorageMeter
-from tests.simulated import operators
+from tests.simulated import loader, operators
 from tests.simulated.machines import BUILDS, CARDS
 
 aten = torch.ops.aten
@@ -21,17 +29,33 @@ aten = torch.ops.aten
 
 def install(backend, machine, on_tidy):
     """For good, so this is for a process of its own."""
-    backend.cuda, backend.version = Cuda(machine, on_tidy), SimpleNamespace(cuda=machine.build)
+    backend.cuda = Cuda(machine, on_tidy)
+    backend.version = machine.version
+    backend.set_allocator_settings = backend.cuda.set_allocator_settings
     backend.CudaBackend.torch_device = "cpu"
     torch.Tensor.pin_memory = lambda tensor: tensor
-    operators.register(machine.capability)
+    operators.register(machine.generation)
+    if "wrong kernel" in machine.quirks:
+        _break_the_gated_unit()
+
+
+def _break_the_gated_unit():
+    from sweeper_kernels import triton_ops
+
+    right = triton_ops.glu_backward_
+
+    def wrong(grad, gate, up, gelu):
+        right(grad, gate, up, gelu)
+        gate.mul_(1.1)
+
+    triton_ops.glu_backward_ = wrong
 
 
 def _give_timing_a_steady_clock():
     """The interpreter's speed means nothing, so no time is spent on retiming it."""
     from sweeper.training import timing
 
-    ticks = itertools.count(step=1 / 4)
+    ticks = itertools.count()
     timing.time = SimpleNamespace(perf_counter=ticks.__next__, monotonic=lambda: 0)
 
 
@@ -44,14 +68,17 @@ def _interpret_in_place():
 
 
 class Allocator(StorageMeter):
-    def __init__(self, total_bytes, capability):
+    def __init__(self, machine):
         super().__init__([])
-        self.total_bytes = self.allowed_bytes = total_bytes
-        self._capability = capability
+        self.total_bytes = self.allowed_bytes = CARDS[machine.card][1] * 2**30
+        self.settings = os.environ.get("PYTORCH_ALLOC_CONF", "")
+        self._capability = machine.generation
+        self._quirks = machine.quirks
+        self._maker = "HIP" if machine.version.hip else "CUDA"
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func is aten.mm.out and args[0] is args[1]:
-            return kwargs["out"]  # The yardstick would take a CPU minutes.
+        if "crashing flash" in self._quirks and func is aten._flash_attention_forward.default:
+            os.abort()
         result = func(*args, **(kwargs or {}))
         tensors = [it for it in tree_leaves(result) if type(it) is torch.Tensor and it.is_cpu]
         if not tensors or isinstance(args[0] if args else None, FakeTensor):
@@ -59,15 +86,21 @@ class Allocator(StorageMeter):
         operators.check(func, args, tensors, self._capability)
         # A weight is read from its file with no operator, and is first seen as it is detached.
         if func is aten.detach.default or not any(it.alias_info for it in func._schema.returns):
+            if "wsl2" in self._quirks and "expandable_segments:True" in self.settings:
+                raise RuntimeError("CUDA driver error: unknown error")
             before, peak = self.live_bytes, self.peak_bytes
             self.count(tensors)
             if self.live_bytes > max(before, self.allowed_bytes):
                 asked, self.peak_bytes = self.live_bytes - before, peak
                 del result, tensors
+                if "mig" in self._quirks:
+                    raise RuntimeError(
+                        'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "CUDACachingAllocator.cpp"'
+                    )
                 size = f"{asked} bytes" if asked <= 1024 else f"{asked / 1024:.2f} KiB"
                 raise torch.OutOfMemoryError(
-                    f"CUDA out of memory. Tried to allocate {size}. GPU 0 has a total capacity "
-                    f"of {self.total_bytes / 2**30:.2f} GiB."
+                    f"{self._maker} out of memory. Tried to allocate {size}. GPU 0 has a total "
+                    f"capacity of {self.total_bytes / 2**30:.2f} GiB."
                 )
         return result
 
@@ -77,24 +110,12 @@ class _Stream:
         assert isinstance(other, _Stream) and other is not self
 
 
-class _Event:
-    def __init__(self, enable_timing):
-        self._timed, self._recorded = enable_timing, False
-
-    def record(self):
-        self._recorded = True
-
-    def elapsed_time(self, end):
-        assert self._timed and self._recorded and end._recorded
-        return 1.0
-
-
 class Cuda:
-    Stream, Event = _Stream, _Event
+    Stream = _Stream
 
     def __init__(self, machine, on_tidy=lambda: None):
         self._machine, self.empty_cache, self._pinned = machine, on_tidy, set()
-        self._allocator = Allocator(CARDS[machine.card][1] * 2**30, machine.capability)
+        self._allocator = Allocator(machine)
         self._started = False
         self.get_rng_state, self.set_rng_state = torch.get_rng_state, torch.set_rng_state
 
@@ -103,6 +124,12 @@ class Cuda:
 
     def device_count(self):
         return 1
+
+    def current_device(self):
+        return 0
+
+    def set_allocator_settings(self, settings):
+        self._allocator.settings = settings
 
     def get_arch_list(self):
         return BUILDS[self._machine.build].split()
@@ -119,6 +146,7 @@ class Cuda:
             self._allocator.__enter__()
             _give_timing_a_steady_clock()
             _interpret_in_place()
+            loader.install()
             torch._C._cuda_clearCublasWorkspaces = lambda: None
         return self._allocator.total_bytes - 300 * 2**20, self._allocator.total_bytes
 

@@ -6,8 +6,11 @@ import pytest
 
 from sweeper.core.errors import InputError
 from sweeper.devices.cuda import backend
+from sweeper.devices.kinds import planned_gpu, stored_device
 from sweeper.devices.opening import choose_backend
+from sweeper.devices.parts import Part
 from sweeper.doctor.remedies import remedy
+from sweeper.training.out_of_memory import explain, out_of_memory_message
 from tests.simulated.card import Cuda
 from tests.simulated.machines import Machine
 
@@ -22,7 +25,7 @@ def enter(monkeypatch, tmp_path):
         monkeypatch.setenv("PATH", str(tmp_path))
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         monkeypatch.setattr(backend, "cuda", Cuda(machine))
-        monkeypatch.setattr(backend, "version", SimpleNamespace(cuda=machine.build))
+        monkeypatch.setattr(backend, "version", machine.version)
 
     return enter
 
@@ -66,6 +69,43 @@ def test_a_card_that_cannot_be_used_stops_with_its_remedy(enter, machine, cause,
     assert advice in str(error.value)
     assert advice in remedy("gpu", cause)
     assert not isinstance(choose_backend("cpu"), backend.CudaBackend)
+
+
+def test_a_rocm_build_opens_as_a_kind_of_its_own(enter, monkeypatch):
+    enter(Machine("Radeon RX 6800", build="rocm"))
+    monkeypatch.setattr(backend.cuda, "mem_get_info", lambda: (2**33, 2**34))
+    card = choose_backend("auto").open()
+    assert (card.type, card.native_bf16, card.versions) == ("rocm", False, {"rocm": "7.2"})
+    assert stored_device(card.stored()).type == "rocm"
+
+
+@pytest.mark.parametrize(
+    ("own", "faults", "settings"),
+    [
+        ("", {}, "expandable_segments:True"),
+        ("max_split_size_mb:64", {}, "max_split_size_mb:64"),
+        ("", {Part.EXPANDABLE_SEGMENTS: "refused"}, "expandable_segments:False"),
+        (
+            "expandable_segments: True",
+            {Part.EXPANDABLE_SEGMENTS: "no"},
+            "expandable_segments: False",
+        ),
+    ],
+)
+def test_expandable_segments_are_on_only_where_they_passed(monkeypatch, own, faults, settings):
+    given = []
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", own)
+    monkeypatch.delenv("PYTORCH_CUDA_ALLOC_CONF", raising=False)
+    monkeypatch.setattr(backend, "set_allocator_settings", given.append)
+    backend.CudaBackend().use_proven_parts(planned_gpu(2**30, 8.0).without(faults))
+    assert given == [settings]
+
+
+def test_a_mig_slices_assertion_is_running_out_of_memory(enter):
+    enter(Machine("A100"))
+    error = RuntimeError('NVML_SUCCESS == r INTERNAL ASSERT FAILED at "CUDACachingAllocator.cpp"')
+    outcome = explain(out_of_memory_message(error), "forward", 2**30, backend.CudaBackend())
+    assert outcome.detail.startswith("exhausted") and not outcome.external
 
 
 def test_with_no_card_or_a_hidden_one_only_auto_takes_the_cpu(enter, monkeypatch, tmp_path):

@@ -6,6 +6,7 @@ from sweeper.core.errors import InputError
 from sweeper.core.models import ModelFacts, ModelSource
 from sweeper.devices.cpu.description import Cpu
 from sweeper.devices.cuda.description import CudaGpu
+from sweeper.devices.parts import Part
 from sweeper.spec.load import spec_from_dict
 from sweeper.spec.rules import Rules
 from sweeper.training.examining import examine
@@ -34,7 +35,7 @@ def review(device, facts=LLAMA, **space):
         (V100, "lora", ("fp16", "triton", "sdpa")),
         (V100, "full", ("fp16-mixed", "triton", "sdpa")),
         (A100, "full", ("bf16", "triton", "flash")),
-        (replace(A100, triton_fault="no compiler"), "lora", ("bf16", "torch", "flash")),
+        (A100.without({Part.TRITON: "no compiler"}), "lora", ("bf16", "torch", "flash")),
     ],
 )
 def test_auto_is_the_fastest_that_the_device_does(device, method, expected):
@@ -85,3 +86,24 @@ def test_experts_get_plain_lora_only(tiny_model):
 def test_a_misspelt_target_is_refused():
     with pytest.raises(InputError, match=r"no layer qproj\. Did you mean q_proj"):
         review(CPU, lora_targets="qproj")
+
+
+@pytest.mark.parametrize(
+    ("part", "knob", "value"),
+    [
+        (Part.BF16, "precision", "fp16"),
+        (Part.FLASH_ATTENTION, "attention", "sdpa"),
+        (Part.FUSED_LAYERS, "kernels", "none"),
+        (Part.SHARED_PREFIXES, "share_prefix", False),
+    ],
+)
+def test_auto_avoids_a_part_that_failed_its_proof(part, knob, value):
+    sound, faulty = (Rules(card, {"m": LLAMA}) for card in (A100, A100.without({part: "wrong"})))
+    assert getattr(sound.resolve({"model": "m"}), knob) != value
+    assert getattr(faulty.resolve({"model": "m"}), knob) == value
+
+
+def test_nf4_is_never_tried_where_it_failed_its_proof():
+    rules = Rules(A100.without({Part.NF4: "wrong"}), {"m": LLAMA})
+    assert rules.resolve({"model": "m", "quantization": "nf4"}) is None
+    assert rules.resolve({"model": "m"})

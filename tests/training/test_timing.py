@@ -22,7 +22,7 @@ class Machine:
             monkeypatch.setattr(module, "time", clock)
         self.backend, self.config = self, SimpleNamespace(effective_batch_size=2)
         self.rehearsing = nullcontext
-        self.on_phase, self._yardstick = lambda phase: None, yardstick.Yardstick(self)
+        self.on_phase, self._yardstick = lambda phase: None, yardstick.Yardstick(self.yardstick)
 
     def _time(self):
         return self.now
@@ -45,6 +45,13 @@ class Machine:
 
     def speed(self, reference=None):
         return timing.time_steps(self, ROWS, self._yardstick, reference)
+
+
+def test_a_gpu_that_throttles_under_the_trial_is_given_its_throttled_speed(monkeypatch):
+    machine = Machine(monkeypatch, slowness=lambda now: 1 if now < 1 else 2.5)
+    speed = timing.time_by_the_clock(machine, ROWS)
+    assert speed.tokens_per_second == pytest.approx(TRUE_SPEED / 2.5)
+    assert speed.uncorrected_tokens_per_second == speed.tokens_per_second
 
 
 def test_timing_stops_as_soon_as_two_passes_agree(monkeypatch):

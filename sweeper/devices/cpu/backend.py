@@ -3,7 +3,6 @@
 import ctypes
 import os
 import platform
-import time
 from collections.abc import Iterable
 from importlib import util
 from pathlib import Path
@@ -15,6 +14,8 @@ from sweeper.core.internals import cpu_has_bf16
 from sweeper.core.outcomes import OutOfMemory, Phase
 from sweeper.devices.cpu.description import Cpu, cores
 from sweeper.devices.cpu.memory import total_and_free_bytes
+from sweeper.devices.device import Device
+from sweeper.devices.parts import Part
 from sweeper.devices.storage_meter import StorageMeter
 
 
@@ -32,8 +33,14 @@ class CpuBackend:
             slots=cores(),
             native_bf16=cpu_has_bf16(),
             onednn_products=_onednn_is_faster(),
-            triton_fault=None if util.find_spec("triton") else "Triton is not installed",
+            faults={} if util.find_spec("triton") else {Part.TRITON: "Triton is not installed"},
         )
+
+    def slot(self) -> int:
+        return 0
+
+    def use_proven_parts(self, device: Device) -> None:
+        pass
 
     def synchronize(self) -> None:
         pass
@@ -43,17 +50,6 @@ class CpuBackend:
 
     def set_random_state(self, state: Tensor) -> None:
         torch.set_rng_state(state)
-
-    def yardstick(self) -> list[float]:
-        """A small gated layer, so that products and elementwise passes mix as in a step."""
-        x, up, down = torch.ones(256, 256), torch.ones(256, 768), torch.ones(768, 256)
-        seconds = []
-        for _ in range(13):
-            start = time.perf_counter()
-            wide = x @ up
-            torch.nn.functional.silu(wide).mul_(wide).mm(down).add_(x)
-            seconds.append(time.perf_counter() - start)
-        return seconds[1:]
 
     def limit_memory(self, limit_bytes: int) -> None:
         pass

@@ -1,7 +1,8 @@
-"""Act on an NVIDIA GPU. No other module touches `torch.cuda`."""
+"""Act on a GPU: NVIDIA's, or AMD's under a ROCm build. No other module touches `torch.cuda`."""
 
 import logging
 import mmap
+import os
 import re
 import warnings
 import weakref
@@ -9,16 +10,18 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
 
 import torch
 from torch import Tensor, cuda, version
 
-from sweeper.core.internals import free_cublas_workspaces
+from sweeper.core.internals import free_cublas_workspaces, set_allocator_settings
 from sweeper.core.outcomes import OutOfMemory, Phase
 from sweeper.core.units import format_size, parse_size
 from sweeper.devices.cuda import installation
 from sweeper.devices.cuda.description import CudaGpu
+from sweeper.devices.device import Device
+from sweeper.devices.parts import Part
+from sweeper.devices.rocm.description import RocmGpu
 
 _SEGMENT_BYTES = 20 * 2**20  # The allocator grows by this much at a time.
 _KERNEL_BYTES = 256 * 2**20  # Libraries load their kernels as they are first used, outside it.
@@ -50,6 +53,13 @@ def _capability() -> float:
     return major + minor / 10
 
 
+def _versions() -> dict[str, str]:
+    if version.hip:
+        return {"rocm": version.hip}
+    driver = installation.read_driver()
+    return {"cuda": str(version.cuda), "driver": driver.version if driver else "unknown"}
+
+
 @dataclass
 class _Peak:
     peak_bytes: int = 0
@@ -57,33 +67,34 @@ class _Peak:
 
 class CudaBackend:
     torch_device = "cuda"
-    _share = 1.0  # of the card, that the allocator may use
 
     def open(self) -> CudaGpu:
         # cuDNN plans its attention anew for each length, so it is used only for shapes that recur.
         torch.backends.cuda.enable_cudnn_sdp(False)
         # int8 would log a line for every product of every step.
         logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
-        triton_fault, driver = self._triton_fault(), installation.read_driver()
-        cuda.empty_cache()
         free, total = cuda.mem_get_info()
+        kind = RocmGpu if version.hip else CudaGpu
         return replace(
-            CudaGpu.of(cuda.get_device_name(), total, _capability()),
+            kind.of(cuda.get_device_name(), total, _capability()),
             free_bytes=max(free // 2, free - _KERNEL_BYTES),
             slots=cuda.device_count(),
-            triton_fault=triton_fault,
-            versions={"cuda": str(version.cuda), "driver": driver.version if driver else "unknown"},
+            versions=_versions(),
         )
 
-    def _triton_fault(self) -> str | None:
-        try:
-            from sweeper_kernels.triton_ops import glu
+    def slot(self) -> int:
+        return cuda.current_device()
 
-            x = torch.ones(1, 16, device=self.torch_device)
-            glu(x, x, gelu=False).cpu()
-        except Exception as error:  # noqa: BLE001 - whatever stops one kernel rules Triton out
-            return f"{type(error).__name__}: {error}".split("\n")[0]
-        return None
+    def use_proven_parts(self, device: Device) -> None:
+        # torch's own attention function would otherwise choose a faulty kernel by itself.
+        torch.backends.cuda.enable_flash_sdp(Part.FLASH_ATTENTION not in device.faults)
+        torch.backends.cuda.enable_mem_efficient_sdp(device.efficient_attention)
+        own = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF")
+        # Batches of ever new lengths fragment the allocator unless its segments can expand.
+        settings = own or "expandable_segments:True"
+        if Part.EXPANDABLE_SEGMENTS in device.faults:
+            settings = re.sub(r"(expandable_segments *: *)True", r"\1False", settings)
+        set_allocator_settings(settings)
 
     def synchronize(self) -> None:
         cuda.synchronize()
@@ -94,25 +105,8 @@ class CudaBackend:
     def set_random_state(self, state: Tensor) -> None:
         cuda.set_rng_state(state)
 
-    def yardstick(self) -> list[float]:
-        """A product that fills the card, timed on the card. Its memory is not the trial's."""
-        cuda.set_per_process_memory_fraction(1.0)
-        try:
-            square = torch.ones(2048, 2048, dtype=torch.float16, device=self.torch_device)
-            out, events = torch.empty_like(square), []
-            for _ in range(8):
-                for _ in range(16):
-                    torch.mm(square, square, out=out)
-                events.append(cuda.Event(enable_timing=True))
-                events[-1].record()
-        finally:
-            cuda.set_per_process_memory_fraction(self._share)
-        cuda.synchronize()
-        return [start.elapsed_time(end) / 1000 for start, end in pairwise(events)]
-
     def limit_memory(self, limit_bytes: int) -> None:
-        self._share = min(1.0, limit_bytes / cuda.mem_get_info()[1])
-        cuda.set_per_process_memory_fraction(self._share)
+        cuda.set_per_process_memory_fraction(min(1.0, limit_bytes / cuda.mem_get_info()[1]))
 
     @contextmanager
     def meter(self, resident: Iterable[Tensor], limit_bytes: float) -> Iterator[_Peak]:
@@ -132,7 +126,10 @@ class CudaBackend:
         cuda.empty_cache()
 
     def diagnose(self, message: str, phase: Phase, limit_bytes: int) -> OutOfMemory | None:
-        pattern = r"CUDA out of memory\. Tried to allocate ([\d.]+) (bytes|[KMG]iB)"
+        if "NVML_SUCCESS" in message:  # A MIG slice does not say what was asked for.
+            sizes = f"{format_size(cuda.memory_allocated())} of {format_size(limit_bytes)}"
+            return OutOfMemory(phase, f"exhausted: asked for more with {sizes} allocated")
+        pattern = r"(?:CUDA|HIP) out of memory\. Tried to allocate ([\d.]+) (bytes|[KMG]iB)"
         if not (found := re.search(pattern, message)):
             return None
         asked = int(found[1]) if found[2] == "bytes" else parse_size(found[1] + found[2])

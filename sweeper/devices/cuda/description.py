@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from sweeper.devices.device import Device
+from sweeper.devices.parts import Part
 
 _AMPERE, _HOPPER = 8.0, 9.0
 
@@ -17,10 +18,8 @@ class CudaGpu(Device):
     counts_memory = True
     compiles_triton = True
     native_fp16 = True
-    widening_products = True
     int8_products = True
     fused_dropout = True
-    efficient_attention = True
     runs_fsdp = True
 
     @classmethod
@@ -29,12 +28,21 @@ class CudaGpu(Device):
         return cls(name, total_bytes, total_bytes, capability, native_bf16=capability >= _AMPERE)
 
     @property
+    def widening_products(self) -> bool:
+        return Part.WIDENING_PRODUCTS not in self.faults
+
+    @property
+    def efficient_attention(self) -> bool:
+        return Part.EFFICIENT_ATTENTION not in self.faults
+
+    @property
     def flash_attention(self) -> bool:
-        return self.capability >= _AMPERE
+        return self.capability >= _AMPERE and Part.FLASH_ATTENTION not in self.faults
 
     @property
     def cudnn_attention(self) -> bool:
-        return self.capability == _HOPPER
+        is_proved = self.flash_attention and Part.CUDNN_ATTENTION not in self.faults
+        return self.capability == _HOPPER and is_proved
 
     @property
     def library_bytes(self) -> int:
