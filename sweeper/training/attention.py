@@ -29,6 +29,13 @@ class AttentionRule:
     sinks: Tensor | None = None  # for each head, the score of one more key, which has no value
 
 
+def takes_cudnn(batch: Batch, config: TrialConfig, device: Device) -> bool:
+    """cuDNN gets only whole rows of the one length that recurs, and never a mask."""
+    has_cudnn = config.attention == "flash" and device.cudnn_attention
+    is_long = max(batch.key_lengths) >= _CUDNN_FROM_LENGTH
+    return has_cudnn and is_long and batch.full_length and not batch.is_shared
+
+
 class Attention:
     """Attention for one batch. Queries, keys and values are `(tokens, heads, width)`.
 
@@ -45,9 +52,7 @@ class Attention:
         self._offsets = self._key_offsets = batch.offsets.to(torch.int32)
         if batch.is_shared:
             self._key_offsets = batch.key_offsets.to(torch.int32)
-        self._cudnn = (
-            batch.full_length and self._longest >= _CUDNN_FROM_LENGTH and device.cudnn_attention
-        )
+        self._cudnn = takes_cudnn(batch, config, device)
         self._masks: dict[tuple[int | None, torch.dtype], Tensor] = {}
         # A batch that stands in for shared ones has to hold their mask too.
         self._is_always_masked = batch.gathers_anyway

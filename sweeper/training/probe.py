@@ -1,9 +1,12 @@
 """Meet a configuration's worst moment first, so that an oversized one ends in seconds."""
 
+from dataclasses import replace
 from itertools import cycle, islice
 
 from sweeper.data.example import Example
 from sweeper.data.prefixes import sharing_least
+from sweeper.training.attention import takes_cudnn
+from sweeper.training.batch import Batch
 from sweeper.training.trainer import Trainer
 
 
@@ -15,15 +18,15 @@ def probe(trainer: Trainer, longest: list[Example], held_out: list[Example]) -> 
     config = trainer.config
     trainer.on_phase("optimizer")
     trainer.create_optimizer_state()
-    if config.effective_batch_size <= config.batch_size:
-        trainer.optimizer.zero_grad()  # Only under accumulation does a batch meet older gradients.
 
     worst = sharing_least(list(islice(cycle(longest), config.batch_size)), among=longest)
     batch = trainer.batch(worst)
-    if trainer.shares_prefixes:
-        batch = batch.as_if_shared()
-    with trainer.rehearsing():
-        trainer.accumulate(batch, batch.n_trained)
+    for variant in _for_each_attention_kernel(trainer, batch):
+        # Only under accumulation does a batch meet older gradients.
+        if config.effective_batch_size <= config.batch_size:
+            trainer.optimizer.zero_grad()
+        with trainer.rehearsing():
+            trainer.accumulate(variant, variant.n_trained)
     trainer.optimizer.zero_grad(set_to_none=False)  # Zero times an overflowed gradient is NaN.
     trainer.update()
 
@@ -36,3 +39,17 @@ def probe(trainer: Trainer, longest: list[Example], held_out: list[Example]) -> 
     longer = any(len(ours) > len(its) for ours, its in zip(by_length, worst, strict=False))
     if longer or sum(scored.lengths) > sum(batch.lengths) or sum(most_trained) > batch.n_trained:
         trainer.tally(scored)
+
+
+def _for_each_attention_kernel(trainer: Trainer, worst: Batch) -> list[Batch]:
+    """The worst batch, once for each attention kernel that a real step of its size can take.
+
+    Where it goes to cuDNN, a batch that is a token shorter or that shares a prefix does not. Each
+    kernel has a workspace of its own, so neither one's peak vouches for the other's.
+    """
+    variable_length = replace(worst, full_length=False)
+    if trainer.shares_prefixes:
+        variable_length = variable_length.as_if_shared()
+    if takes_cudnn(worst, trainer.config, trainer.device):
+        return [variable_length, worst]
+    return [variable_length]
