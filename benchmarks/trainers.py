@@ -5,6 +5,7 @@ Each library runs in its own process. They take turns, so that drift in the mach
 
 import argparse
 import json
+import math
 import shutil
 import sys
 import tempfile
@@ -20,6 +21,7 @@ from statistics import geometric_mean, median
 from typing import Any
 
 from benchmarks import contenders, operations, workloads
+from benchmarks.card import checks
 from benchmarks.contenders import Run
 from benchmarks.workloads import Workload
 from sweeper.data.example import Example
@@ -141,6 +143,8 @@ def measure(args: argparse.Namespace, scratch: str) -> tuple[dict[str, Any], lis
             if error := visit.exception():
                 print(f"{quantization}, {library} failed: {error!r}", flush=True)
                 traceback.print_exception(error)
+                verdict = "wrong" if library == "sweeper" else "skipped"
+                checks.record(f"{quantization}, {library}", verdict, error=repr(error))
                 continue
             setup["rates"].append(rate.result())
             for (work, run), result in zip(pairs, visit.result(), strict=True):
@@ -153,8 +157,12 @@ def measure(args: argparse.Namespace, scratch: str) -> tuple[dict[str, Any], lis
                 case = f"{quantization}, {work.name}, {library} {run.setting}".strip()
                 if isinstance(result, str):
                     print(f"{case}: {result}", flush=True)
+                    checks.record(case, "skipped", error=result)
                     continue
                 rows.append(row | asdict(result))
+                if library == "sweeper":
+                    verdict = "passed" if math.isfinite(result.loss) else "wrong"
+                    checks.record(case, verdict, **rows[-1])
                 if not run.metered:
                     speed = f"{work.tokens / result.seconds:,.0f} tokens/s"
                     peak = f", {result.peak_bytes / 2**20:,.0f} MiB" if result.peak_bytes else ""

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import workloads
+from benchmarks.card import checks
 from sweeper.core.errors import InputError
 from sweeper.core.units import format_size
-from sweeper.devices.opening import open_device
+from sweeper.proof.verdict import open_proven_device
 
 _TICKETS = Path(__file__).parents[2] / "search_spaces/tickets.jsonl"
 
@@ -65,7 +66,7 @@ def main() -> None:
     parser.add_argument("--allow-cpu", action="store_true")
     args = parser.parse_args()
     try:
-        device = open_device("auto" if args.allow_cpu else "cuda")
+        device = open_proven_device("auto" if args.allow_cpu else "cuda")
     except InputError as error:
         print(error)
         sys.exit(1)
@@ -84,6 +85,7 @@ def main() -> None:
     workloads.save_random_model(args.shape, tokenizer, str(args.folder / "model"))
     write_space(args.folder, args.data)
     print(f"Random weights of the shape {args.shape}, on {args.data.name}")
+    checks.record(device.name, "passed", total_bytes=device.total_bytes, **device.versions)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import csv
 import random
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,11 @@ def random_point(rng: random.Random, on_gpu: bool) -> dict[str, Any]:
 
 
 def against_measured(device: Device, each: int) -> list[float]:
+    return [error for _, error in measured_errors(device, each)]
+
+
+def measured_errors(device: Device, each: int) -> Iterator[tuple[str, float]]:
+    """Each random configuration in words, and the relative error of its predicted peak."""
     from sweeper.training.base_cache import BaseCache
     from sweeper.training.examining import examine
     from sweeper.training.prediction.predictor import Predictor
@@ -66,7 +72,9 @@ def against_measured(device: Device, each: int) -> list[float]:
     scale = 8 if device.accelerator else 1
     longest, held_out = rows([n * scale for n in range(96, 32, -8)]), rows([20])
     sample = Sample([], [], held_out, 1, longest, DataSummary(0, 0, 0, 0, 0, 0, ""))
-    rng, predictor, bases, errors = random.Random(0), Predictor(), BaseCache(device), []
+    rng = random.Random(0)
+    predictor = Predictor()
+    bases = BaseCache(device)
     for architecture in ARCHITECTURES:
         with tempfile.TemporaryDirectory() as folder:
             save_model(architecture, scale, folder)
@@ -79,13 +87,13 @@ def against_measured(device: Device, each: int) -> list[float]:
                 measured = TrialRun(job, bases, lambda _: None).peak_bytes()
                 bases.tidy()
                 predicted = predictor.predict(source, config, device, longest, held_out).total_bytes
-                errors.append(predicted / measured - 1)
+                error = predicted / measured - 1
                 knobs = " ".join(
                     str(v) for v in config.values().values() if isinstance(v, str | bool)
                 )
                 size = f"{measured / 2**20:8.1f} MiB"
-                print(f"{errors[-1]:+7.2%} of {size}  {config.batch_size} {knobs}", flush=True)
-    return errors
+                print(f"{error:+7.2%} of {size}  {config.batch_size} {knobs}", flush=True)
+                yield f"{config.batch_size} {knobs}", error
 
 
 def speeds_against_table(table: Path, shapes: Path) -> list[float]:
