@@ -4,6 +4,7 @@ The parameter is replaced by one of the same shape that takes no memory, so peft
 Each call expands one layer's stacks, and backward expands them again, so no expansion outlives it.
 """
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from sweeper.core.internals import without_allocator_warmup
 
 _ATTRIBUTE = "nf4_stacks"
 _MOST_VALUES = 2**31 - 1  # bitsandbytes counts in 32 bits
+_NO_LOADING_THREADS = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
 @dataclass
@@ -68,8 +70,30 @@ def packed_as_they_load(device: str) -> Iterator[None]:
         vars(stand_in).update(vars(parameter))  # transformers marks what it has loaded.
         return stand_in
 
-    with register_module_parameter_registration_hook(pack), without_allocator_warmup():
+    with (
+        register_module_parameter_registration_hook(pack),
+        without_allocator_warmup(),
+        _one_weight_at_a_time(),
+    ):
         yield
+
+
+@contextmanager
+def _one_weight_at_a_time() -> Iterator[None]:
+    """transformers' threads would put every weight on the device before the first one is packed.
+
+    It does without them only if it quantizes the model itself, and so not for a 4-bit checkpoint.
+    It reads the variable at each load, so no process has to be started with it.
+    """
+    previous = os.environ.get(_NO_LOADING_THREADS)
+    os.environ[_NO_LOADING_THREADS] = "1"
+    try:
+        yield
+    finally:
+        if previous is None:
+            del os.environ[_NO_LOADING_THREADS]
+        else:
+            os.environ[_NO_LOADING_THREADS] = previous
 
 
 def expand_when_called(model: Module) -> None:

@@ -1,6 +1,7 @@
 """What only a GPU does. These run on a real card, and through the simulated ones."""
 
 import gc
+import os
 import weakref
 from dataclasses import replace
 from types import SimpleNamespace
@@ -8,17 +9,25 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
 
 from sweeper.core.knobs import TrialConfig
+from sweeper.core.models import ModelSource
 from sweeper.core.outcomes import OutOfMemory
 from sweeper.data.example import Example
 from sweeper.devices.opening import backend_of, open_device
+from sweeper.training import attention
 from sweeper.training.attention import Attention, AttentionRule, join
 from sweeper.training.batch import Batch
+from sweeper.training.loading import load_base
+from sweeper.training.memory import PeakMeter
 from sweeper.training.prediction.predictor import Predictor
-from tests import tiny
+from sweeper.training.probe import probe
+from tests import families, tiny
 from tests.jobs import Bench, needs
 from tests.training.test_against_stock import gradient_error, our_trainer
+from tests.training.test_any_model import save_quantized
 
 pytestmark = pytest.mark.gpu
 
@@ -59,6 +68,45 @@ def test_attention_equals_the_plain_formula(device, kind, lengths, longest, widt
         attend(kind, torch.float16), attend("eager", torch.float32), strict=True
     ):
         assert (ours - plain).norm() < 0.003 * plain.norm()
+
+
+@pytest.mark.parametrize("share_prefix", [True, False])
+def test_on_hopper_the_probe_takes_the_attention_kernels_of_real_steps_and_covers_their_peak(
+    tiny_model, device, monkeypatch, share_prefix
+):
+    needs(device, attention="flash")
+    kernels = set()
+
+    def dense(q, k, v, mask, *, call=F.scaled_dot_product_attention, **rule):
+        kernels.add("cuDNN" if mask is None else "cuDNN with a mask")
+        return call(q, k, v, mask, **rule)
+
+    def variable_length(*inputs, call=attention.FLASH_ATTENTION, **rule):
+        kernels.add("flash")
+        return call(*inputs, **rule)
+
+    knobs = dict(precision="fp16", kernels="torch", batch_size=2, share_prefix=share_prefix)
+    hopper = replace(device, capability=9.0)
+    trainer = families.trainer_for(tiny_model(), hopper, **knobs)
+    monkeypatch.setattr(attention, "_CUDNN_FROM_LENGTH", 16)  # Its longest row has 24 tokens.
+    monkeypatch.setattr(attention, "FLASH_ATTENTION", variable_length)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", dense)
+    first, second = np.random.default_rng(0).integers(2, 200, (2, 24), np.int32)
+    alike = np.concatenate([first[:8], second[8:]])
+    steps = [
+        [Example(row, np.arange(len(row)) > 0) for row in (first, other)]
+        for other in (second, second[:-1], alike)
+    ]
+
+    with (promised := PeakMeter(trainer)).measuring():
+        probe(trainer, steps[0], [])
+    probed = kernels.copy()
+    kernels.clear()
+    with (measured := PeakMeter(trainer)).measuring():
+        for examples in steps:
+            trainer.step(examples, 0.0)
+    assert probed == kernels == {"cuDNN", "flash"}
+    assert measured.peak_bytes <= promised.peak_bytes
 
 
 def test_the_general_path_follows_the_stock_model(tiny_model, device):
@@ -118,6 +166,28 @@ def test_running_out_while_loading_is_an_oom(device, tiny_model, tmp_path, quant
     assert isinstance(outcome, OutOfMemory)
     assert (outcome.phase, outcome.external) == ("load", False)
     assert "allocated" in outcome.detail
+
+
+@pytest.fixture
+def experts_in_4_bits(family, tmp_path):
+    """A 4-bit checkpoint, and the bytes of its experts, which bitsandbytes stores unpacked."""
+    original = family("qwen3_moe", num_hidden_layers=8, moe_intermediate_size=2048)
+    folder = save_quantized(original, tmp_path / "model", load_in_4bit=True)
+    weights = load_file(folder / "model.safetensors")
+    size = sum(weight.nbytes for name, weight in weights.items() if "experts" in name)
+    return ModelSource("tiny", str(folder)), size
+
+
+def test_a_4_bit_checkpoint_never_holds_all_its_experts_unpacked(device, experts_in_4_bits):
+    source, unpacked_bytes = experts_in_4_bits
+    backend = backend_of(device)
+    environment = dict(os.environ)
+    held = backend.held_bytes()
+    with backend.meter([], float("inf")) as meter:
+        load_base(source, "nf4", torch.bfloat16, backend.torch_device)
+    # Packed, they take a quarter of that. The rest is for the one layer that is being packed.
+    assert meter.peak_bytes - held < 0.6 * unpacked_bytes
+    assert dict(os.environ) == environment
 
 
 def test_soft_capped_attention_follows_the_stock_model(tiny_model, device):
