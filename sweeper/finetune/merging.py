@@ -41,11 +41,14 @@ def merge(
     if not (is_stored_so := stored_as(load_config(source)) == config.quantization):
         kinds.append("original")
     for kind in kinds:
-        model = load_base(source, "none", dtype, device if is_stored_so else "cpu", whole=True)
         if is_stored_so:
+            # As it was trained, since the device has room for a mixture's experts only in NF4.
+            model = load_base(source, config.quantization, dtype, device, whole=True)
             model = _expanded(model, dtype)
-        elif kind == "dequantized":
-            _round_as_trained(model, source, config, device)
+        else:
+            model = load_base(source, "none", dtype, "cpu", whole=True)
+            if kind == "dequantized":
+                _round_as_trained(model, source, config, device)
         model = _merged(model, kept)
         losses[kind] = _eval_loss(model, held_out, device)
         if min(losses, key=losses.__getitem__) == kind:
@@ -66,8 +69,9 @@ def _expanded(quantized: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel
     del config.quantization_config
     with torch.device("meta"):
         model = type(quantized)(config)
-    weights = {name: p.data.cpu() for name, p in quantized.named_parameters(remove_duplicate=False)}
-    for name, weight in (weights | dict(_dequantized(quantized, dtype))).items():
+    expanded = dict(_dequantized(quantized, dtype))
+    for name, parameter in quantized.named_parameters(remove_duplicate=False):
+        weight = expanded[name] if name in expanded else parameter.data.cpu()
         owner, _, own_name = name.rpartition(".")
         setattr(model.get_submodule(owner), own_name, torch.nn.Parameter(weight, False))
     for name, buffer in quantized.named_buffers(remove_duplicate=False):

@@ -70,8 +70,9 @@ def test_a_family_merges_into_a_model_that_stock_transformers_loads(home, family
         assert "- model.language_model.layers.0.self_attn.q_proj" in exported
 
 
-def test_a_4_bit_checkpoint_trains_and_merges(home, tiny_model):
-    model = save_quantized(tiny_model(), home / "base", load_in_4bit=True)
+@pytest.mark.parametrize("architecture", ["llama", "mixtral"])
+def test_a_4_bit_checkpoint_trains_and_merges(home, tiny_model, architecture):
+    model = save_quantized(tiny_model(architecture), home / "base", load_in_4bit=True)
     write_space(home, model, SPACE | {"quantization": ["none", "int8"]}, BUDGET | {"trials": 5})
     assert "quantization is always nf4" in sweeper(home, "run", "space.yaml").stderr
     assert list(trials(home).quantization) == ["nf4"]
