@@ -54,7 +54,12 @@ def _launch(folder, arguments, stdout, stderr, env):
     with stdout.open("a") as out, stderr.open("a") as errors:
         env = os.environ | (env or {})
         return subprocess.Popen(
-            [*COMMAND, *arguments], cwd=folder, stdout=out, stderr=errors, env=env
+            [*COMMAND, *arguments],
+            cwd=folder,
+            stdout=out,
+            stderr=errors,
+            env=env,
+            preexec_fn=warm.undo_nohup if os.name == "posix" else None,
         )
 
 

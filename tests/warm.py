@@ -119,6 +119,16 @@ class _SpareWorker(_Forked):
         self.wait()
 
 
+def undo_nohup():
+    """For a command's process, which inherits an ignored SIGHUP if the tests run under `nohup`.
+
+    It leaves the terminal's session first, so the only SIGHUP that reaches it is a test's.
+    """
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        os.setsid()
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
 def _appending(path):
     return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
@@ -141,6 +151,7 @@ def _run_and_exit(function):
 
 
 def _run_command(folder, stdout, stderr, arguments, environment):
+    undo_nohup()
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)

@@ -26,6 +26,8 @@ def result(tmp_path_factory, tiny_model, empty_mlflow_database):
         model=MODEL,
         data={"train": tiny.write_sums(home / "sums.jsonl")},
         budget=dict(trials=5, train_examples=16),
+        # It diverges. Any trial that completes might be the fastest on a busy machine.
+        baseline=dict(learning_rate=1e30),
         space=dict(batch_size=[1, 8], checkpointing=[False, True], learning_rate=[3e-3, 1e-5]),
     )
     with chdir(home):
