@@ -31,12 +31,16 @@ def _dequantize(
     BLOCKS: tl.constexpr,
     WHOLE_BLOCKS: tl.constexpr,
 ) -> None:
-    blocks = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
+    # The scales are loaded in one dimension. As a column, Triton 3.8 loads each of them 8 times.
+    blocks = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)
     inside = blocks * BLOCK < size
     codes = tl.load(scale_codes_ptr + blocks, inside, other=0).to(tl.int32)
     scales = tl.load(scale_values_ptr + codes) * tl.load(group_scales_ptr + blocks // GROUP, inside)
     scales += tl.load(offset_ptr)
 
+    blocks = blocks[:, None]
+    inside = inside[:, None]
+    scales = scales[:, None]
     pairs = blocks * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, :]
     # A mask that may end at any byte makes every load a single byte wide.
     stored = inside if WHOLE_BLOCKS else pairs < (size + 1) // 2
