@@ -29,9 +29,13 @@ DATA = {"train": str(GSM8K), "text": "question"}
 if not GSM8K.exists():
     DATA = {"train": str(ROOT / "search_spaces/tickets.jsonl"), "text": "message"}
 DATA |= {"max_length": 6}
-SPACE = dict(batch_size=[1, 2], lora_rank=[4, 64], quantization=["none", "nf4"])
-SPACE |= dict(checkpointing=[False, True], effective_batch_size=2, precision="auto")
-BUDGET = dict(trials=6, train_examples=2, eval_examples=1)
+# One batch size leaves the search no speeds to compare, which would take the interpreter long.
+SPACE = dict(batch_size=2, lora_rank=[4, 64], quantization=["none", "nf4"])
+SPACE |= dict(effective_batch_size=2, precision="auto")
+BUDGET = dict(train_examples=2, eval_examples=1)
+ROWS = len(Path(DATA["train"]).read_text().splitlines())
+# The goal is two steps, and a trial is one of them. So each sweep ends with a longer training.
+GOAL = dict(epochs=4 / (0.95 * ROWS), metric="eval_loss")
 AUTO = {"T4": ("fp16", "sdpa", torch.float16), "A100": ("bf16", "flash", torch.bfloat16)}
 # The GPU's lines that no simulated run reaches, and why that is acceptable.
 EXCUSED = {
@@ -66,6 +70,7 @@ def coverage_folder(tmp_path_factory):
 def on(tmp_path_factory, coverage_folder):
     """The variables that put a command on that card. Recording its lines slows it by half."""
 
+    @functools.cache  # Commands with the same variables share one warm interpreter.
     def environment(*machine, recorded=False):
         recording = {"SIMULATED_COVERAGE": str(coverage_folder / "lines")} if recorded else {}
         return Machine(*machine).environment(tmp_path_factory.mktemp("card")) | recording
@@ -82,7 +87,9 @@ def swept(tmp_path_factory, empty_mlflow_database, tiny_model, on):
         # The limit lets rank 4 through. With no prediction, rank 64 really runs out.
         sections = dict(data=DATA, device={"memory_limit": "600KiB"})
         search = {"predict_memory": False}
-        write_space(home, tiny_model(), SPACE, BUDGET, search=search, **sections)
+        sections |= dict(goal=GOAL, baseline={"lora_rank": 64})
+        budget = BUDGET | dict(full_trainings=2.2)  # two trials, and the better one at full length
+        write_space(home, tiny_model(), SPACE, budget, search=search, **sections)
         sweeper(home, "run", "space.yaml", env=on(card, recorded=card == "T4"))
         return home
 
@@ -142,25 +149,29 @@ def test_its_peaks_are_predicted(swept, tiny_model, tmp_path, card):
         assert predicted - device.library_bytes == pytest.approx(row["peak_memory_bytes"], rel=0.03)
 
 
-@each_card
-def test_the_pick_trains_on_the_card(swept, on, card):
-    home = swept(card)
-    epochs = 4 / len(Path(DATA["train"]).read_text().splitlines())
-    sweeper(
-        home,
-        "train",
-        "reports/space",
-        "--trial=0",
-        "--out=model",
-        f"--epochs={epochs}",
-        env=on(card, recorded=card == "T4"),
-    )
+def test_train_saves_the_pick_that_an_a100_trained_at_full_length(swept, on):
+    home = swept("A100")
+    (finalist,) = trials(home, "finalists.csv").to_dict("records")
+    assert (finalist["share_of_goal"], finalist["kernels"]) == (1, "triton")
+    sweeper(home, "train", "reports/space", "--out=model", env=on("A100"))
     journal = json.loads((home / "model/training.json").read_text())
-    assert journal["settings"]["precision"] == AUTO[card][0]
+    assert journal["settings"]["precision"] == "bf16"
+    assert journal["settings"]["trial"] == finalist["trial"]
+    assert journal["evaluations"][-1]["eval_loss"] == pytest.approx(finalist["eval_loss"])
+    adapter = load_file(home / "model/adapter_model.safetensors")
+    assert all(weight.isfinite().all() and weight.any() for weight in adapter.values())
+
+
+def test_the_pick_trains_anew_on_a_t4_for_another_length(swept, on):
+    home = swept("T4")
+    arguments = "train", "reports/space", "--out=model", f"--epochs={GOAL['epochs'] * 1.5}"
+    sweeper(home, *arguments, env=on("T4", recorded=True))
+    journal = json.loads((home / "model/training.json").read_text())
+    assert journal["settings"]["precision"] == "fp16"
     first, last = journal["evaluations"]
     assert math.isfinite(last["eval_loss"]) and last["eval_loss"] != first["eval_loss"]
-    (trial,) = trials(home).query("trial == 0").to_dict("records")
-    assert journal["peak_memory_bytes"] == pytest.approx(trial["peak_memory_bytes"], rel=0.01)
+    (pick,) = trials(home, "finalists.csv").to_dict("records")
+    assert journal["peak_memory_bytes"] == pytest.approx(pick["peak_memory_bytes"], rel=0.01)
 
 
 @each_card
