@@ -6,7 +6,6 @@ data:
   train: tickets.jsonl
   prompt_template: "Ticket: {message}\nRoute:"
   completion: route
-  max_length: 2048           # the peak is measured on your longest rows, cut to this
 
 device:
   type: cuda

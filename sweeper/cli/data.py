@@ -40,12 +40,18 @@ def data(
         surveys |= {source.name: ask(SurveyData(spec.tokenization(source))) for source in others}
     for model, survey in surveys.items():
         if as_json:
-            sharing = {"common_prefix": survey.common_prefix, "shared_share": survey.shared_share}
+            sharing: dict[str, object] = {
+                "common_prefix": survey.common_prefix,
+                "shared_share": survey.shared_share,
+            }
+            sharing |= {"grouped_by": survey.grouped_by}
             print(json.dumps(asdict(survey.summary) | sharing, indent=2))
         else:
-            print_survey(model, survey, spec.data.max_length)
+            print_survey(model, survey)
         for note in survey.notes:
             terminal.warn(note)
+        if survey.long_rows:
+            terminal.warn(survey.long_rows.sentence())
 
 
 def _check_dump(path: Path) -> None:

@@ -14,7 +14,7 @@ from sweeper.core.errors import InputError
 from sweeper.core.files import cache_folder, replacing
 from sweeper.data.formats.arrow import open_data_set
 from sweeper.data.tokenizing import Tokenizer, start_tokens
-from sweeper.spec.schema import DataSpec
+from sweeper.spec.data import DataSpec
 
 _KEPT_SECONDS = 14 * 86400  # since an entry was last used
 _ENTRY = re.compile(r"\.?[0-9a-f]{32}\.(db|json)(\.lock|\.partial)?")  # Other files are the user's.
@@ -62,17 +62,18 @@ def corpus_name(spec: DataSpec, tokenizer: Tokenizer, seed: int) -> str:
     rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
     tokens = rules, type(tokenizer).__name__, start, tokenizer.special_tokens_map
     code = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
-    settings = spec.model_dump(exclude={"train", "eval", "eval_split"}), spec.is_format_1
+    own = [(entry.own, entry.weight) for entry in spec.train]
+    settings = spec.model_dump(exclude={"train", "eval", "eval_split"}), own, spec.rules
     return name_for(code, settings, seed, *tokens, tokenizer.chat_template, *_contents(spec))
 
 
 def _contents(spec: DataSpec) -> Iterator[tuple[str, str]]:
-    for source in spec.train:
+    for entry in spec.train:
+        source = entry.source
         if isinstance(source, str):
             # The path of each file in the library's cache holds the data set's revision.
-            yield from (
-                (source, file["filename"]) for file in open_data_set(source, spec).cache_files
-            )
+            files = open_data_set(source, spec.reading_of(entry)).cache_files
+            yield from ((source, file["filename"]) for file in files)
             continue
         for path in sorted(source.rglob("*")) if source.is_dir() else [source]:
             try:

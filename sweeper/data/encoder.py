@@ -1,16 +1,17 @@
 """From texts and conversations to tokens, each marked as trained on or given."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
+from itertools import compress, groupby, pairwise
 from typing import Any
 
 import numpy as np
 
 from sweeper.core.errors import InputError
-from sweeper.data.bodies import Preference, Text
-from sweeper.data.chats.conversation import Conversation
+from sweeper.data.bodies import Body, Preference, Text
+from sweeper.data.chats.conversation import Conversation, as_json, passages
 from sweeper.data.chats.turns import Transcriber, Transcript
 from sweeper.data.example import Example
 from sweeper.data.formats.row import Note
@@ -26,13 +27,18 @@ class Encoded:
 
     example: Example  # cut to the length allowed
     uncut: int  # its length before that
+    is_piece: bool = False  # of a long text
 
 
 class Encoder:
     """Tokenizes items for one model."""
 
-    def __init__(self, tokenizer: Tokenizer, max_length: int, note: Note, stop: str | None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, max_length: int, note: Note, stop: str | None, in_pieces: bool
+    ) -> None:
+        """With `in_pieces`, a plain text that is too long is divided, and not cut."""
         self._stop = stop
+        self._in_pieces = in_pieces
         self._tokenizer, self._max_length, self._note = tokenizer, max_length, note
         self._start, self._end = start_tokens(tokenizer), tokenizer.eos_token_id
         self._tokenize = Tokenizing(tokenizer, max_length)
@@ -60,10 +66,51 @@ class Encoder:
             size += len(item.content)
         yield from self._block(block)
 
+    def count_trained(self, body: Body) -> int:
+        """The tokens that would be trained if nothing were cut. For a chat it is an estimate."""
+        if isinstance(body, Preference):
+            return self.count_trained(body.chosen) + self.count_trained(body.rejected)
+        if isinstance(body, Text):
+            return self._tokenize([body.completion])[0].count + 1
+        taught = compress(body.messages, body.trained)
+        texts = [
+            " ".join([*passages(turn), *map(as_json, turn.get("tool_calls", []))])
+            for turn in taught
+        ]
+        return sum(tokens.count + 1 for tokens in self._tokenize(texts))
+
     def _block(self, block: list[Item]) -> Iterator[tuple[Item, list[Encoded]]]:
         bodies: list[Any] = [item.body for item in block]
-        encode = self._pairs if isinstance(bodies[0], Preference) else self._bodies
+        encode = self._pairs if isinstance(bodies[0], Preference) else self._whole_bodies
         return zip(block, encode(bodies), strict=True)
+
+    def _whole_bodies(self, bodies: list[Any]) -> Iterator[list[Encoded]]:
+        for body, encoded in zip(bodies, self._bodies(bodies), strict=True):
+            is_long = any(each.uncut > self._max_length for each in encoded)
+            is_plain_text = isinstance(body, Text) and not body.prompt
+            yield (
+                self._pieces(body.completion)
+                if is_long and is_plain_text and self._in_pieces
+                else encoded
+            )
+
+    def _pieces(self, text: str) -> list[Encoded]:
+        """Of equal length. Each begins with the start token, or else with the token before it."""
+        ids = self._tokenize.whole(text)
+        ids = ids[len(self._start) :] if ids[: len(self._start)] == self._start else ids
+        ids += [] if ids[-1] == self._end else [self._end]
+        opening = self._start[: self._max_length - 1]
+        skipped = 0 if opening else 1  # With no start token, nothing predicts the very first.
+        room = self._max_length - max(1, len(opening))
+        count = math.ceil((len(ids) - skipped) / room)
+        edges = np.linspace(skipped, len(ids), count + 1).round().astype(int).tolist()
+        pieces = []
+        for start, end in pairwise(edges):
+            given = opening or ids[start - 1 : start]
+            tokens = np.array(given + ids[start:end], np.int32)
+            example = Example(tokens, np.arange(len(tokens)) >= len(given))
+            pieces.append(Encoded(example, len(tokens), is_piece=True))
+        return pieces
 
     def _bodies(self, bodies: list[Any]) -> Iterator[list[Encoded]]:
         for kind, alike in groupby(bodies, type):

@@ -63,6 +63,29 @@ class DataSummary:
     truncated: int
     dropped: int
     digest: str
+    groups: int = 0  # of related rows, each of which lies on one side of the split
+    left_out: int = 0  # train rows that the eval file has too
+    lost_share: float = 0  # of the tokens to train, that the cut has taken
+    scored_on_trained: bool = False  # The same rows were given for both.
+
+
+@dataclass(frozen=True)
+class LongRows:
+    """A few train rows that are far longer than all the others."""
+
+    count: int
+    length: int  # of the longest
+    next_length: int  # of the longest among the others
+    where: str
+
+    def sentence(self, cost: str = "Every trial's peak memory has to cover that.") -> str:
+        which = f"{self.where} has {self.length:,} tokens"
+        if self.count > 1:
+            which += f" and {self.count - 1:,} more rows are very long too"
+        return (
+            f"{which}, where no other row has over {self.next_length:,}. {cost} To be rid of it, "
+            f"delete the row, or set data.max_length to {self.next_length}."
+        )
 
 
 @dataclass(frozen=True)
@@ -81,6 +104,7 @@ class Sample:
     shapes: list[str] = field(default_factory=list)  # in words: which columns were read as what
     notes: list[str] = field(default_factory=list)
     eval_rows: list[Json] = field(default_factory=list)  # as the file has them, for a scorer
+    long_rows: LongRows | None = None
 
     @property
     def has_pairs(self) -> bool:

@@ -14,9 +14,19 @@ def with_tables_saved(space: Mapping[str, Any], folder: Path) -> Json:
     """Each file is named after its content, so it never takes the place of another study's rows."""
     if not isinstance(data := space.get("data"), Mapping):
         return dict(space)
-    tables = {key: data[key] for key in ("train", "eval") if hasattr(data.get(key), "to_parquet")}
-    saved = {key: _save(table, key, folder) for key, table in tables.items()}
+    saved = {key: _saved(data[key], key, folder) for key in ("train", "eval") if key in data}
     return {**space, "data": {**data, **saved}}
+
+
+def _saved(written: Any, key: str, folder: Path) -> Any:
+    """A table may also stand in a list, or as an entry's path."""
+    if hasattr(written, "to_parquet"):
+        return _save(written, key, folder)
+    if isinstance(written, list | tuple):
+        return [_saved(entry, key, folder) for entry in written]
+    if isinstance(written, Mapping) and "path" in written:
+        return {**written, "path": _saved(written["path"], key, folder)}
+    return written
 
 
 def _save(table: Any, key: str, folder: Path) -> Path:

@@ -12,7 +12,7 @@ from sweeper.data.formats.row import Number, Unreadable
 from sweeper.data.pairs import worst_pairs
 from sweeper.data.prefixes import with_token
 from sweeper.data.split import Part, notes, summarise
-from sweeper.data.texts import open_source
+from sweeper.data.texts import open_files
 from sweeper.data.tokenizing import Tokenizer
 from sweeper.spec.schema import SampleSizes
 
@@ -26,7 +26,7 @@ def draw_sample(
 ) -> Sample:
     scored = list(held_out.examples(_DISTINCT_FIRST, sizes.held_out))
     texts = (tokenizer.decode(row.tokens[row.trained], skip_special_tokens=True) for row in scored)
-    distinct = min(sizes.train, len(train)) if train.corpus.is_format_1 else sizes.train
+    distinct = min(sizes.train, len(train)) if train.corpus.spec.rules == "text" else sizes.train
     return Sample(
         train=list(islice(cycle(train.stream(seed, 0, distinct)), sizes.train)),
         timed=_typical(train, sizes.timed),
@@ -37,6 +37,7 @@ def draw_sample(
         shapes=train.corpus.shapes,
         notes=notes(train, held_out),
         eval_rows=_file_rows(held_out, sizes.held_out) if sizes.with_rows else [],
+        long_rows=train.long_rows(),
     )
 
 
@@ -44,7 +45,7 @@ def _file_rows(part: Part, count: int) -> list[Json]:
     """The row behind each scored example. The cache has only tokens, so the file is reread."""
     places = [n for (n,) in part.select("file_row", f"ORDER BY {_DISTINCT_FIRST} LIMIT {count}")]
     spec, wanted = part.corpus.spec, set(places)
-    items = chain.from_iterable(open_source(source, spec)[1] for source in spec.train)
+    items = chain.from_iterable(file.items() for file in open_files(spec))
     rows = {n: item.cells for n, item in enumerate(islice(items, max(places)), 1) if n in wanted}
     return [{name: _plain(value) for name, value in rows[n].items()} for n in places]
 
@@ -70,7 +71,7 @@ def _typical(train: Part, count: int) -> list[Example]:
 
 def _longest(train: Part, count: int) -> list[Example]:
     if next(train.examples(limit=1)).second:
-        return worst_pairs(train.select, count, train.common_prefix(), train.corpus.spec.max_length)
+        return worst_pairs(train.select, count, train.common_prefix(), train.corpus.spec.limit)
     most_trained = train.select("n_trained", f"ORDER BY n_trained DESC LIMIT {count}")
     longest = [
         Example(example.tokens, np.arange(len(example)) >= len(example) - n_trained)

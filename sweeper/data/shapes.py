@@ -1,21 +1,14 @@
 """Tell from a file's columns what to train on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from sweeper.data import columns as known
 from sweeper.data.cells import columns_named, plain
-from sweeper.data.chats.reading import SYSTEM_COLUMNS
-from sweeper.spec.schema import DataSpec
-from sweeper.spec.template import parse_template
+from sweeper.spec.data import DataSpec
+from sweeper.spec.template import template_columns
 
-_CHATS = ("messages", "conversations", "conversation")
-_VERTEX_CHAT, _VERTEX_PAIR = "contents", ("input_text", "output_text")
-_PROMPTS = ("prompt", "question", "instruction")
-_COMPLETIONS = ("completion", "answer", "output", "response")
-ALPACA_INPUTS = ("input", "context")  # Rows of JSON may leave these out, the first row included.
-_BESIDE_CHATS = [*SYSTEM_COLUMNS, "tools", "functions", "toolconfig", "chat_template_kwargs"]
-_BESIDE_CHATS += ["schemaversion", "parallel_tool_calls"]  # These say nothing about the text.
 Kind = Literal["text", "pair", "alpaca", "messages", "preference"]
 
 
@@ -32,9 +25,11 @@ class Shape:
     given: tuple[str, ...] = ()  # the prompt's columns
     unused: tuple[str, ...] = ()
     rejected: str = ""  # the column of the answers that preference training is against
+    beside: tuple[str, ...] = ()  # a system prompt's or a passage's columns, which are given too
+    is_chat: bool = False  # It is written by the chat template.
 
     def __str__(self) -> str:
-        given = " and ".join(f'"{name}"' for name in self.given)
+        given = " and ".join(f'"{name}"' for name in (*self.beside, *self.given))
         text = f'the assistant\'s turns in "{self.trained}"' if self.kind == "messages" else ""
         if self.rejected:
             text = f'a preference for "{self.trained}" over "{self.rejected}"'
@@ -43,10 +38,7 @@ class Shape:
 
 
 def recognise(columns: Sequence[str], spec: DataSpec) -> Shape:
-    kind, trained, given = _parts(columns, spec)
-    shape = Shape(
-        kind, trained, given, rejected=(spec.rejected or "rejected") if kind == "preference" else ""
-    )
+    shape = _as_preference(columns, spec) or _as_supervised(columns, spec)
     unused = tuple(name.strip() for name in columns if plain(name) not in used(shape, spec))
     return replace(shape, unused=unused)
 
@@ -54,8 +46,8 @@ def recognise(columns: Sequence[str], spec: DataSpec) -> Shape:
 def used(shape: Shape, spec: DataSpec) -> set[str]:
     names = {"", *map(plain, (shape.trained, shape.rejected, *shape.given))}
     if shape.kind == "alpaca":
-        names.update(ALPACA_INPUTS)
-    return names.union(_BESIDE_CHATS) if shape.kind == "messages" or spec.chat else names
+        names.update(known.ALPACA_INPUTS)
+    return names.union(known.BESIDE_CHATS) if shape.kind == "messages" or spec.chat else names
 
 
 def is_header(cells: Sequence[str], spec: DataSpec) -> int:
@@ -69,61 +61,77 @@ def is_header(cells: Sequence[str], spec: DataSpec) -> int:
     return 2 if shape.given or shape.rejected or spec.text or spec.messages else 1
 
 
-def _before_answers(
-    present: Callable[[Sequence[str]], list[str]], spec: DataSpec
-) -> tuple[str, ...]:
-    """A pair's prompt columns. With none, the prompt is what its two answers begin with."""
-    if spec.prompt_template:
-        return tuple(
-            dict.fromkeys(name for _, name in parse_template(spec.prompt_template) if name)
-        )
+def present(names: Sequence[str], columns: Sequence[str]) -> list[str]:
+    return [name for name in names if columns_named(name, columns)]
+
+
+def pair_columns(columns: Sequence[str]) -> tuple[str, str] | None:
+    return next((pair for pair in known.PAIRS if len(present(pair, columns)) == 2), None)
+
+
+def _as_preference(columns: Sequence[str], spec: DataSpec) -> Shape | None:
+    """A file that also has answers or whole chats is one only if the space says so."""
+    pair = pair_columns(columns)
+    has_answers = present([*known.COMPLETIONS, "messages"], columns)
+    is_supervised = spec.text or spec.completion or spec.messages or has_answers
+    if not (spec.chosen or spec.rejected or (pair and not is_supervised)):
+        return None
+    chosen, rejected = pair or known.PAIRS[0]
+    # With no prompt's column, the prompt is what the two answers begin with.
+    given = present([*known.PROMPTS, *known.CHATS, "input"], columns)[:1]
     if named := spec.prompt or spec.messages:
-        return (named,)
-    found = present([*_PROMPTS, *_CHATS, "input"])[:1]
-    return (*found, *present(ALPACA_INPUTS)) if found == ["instruction"] else tuple(found)
+        given = [named]
+    elif given == ["instruction"]:
+        given += present(known.ALPACA_INPUTS, columns)
+    if spec.prompt_template:
+        given = _for_template(spec.prompt_template, given, columns)
+    return Shape("preference", spec.chosen or chosen, tuple(given), (), spec.rejected or rejected)
 
 
-def _parts(columns: Sequence[str], spec: DataSpec) -> tuple[Kind, str, tuple[str, ...]]:
-    def present(names: Sequence[str]) -> list[str]:
-        return [name for name in names if columns_named(name, columns)]
-
-    def only(names: list[str], setting: str) -> str:
-        if len(names) > 1:
-            raise Unclear(
-                f'either "{names[0]}" or "{names[1]}" could be meant. Set data.{setting}.'
-            )
-        return names[0]
-
+def _as_supervised(columns: Sequence[str], spec: DataSpec) -> Shape:
     if spec.text:
-        return "text", spec.text, ()
-    # A file that also has answers or whole chats is supervised, unless the space names a pair.
-    is_supervised = spec.completion or spec.messages or present([*_COMPLETIONS, "messages"])
-    if (
-        spec.chosen
-        or spec.rejected
-        or (len(present(["chosen", "rejected"])) == 2 and not is_supervised)
-    ):
-        return "preference", spec.chosen or "chosen", _before_answers(present, spec)
+        return Shape("text", spec.text)
     named = spec.prompt or spec.completion or spec.prompt_template
-    if spec.messages or (not named and present(_CHATS)):
-        return "messages", spec.messages or only(present(_CHATS), "messages"), ()
-    prompts = [spec.prompt] if spec.prompt else present(_PROMPTS) or present(["input"])
-    completions = [spec.completion] if spec.completion else present(_COMPLETIONS)
+    chats = present(known.CHATS, columns)
+    prompts = present(known.PROMPTS, columns) or present(["input"], columns)
+    prompts = [spec.prompt] if spec.prompt else prompts
+    completions = [spec.completion] if spec.completion else present(known.COMPLETIONS, columns)
+    if spec.messages or (chats and not named):
+        return Shape("messages", spec.messages or _only(chats, "messages"))
     if completions and spec.prompt_template:
-        names = dict.fromkeys(name for _, name in parse_template(spec.prompt_template) if name)
-        return "pair", only(completions, "completion"), tuple(names)
+        given = _for_template(spec.prompt_template, prompts, columns)
+        return Shape("pair", _only(completions, "completion"), tuple(given))
     if completions and prompts:
-        prompt, completion = only(prompts, "prompt"), only(completions, "completion")
+        prompt = _only(prompts, "prompt")
+        completion = _only(completions, "completion")
         if prompt == "instruction" and not spec.prompt:
-            return "alpaca", completion, (prompt, *present(ALPACA_INPUTS))
-        return "pair", completion, (prompt,)
-    if not named and present(["text"]):
-        return "text", "text", ()
-    if not named and len(present(_VERTEX_PAIR)) == 2:
-        return "pair", _VERTEX_PAIR[1], _VERTEX_PAIR[:1]
-    if not named and present([_VERTEX_CHAT]):
-        return "messages", _VERTEX_CHAT, ()
+            return Shape("alpaca", completion, (prompt, *present(known.ALPACA_INPUTS, columns)))
+        return Shape("pair", completion, (prompt,))
+    if not named and present(["text"], columns):
+        return Shape("text", "text")
+    if not named and len(present(known.VERTEX_PAIR, columns)) == 2:
+        return Shape("pair", known.VERTEX_PAIR[1], known.VERTEX_PAIR[:1])
+    if not named and present([known.VERTEX_CHAT], columns):
+        return Shape("messages", known.VERTEX_CHAT)
     raise Unclear(
         f"cannot tell which columns to train on (found: {', '.join(columns)[:300]}). "
         "Set data.prompt and data.completion, or data.text, or data.messages."
     )
+
+
+def _for_template(template: str, prompts: list[str], columns: Sequence[str]) -> list[str]:
+    """The column for each of its names. One template can thus serve files of several shapes.
+
+    `{prompt}` stands for the file's own prompt, and so does `{question}` or `{instruction}`.
+    """
+    names = template_columns(template)
+    missing = [name for name in names if not columns_named(name, columns)]
+    if len(missing) == 1 and plain(missing[0]) in known.PROMPTS and prompts:
+        names[names.index(missing[0])] = prompts[0]
+    return names
+
+
+def _only(names: list[str], setting: str) -> str:
+    if len(names) > 1:
+        raise Unclear(f'either "{names[0]}" or "{names[1]}" could be meant. Set data.{setting}.')
+    return names[0]

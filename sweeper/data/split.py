@@ -14,12 +14,17 @@ import numpy as np
 from sweeper.core.errors import InputError
 from sweeper.data.cache import cached, name_for
 from sweeper.data.corpus import Corpus
-from sweeper.data.example import DataSummary, Example
+from sweeper.data.example import DataSummary, Example, LongRows
+from sweeper.data.long_rows import find_long_rows, most_long_rows
 from sweeper.data.prefixes import common_length
 from sweeper.data.tokenizing import Tokenizer
-from sweeper.spec.schema import DataSpec
+from sweeper.spec.data import DataSpec
 
 _PRIME = 2**31 - 1
+SCORED_ON_TRAINED = (
+    "data.train and data.eval are the same rows, so the score is that of trained rows. It says "
+    "nothing of new ones."
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,8 @@ class Part:
 
     corpus: Corpus
     condition: str = "TRUE"  # on `rows`, in SQL. The + keeps a scan from going by the index.
+    left_out: int = 0  # rows of the file that are in the eval file too
+    is_also_scored: bool = False  # The same rows were given to train on and to hold out.
 
     def __len__(self) -> int:
         return self._count
@@ -66,6 +73,13 @@ class Part:
         *ends, shortest = self.select(f"min({stored}), max({stored}), min(length)").fetchone()
         return common_length(*(np.frombuffer(end, "<i4", shortest - 1) for end in ends))
 
+    def long_rows(self) -> LongRows | None:
+        limit = most_long_rows(len(self)) + 1
+        rest = f"AND NOT is_repeat ORDER BY length DESC LIMIT {limit}"
+        lengths = [length for (length,) in self.select("length", rest)]
+        is_here = lengths[0] == self.corpus.value("SELECT max(length) FROM rows")
+        return find_long_rows(lengths, self.corpus.longest_row if is_here else "A row")
+
     def first(self, seed: int, count: int) -> "Part":
         """The examples that the first epoch begins with, as a part of their own."""
         if count >= len(self):
@@ -84,38 +98,97 @@ def _order(seed: int, epoch: int) -> str:
 def split(
     data: DataSpec, seed: int, tokenizer: Tokenizer, stop: str | None = None
 ) -> tuple[Part, Part]:
-    """The train and held-out parts. A share is chosen by key, so repeats stay together.
+    """The train and held-out parts. A share is chosen by key, so a group stays together.
 
     `stop` is a token to end a chat's trained turns with, in place of the template's own.
     """
     corpus = Corpus(data, tokenizer, seed, stop)
     if other := data.held_out():
-        return Part(corpus), Part(Corpus(other, tokenizer, seed, stop))
-    lowest, highest = (corpus.value(f"SELECT {end}(key) FROM rows") for end in ("min", "max"))
-    if lowest == highest:
+        held_out = Part(Corpus(other, tokenizer, seed, stop, like=data))
+        return _apart_from(corpus, held_out.corpus), held_out
+    if corpus.value("SELECT min(key) = max(key) FROM rows"):
+        what = "distinct usable row" if data.group in ("auto", "row") else f"value of {data.group}"
         raise InputError(
-            f"{Path(data.train[0]).name} has only one distinct usable row, so none can be "
-            "held out. Add rows, or name a file in data.eval."
+            f"{Path(data.train[0].source).name} has only one {what}, so none can be held out. "
+            "Add rows, or name a file in data.eval."
         )
     assert isinstance(data.eval, float)
+    held = _held_out(corpus, data.eval)
+    return Part(corpus, f"NOT ({held})"), Part(corpus, f"{held} AND NOT is_repeat")
+
+
+def _held_out(corpus: Corpus, fraction: float) -> str:
+    """The condition that takes the groups of the lowest keys, until they make up that fraction."""
     # Rows that were dropped count too, or a change of max_length would move the line.
-    count = max(1, round(data.eval * corpus.value("SELECT max(id) FROM file_rows")))
-    last = corpus.value("SELECT key FROM file_rows ORDER BY key LIMIT 1 OFFSET ?", count - 1)
-    last = max(lowest, min(last, highest - 1))
-    return Part(corpus, f"+key > {last}"), Part(corpus, f"+key <= {last}")
+    rows = corpus.value("SELECT count(*) FROM file_rows")
+    count = max(1, round(fraction * rows))
+    small = "TRUE"
+    if corpus.spec.rules == "group":
+        # One large group would be all that is scored, so it is trained on if others can serve.
+        middle = "SELECT group_size FROM file_rows ORDER BY 1 LIMIT 1 OFFSET ?"
+        largest = max(count, corpus.value(middle, (rows - 1) // 2))
+        if corpus.value("SELECT min(group_size) FROM rows") <= largest:
+            small = f"group_size <= {largest}"
+    lowest = corpus.value(f"SELECT min(key) FROM rows WHERE {small}")
+    highest = corpus.value("SELECT max(key) FROM rows")
+    taken = f"SELECT key FROM file_rows WHERE {small} ORDER BY key LIMIT {count}"
+    last = max(lowest, min(corpus.value(f"SELECT max(key) FROM ({taken})"), highest - 1))
+    return f"+key <= {last} AND {small}"
+
+
+def _apart_from(corpus: Corpus, held_out: Corpus) -> Part:
+    """The train rows, less those that the eval file has too: as a copy, or by their prompt."""
+    database = corpus.database
+    database.execute("ATTACH ? AS held", (f"{held_out.path.as_uri()}?immutable=1",))
+    copies = "copy IN (SELECT copy FROM held.file_rows)"
+    unseen = (
+        "SELECT count(*) FROM held.file_rows WHERE copy NOT IN (SELECT copy FROM main.file_rows)"
+    )
+    unscored = f"SELECT count(*) FROM main.file_rows WHERE NOT {copies}"
+    if not corpus.value(unseen) and not corpus.value(unscored):
+        return Part(corpus, is_also_scored=True)
+    if corpus.spec.rules != "group":
+        return Part(corpus)
+    common = "SELECT hash FROM main.common_prompts UNION SELECT hash FROM held.common_prompts"
+    prompts = f"prompt IN (SELECT prompt FROM held.file_rows EXCEPT SELECT * FROM ({common}))"
+    database.execute("CREATE TEMP TABLE left_out (id INTEGER PRIMARY KEY)")
+    database.execute(
+        f"INSERT INTO left_out SELECT id FROM main.file_rows WHERE {copies} OR {prompts}"
+    )
+    database.commit()
+    left_out = corpus.value("SELECT count(*) FROM left_out")
+    train = Part(corpus, "file_row NOT IN left_out" if left_out else "TRUE", left_out)
+    if not len(train):
+        raise InputError(
+            "Every row of data.train is in data.eval too, or has a prompt that is. Name other "
+            "rows in data.eval, or give it as a share such as 0.1."
+        )
+    return train
 
 
 def notes(train: Part, held_out: Part) -> list[str]:
     """What the user should know of how the rows were read."""
     found = list(dict.fromkeys(train.corpus.notes + held_out.corpus.notes))
-    if train.corpus is not held_out.corpus:
-        seen = "SELECT EXISTS (SELECT 1 FROM file_rows WHERE text_key = ?)"
-        keys = held_out.corpus.database.execute("SELECT text_key FROM file_rows")
-        if leaked := sum(train.corpus.value(seen, key) for (key,) in keys):
-            found.append(
-                f"{leaked:,} held-out rows are also trained on, which flatters the eval loss."
-            )
+    if lost := _lost_share(train, held_out):
+        found.append(
+            f"The cut at {train.corpus.spec.limit:,} tokens loses {max(lost, 0.001):.1%} of the "
+            "tokens that would be trained."
+        )
+    if train.left_out:
+        found.append(
+            f"{train.left_out:,} of the train rows are in data.eval too, as a copy or by their "
+            "prompt. They are left out of training."
+        )
+    if train.is_also_scored:
+        found.append(SCORED_ON_TRAINED)
     return found
+
+
+def _lost_share(train: Part, held_out: Part) -> float:
+    corpora = {train.corpus, held_out.corpus}
+    lost = sum(corpus.lost_tokens for corpus in corpora)
+    kept = "SELECT sum(n_trained) FROM rows WHERE NOT is_repeat"
+    return lost / (lost + sum(corpus.value(kept) for corpus in corpora)) if lost else 0.0
 
 
 def summarise(train: Part, held_out: Part) -> DataSummary:
@@ -144,4 +217,8 @@ def _summary(train: Part, held_out: Part) -> DataSummary:
         truncated=sum(corpus.truncated for corpus in corpora),
         dropped=sum(corpus.dropped for corpus in corpora),
         digest=digest.hexdigest(),
+        groups=train.corpus.value("SELECT count(DISTINCT key) FROM rows"),
+        left_out=train.left_out,
+        lost_share=_lost_share(train, held_out),
+        scored_on_trained=train.is_also_scored,
     )

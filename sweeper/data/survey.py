@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from sweeper.core.files import replacing
-from sweeper.data.example import DataSummary, Example
+from sweeper.data.example import DataSummary, Example, LongRows
 from sweeper.data.prefixes import shared_share
 from sweeper.data.split import Part, notes, summarise
 from sweeper.data.tokenizing import Tokenizer
@@ -32,6 +32,9 @@ class Survey:
     examples: list[list[list[tuple[str, bool]]]]
     common_prefix: int  # tokens that every train example begins with
     shared_share: float  # of the tokens, which a random batch of `SHARING_BATCH` need not compute
+    max_length: int  # as it is for this model
+    grouped_by: list[str]  # what has tied rows together
+    long_rows: LongRows | None
 
     def length_at(self, share: float) -> int:
         """That share of the rows is no longer."""
@@ -54,6 +57,9 @@ def survey(train: Part, held_out: Part, tokenizer: Tokenizer) -> Survey:
         ],
         train.common_prefix(),
         shared_share(list(train.shuffled(0, limit=_SHARING_SAMPLE)), SHARING_BATCH),
+        train.corpus.spec.limit,
+        train.corpus.grouped_by,
+        train.long_rows(),
     )
 
 

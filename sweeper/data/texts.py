@@ -1,35 +1,28 @@
-"""From a row's cells to what is given and what is trained on."""
+"""Open the files of a space, and read their rows as items to tokenize."""
 
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from sweeper.core.errors import InputError
 from sweeper.core.files import Json
 from sweeper.core.knob import label
-from sweeper.data import preferences
+from sweeper.data import columns as known
+from sweeper.data import verdicts
 from sweeper.data.bodies import Body, Preference, Text
-from sweeper.data.cells import as_text, cell, plain, text_cell
+from sweeper.data.cells import cell, plain
 from sweeper.data.chats.conversation import Conversation, as_json
-from sweeper.data.chats.reading import read_conversation, role_of, unused_keys
-from sweeper.data.chats.values import decoded, listed
+from sweeper.data.chats.reading import SYSTEM_COLUMNS
 from sweeper.data.formats import read_rows
 from sweeper.data.formats.row import MOST_CHARACTERS, Note, Row, is_blank, too_long
-from sweeper.data.shapes import ALPACA_INPUTS, Shape, Unclear, is_header, recognise, used
-from sweeper.spec.schema import DataSpec
-from sweeper.spec.sources import Source
-from sweeper.spec.template import parse_template
-
-_MOST_STRAYS = 5  # names of unused fields to warn of
-_UNUSED_PAIR = "a chosen and a rejected answer that are not used. For DPO, set data.chosen"
-_VERDICTS = ("label", "kto_tag")  # TRL's and LLaMA-Factory's
-# Columns that number the rows. They change when a file is saved again, so the split ignores them.
-_NUMBERING = re.compile(r"|id|idx|index|uuid|row|unnamed:.*|index_level_\d+")
+from sweeper.data.links import Kind, Link, Turn, links_of
+from sweeper.data.meanings import MeaningCheck
+from sweeper.data.reader import Reader
+from sweeper.data.shapes import Shape, Unclear, is_header
+from sweeper.spec.data import DataSpec, Entry
 
 
 @dataclass(frozen=True)
@@ -40,198 +33,180 @@ class Item:
     body: Body
     content: bytes  # equal for rows that give the same text, under any tokenizer
     identity: bytes  # of the row's cells, whatever the space makes of them
+    links: list[Link]
     marked_bad: bool
     cells: Json
 
 
-def open_source(
-    source: Source, spec: DataSpec, note: Note = lambda *_: None
-) -> tuple[Shape, Iterator[Item]]:
-    """The first row decides the shape."""
-    rows = (row for row in read_rows(source, spec, partial(is_header, spec=spec)) if row.cells)
-    if (first := next(rows, None)) is None:
-        raise InputError(f"{Path(source).name} has no rows.")
-    try:
-        reader = _Reader(first, spec, note)
-    except Unclear as cause:
-        raise InputError(f"{first.where}: {cause}") from None
-    if spec.chat and reader.shape.kind == "text":
-        raise InputError(f"{first.where}: data.chat needs a prompt and a completion, not one text.")
-    usual = None  # how the file reads with no settings, which is the same under all of them
-    with suppress(Unclear):
-        usual = _Reader(first, DataSpec(), lambda *_: None)
+def _ignore(what: str, where: str) -> None:
+    pass
 
-    def item(row: Row) -> Item:
-        body = reader.read(row)
+
+class OpenFile:
+    """One entry of the data. Making one reads its first row, which shows its shape."""
+
+    def __init__(self, entry: Entry, spec: DataSpec, note: Note, spaced: bool = False) -> None:
+        self.entry = entry
+        self._spec = spec
+        self._ignored = set(map(plain, spec.ignore))
+        self._rows = self._read()
+        if (first := next(self._rows, None)) is None:
+            raise InputError(f"{Path(entry.source).name} has no rows.")
+        self._first = first
+        seen = self._without_ignored(first)
+        try:
+            self._reader = Reader(seen, spec, note, spaced)
+        except Unclear as cause:
+            raise InputError(f"{first.where}: {cause}") from None
+        for key in ("system", "context", "verdict"):
+            self._require_column(key)
+        self._meanings = MeaningCheck(seen, self._reader.shape, spec)
+        self._marking: dict[str, bool] = {}  # by column: does it mark answers as good or bad?
+        self._usual: Reader | None = None  # how the file reads with no settings at all
+        with suppress(Unclear):
+            self._usual = Reader(first, DataSpec().under("row"), _ignore)
+        is_plain = not (spec.prompt_template or spec.chat or spaced or self._reader.shape.beside)
+        self._reads_as_usual = is_plain and self._usual and self._usual.shape == self._reader.shape
+
+    @property
+    def shape(self) -> Shape:
+        shape = self._reader.shape
+        marks = map(plain, self._verdict_columns(self._first))
+        meant = {*marks, plain(self._spec.group)}
+        return replace(shape, unused=tuple(n for n in shape.unused if plain(n) not in meant))
+
+    def items(self) -> Iterator[Item]:
+        return map(self._item, chain([self._first], self._rows))
+
+    def _read(self) -> Iterator[Row]:
+        rows = read_rows(self.entry.source, self._spec, partial(is_header, spec=self._spec))
+        return (row for row in rows if row.cells)
+
+    def _require_column(self, key: str) -> None:
+        """Rows of JSON may leave a field out, but a name that no row has is misspelt."""
+        name = getattr(self._spec, key)
+        if name and all(cell(row, name) is None for row in self._read()):
+            cell(self._first, name, key)
+
+    def _without_ignored(self, row: Row) -> Row:
+        if not self._ignored:
+            return row
+        return Row(row.where, {k: v for k, v in row.cells.items() if plain(k) not in self._ignored})
+
+    def _item(self, whole_row: Row) -> Item:
+        row = self._without_ignored(whole_row)
+        if self._spec.rules == "group":
+            self._meanings.check(row)
+        body = self._reader.read(row)
         content = _content(body, row.where)
-        identity = _identity(row, usual, content if reader.reads_like(usual) else None)
-        return Item(row.where, body, content, identity, reader.is_marked_bad(row), row.cells)
+        is_usual = self._reads_as_usual and row.cells.keys() == self._first.cells.keys()
+        identity = _identity(whole_row, self._usual, content if is_usual else None)
+        links = self._links(whole_row, body, content)
+        return Item(row.where, body, content, identity, links, self._is_bad(row), whole_row.cells)
 
-    return reader.shape, map(item, chain([first], rows))
+    def _verdict_columns(self, row: Row) -> list[str]:
+        spec, shape = self._spec, self._reader.shape
+        if spec.verdict or shape.kind == "text":
+            return [spec.verdict] if spec.verdict else []
+        names = [name for name in map(plain, row.cells) if name in known.VERDICTS]
+        names = [name for name in names if name not in self._reader.used | self._ignored]
+        if spec.rules != "group":
+            return [n for n in names if verdicts.spelling(cell(row, n)) in ("true", "false")]
+        for name in names:
+            if name not in self._marking:
+                self._marking[name] = verdicts.marks_answers(name, shape, self._read())
+        return [name for name in names if self._marking[name]]
+
+    def _is_bad(self, row: Row) -> bool:
+        return any(verdicts.is_bad(row, name) for name in self._verdict_columns(row))
+
+    def _links(self, row: Row, body: Body, content: bytes) -> list[Link]:
+        group = self._spec.group
+        if group == "row" or self._spec.rules != "group":
+            return [(Kind.COPY, content)]
+        links = list(self._links_by_text(self._without_ignored(row), body))
+        if group != "auto":
+            value = cell(row, group, "group")
+            named = [] if value is None or is_blank(value) else [(Kind.COLUMN, _bytes(value))]
+            return [links[0], *named]
+        for name, value in row.cells.items():
+            is_id = known.GROUP_IDS.fullmatch(plain(name)) and plain(name) not in self._ignored
+            if is_id and value is not None and not is_blank(value):
+                links.append((Kind.ID, _bytes(f"{plain(name)} {value}")))
+        return links
+
+    def _links_by_text(self, row: Row, body: Body) -> Iterator[Link]:
+        shape = self._reader.shape
+        answer = body.chosen if isinstance(body, Preference) else body
+        contexts = self._reader.passages(row)
+        given = [cell(row, name) for name in shape.given]
+        if shape.kind == "text":
+            return links_of([("text", str(cell(row, shape.trained)))], [], is_chat=False)
+        if not given or self._reader.has_turns:
+            return links_of(_turns_of(answer), contexts, is_chat=True)
+        # The cells are taken as they are, so that neither a template nor `chat` changes the links.
+        texts = dict(zip(map(plain, shape.given), map(_as_written, given), strict=True))
+        contexts += [texts.pop(name) for name in list(texts)[1:] if name in known.CONTEXTS]
+        systems = [_as_written(v) for k, v in row.cells.items() if plain(k) in SYSTEM_COLUMNS]
+        spoken = [*self._reader.history(row), "\n".join(texts.values())]
+        spoken.append(_as_written(cell(row, shape.trained)))
+        turns = [("system", text) for text in systems]
+        turns += [(("user", "assistant")[place % 2], text) for place, text in enumerate(spoken)]
+        return links_of(turns, contexts, is_chat=cell(row, "history") is not None)
+
+
+def open_files(
+    spec: DataSpec, note: Note = _ignore, like: DataSpec | None = None
+) -> list[OpenFile]:
+    """Those of `spec.train`, in one prompt format whatever their shapes and their order.
+
+    `like` is the space's whole data, if `spec` is only its held-out part.
+    """
+    files = [OpenFile(entry, spec.reading_of(entry), note) for entry in spec.train]
+    if spec.chat and all(file.shape.kind == "text" for file in files):
+        raise InputError(
+            f"{Path(spec.train[0].source).name}: data.chat needs a prompt and a completion, not "
+            "one text."
+        )
+    shapes = [file.shape for file in (open_files(like) if like else files)]
+    has_chats = any(shape.is_chat for shape in shapes)
+    has_alpaca = any(shape.kind == "alpaca" for shape in shapes)
+    if spec.rules != "group" or (len(shapes) == 1 and not like) or not (has_chats or has_alpaca):
+        return files
+    spec = spec.model_copy(update={"chat": has_chats})
+    return [OpenFile(entry, spec.reading_of(entry), note, has_alpaca) for entry in spec.train]
 
 
 def check_first_rows(spec: DataSpec) -> list[Shape]:
     """Catch a file's wrong column or format at once, before anything slow starts."""
     shapes = []
     for part in filter(None, (spec, spec.held_out())):
-        for source in part.train:
-            if isinstance(source, Path) and source.is_file():
-                shape, items = open_source(source, part)
-                next(items)
-                shapes.append(shape)
+        local = [e for e in part.train if isinstance(e.source, Path) and e.source.is_file()]
+        for file in open_files(part.model_copy(update={"train": local})) if local else []:
+            next(file.items())
+            shapes.append(file.shape)
     return shapes
 
 
-class _Reader:
-    """Reads every row of a source in the shape that its first row has."""
-
-    def __init__(self, first: Row, spec: DataSpec, note: Note) -> None:
-        shape = recognise(list(first.cells), spec)
-        has_pairs = {"chosen", "rejected"} <= set(map(plain, shape.unused))
-        if has_pairs and shape.kind == "messages" and _ends_unanswered(first, shape.trained):
-            # In Axolotl's form of pairs, the messages are only the prompt.
-            spec = spec.model_copy(update={"chosen": "chosen", "messages": shape.trained})
-            shape = recognise(list(first.cells), spec)
-        self._passes_over_pairs = has_pairs and not shape.rejected
-        self._template = parse_template(spec.prompt_template) if spec.prompt_template else []
-        self._chat, self._note = spec.chat, note
-        if shape.rejected and any(map(_is_chat, first.cells.values())):
-            # The columns that go beside a chat, such as `system`, are then read too.
-            shape = recognise(list(first.cells), spec := spec.model_copy(update={"chat": True}))
-        self.used = used(shape, spec)
-        self._verdicts = [
-            name for name in _VERDICTS if name not in self.used and shape.kind != "text"
-        ]
-        self._has_history = bool(shape.given) and "history" not in self.used
-        self._known = self.used | set(map(plain, first.cells))
-        self._strays: set[str] = set()
-        unused = (name for name in shape.unused if not self._reads(first, plain(name)))
-        self.shape = replace(shape, unused=tuple(unused))
-
-    def reads_like(self, other: "_Reader | None") -> bool:
-        return bool(other and other.shape == self.shape and not (self._template or self._chat))
-
-    def is_marked_bad(self, row: Row) -> bool:
-        return any(_verdict(cell(row, name)) == "false" for name in self._verdicts)
-
-    def _reads(self, row: Row, name: str) -> bool:
-        """Whether a column beside the shape's own means something in this row."""
-        if name == "history":
-            return self._has_history and _is_pairs(decoded(cell(row, name)))
-        if name == "context" and self.shape.kind == "messages":
-            turns = decoded(cell(row, self.shape.trained))
-            return _is_turns(turns) and "author" in turns[0]
-        return name in self._verdicts and _verdict(cell(row, name)) in ("true", "false")
-
-    def read(self, row: Row) -> Body:
-        whole = (
-            self._preference(row) if self.shape.rejected else self._body(row, self.shape.trained)
-        )
-        body = whole.chosen if isinstance(whole, Preference) else whole
-        if isinstance(body, Conversation):
-            empty = any(
-                turn["role"] == "user" and is_blank(turn["content"]) for turn in body.messages
-            )
-        else:
-            empty = bool(self.shape.given) and is_blank(body.prompt)
-        if empty:
-            self._note("an empty prompt", row.where)
-        if self._passes_over_pairs:
-            self._note(_UNUSED_PAIR, row.where)
-        strays = (name for name in row.cells if plain(name) not in self._known)
-        self._note_strays(row, [name for name in strays if not self._reads(row, plain(name))])
-        return whole
-
-    def _preference(self, row: Row) -> Preference:
-        columns = self.shape.trained, self.shape.rejected
-        answers = [
-            preferences.turns_or_text(cell(row, name, key))
-            for name, key in zip(columns, ("chosen", "rejected"), strict=True)
-        ]
-        given = cell(row, self.shape.given[0], "prompt") if self.shape.given else None
-        given = preferences.turns_or_text(given)
-        if _is_turns(given) or any(isinstance(answer, list | dict) for answer in answers):
-            chosen, rejected = map(preferences.as_turns, answers)
-            before = chosen[: (count := preferences.common_turns(chosen, rejected))]
-            # Whole chats repeat the prompt, even beside a column that has it too.
-            if self.shape.given and "user" not in map(role_of, before):
-                if self._template or not _is_turns(given):
-                    given = [{"role": "user", "content": self._prompt(row)}]
-                before = preferences.with_prompt(before, given)
-            return Preference(
-                *(self._conversation(row, before, t[count:]) for t in (chosen, rejected))
-            )
-        if self.shape.given:
-            return Preference(*(self._body(row, name) for name in columns))
-        return preferences.split_texts(*(text_cell(row, name) for name in columns))
-
-    def _note_strays(self, row: Row, names: list[str]) -> None:
-        for name in names:
-            if name in self._strays or len(self._strays) < _MOST_STRAYS:
-                self._strays.add(name)
-                self._note(f'a field "{name}" that is not used', row.where)
-
-    def _body(self, row: Row, trained: str) -> Text | Conversation:
-        shape = replace(self.shape, trained=trained)
-        if shape.kind == "text":
-            return Text("", text_cell(row, shape.trained, "text"))
-        if shape.kind == "messages":
-            turns = listed(cell(row, shape.trained, "messages"), row.where, shape.trained)
-            return self._conversation(row, [], turns)
-        if not self._template and _is_turns(given := cell(row, shape.given[0], "prompt")):
-            taught = cell(row, shape.trained, "completion")  # TRL's conversational pairs
-            taught = taught if _is_turns(taught) else [{"role": "assistant", "content": taught}]
-            return self._conversation(row, given, taught)
-        prompt, completion = self._prompt(row), text_cell(row, shape.trained, "completion")
-        history = decoded(cell(row, "history")) if self._reads(row, "history") else []
-        earlier = [as_text(text, row.where, "history") for pair in history for text in pair]
-        if not self._chat:
-            return Text("\n\n".join([*earlier, prompt]), completion)
-        texts = enumerate([*earlier, prompt, completion])
-        turns = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in texts]
-        return self._conversation(row, [], turns)
-
-    def _prompt(self, row: Row) -> str:
-        if self._template:
-            return "".join(
-                text + (text_cell(row, name, "prompt_template") if name else "")
-                for text, name in self._template
-            )
-        prompt = text_cell(row, self.shape.given[0], "prompt")
-        if self.shape.kind == "alpaca" or (
-            self.shape.rejected and self.shape.given[0] == "instruction"
-        ):
-            inputs = filter(str.strip, (text_cell(row, name) for name in ALPACA_INPUTS))
-            return "\n\n".join([prompt, *inputs]) + ("" if self._chat else "\n\n")
-        return prompt
-
-    def _conversation(self, row: Row, given: list[Any], taught: list[Any]) -> Conversation:
-        conversation = read_conversation(row, given, taught, self._note)
-        self._note_strays(row, unused_keys([*given, *taught]))
-        return conversation
+def _as_written(value: object) -> str:
+    return "" if value is None else str(value)
 
 
-def _is_turns(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+def _bytes(value: object) -> bytes:
+    return str(value).strip().encode(errors="replace")
 
 
-def _is_chat(value: object) -> bool:
-    return isinstance(found := preferences.turns_or_text(value), dict) or _is_turns(found)
+def _turns_of(body: Text | Conversation) -> list[Turn]:
+    if isinstance(body, Text):
+        return [("user", body.prompt), ("assistant", body.completion)]
+    return [
+        (turn["role"], turn["content"] + (as_json(calls) if (calls := _calls(turn)) else ""))
+        for turn in body.messages
+    ]
 
 
-def _ends_unanswered(row: Row, column: str) -> bool:
-    turns = decoded(cell(row, column))
-    return _is_turns(turns) and role_of(turns[-1]) in ("user", "tool")
-
-
-def _is_pairs(value: object) -> bool:
-    return isinstance(value, list) and all(
-        isinstance(pair, list) and len(pair) == 2 for pair in value
-    )
-
-
-def _verdict(value: object) -> str:
-    return str(value).strip().lower()
+def _calls(turn: Json) -> list[Json]:
+    return [call["function"] for call in turn.get("tool_calls", [])]
 
 
 def _content(body: Body, where: str) -> bytes:
@@ -241,9 +216,8 @@ def _content(body: Body, where: str) -> bytes:
         text = f"{body.prompt}\0{body.completion}"
     else:
         turns = [
-            [message["role"], message["content"], message.get("reasoning_content")]
-            + [call["function"] for call in message.get("tool_calls", [])]
-            for message in body.messages
+            [turn["role"], turn["content"], turn.get("reasoning_content"), *_calls(turn)]
+            for turn in body.messages
         ]
         text = as_json([turns, body.tools])
     if len(text) > MOST_CHARACTERS:
@@ -254,7 +228,7 @@ def _content(body: Body, where: str) -> bytes:
         raise InputError(f"{where}: the row holds half of a \\u surrogate pair.") from None
 
 
-def _identity(row: Row, usual: _Reader | None, usual_content: bytes | None) -> bytes:
+def _identity(row: Row, usual: Reader | None, usual_content: bytes | None) -> bytes:
     """The row as it reads with no settings, and then its other cells in order of name."""
     if usual and usual_content is None:
         with suppress(InputError):
@@ -263,7 +237,7 @@ def _identity(row: Row, usual: _Reader | None, usual_content: bytes | None) -> b
     others = sorted(
         (name, ascii(value) if isinstance(value, list | dict) else label(value))
         for written, value in row.cells.items()
-        if (name := plain(written)) not in read and not _NUMBERING.fullmatch(name)
+        if (name := plain(written)) not in read and not known.NUMBERING.fullmatch(name)
         if value is not None and not is_blank(value)
     )
     return (usual_content or b"") + (ascii(others).encode() if others else b"")

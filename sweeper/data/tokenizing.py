@@ -48,6 +48,18 @@ class Tokenizing:
         pairs = zip(texts, follows, strict=True)
         return [self._after_anchor(text) if later else self([text])[0] for text, later in pairs]
 
+    def whole(self, text: str) -> list[int]:
+        """Every token of a text of any length. It is divided before a space, as words are."""
+        ids: list[int] = []
+        start = 0
+        while start < len(text):
+            end = start + _PIECE - 1
+            if end < len(text) and (space := text.rfind(" ", start + 1, end)) > 0:
+                end = space
+            ids += self.continuations([text[start:end]], [start > 0])[0].ids
+            start = end
+        return ids
+
     def _after_anchor(self, text: str) -> Tokens:
         for anchor in _ANCHORS:
             alone, joined = self([anchor, anchor + text])

@@ -26,7 +26,9 @@ def export(picked: PickedTrial, tool: str, ask: Ask) -> str:
             "a merged model, which `sweeper train --merge` saves."
         )
     data = picked.folder.path.resolve() / f"tokens-{sample.summary.digest[:8]}"
-    recipe = Recipe(config, facts, data, spec.data.max_length, spec.seed)
+    longest = max(map(len, (*sample.longest, *sample.eval)))
+    max_length = longest if spec.data.max_length == "auto" else spec.data.max_length
+    recipe = Recipe(config, facts, data, max_length, spec.seed)
     settings = recipe.trl() if tool == "trl" else recipe.axolotl()
     ask(WriteTokens(picked.tokenization, data))
 

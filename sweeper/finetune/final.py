@@ -262,6 +262,7 @@ class FinalTraining:
     def _usage(self, model: PreTrainedModel) -> Json:
         data = self._options.picked.tokenization.data
         usage: Json = {"prompt_template": data.prompt_template, "chat": data.chat}
+        usage["scored_on_trained"] = self._data.train.is_also_scored
         return usage | {"multimodal": is_multimodal(model.config)} | self._tryout.stops(model)
 
     def _finish(self) -> None:

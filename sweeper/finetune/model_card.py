@@ -45,9 +45,10 @@ def write_card(
         "eos_token_id": state.usage.get("eos_token_id"),
         "example": state.samples and repr(state.samples[0]["prompt"][-300:]),
     }
+    rows = "trained" if state.usage.get("scored_on_trained") else "held-out"
     sections: dict[str, Json] = {
         "Origin": origin,
-        "Scores on held-out rows, before and after": scores,
+        f"Scores on {rows} rows, before and after": scores,
         "Prompt format": usage,
         "Settings": {name: value for name, value in settings.items() if name != "model"},
     }

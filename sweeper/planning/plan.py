@@ -23,6 +23,7 @@ from sweeper.devices.parts import Part
 from sweeper.spec.domains import Range, ends, landmarks
 from sweeper.spec.rules import Rules
 from sweeper.spec.schema import FINALIST_LENGTH, Spec
+from sweeper.workers.long_rows import long_row_costs
 from sweeper.workers.messages import (
     Ask,
     DescribeDevice,
@@ -34,6 +35,7 @@ from sweeper.workers.messages import (
 )
 
 MEMORY_KNOBS = [*FAMILY, *EXECUTION]
+_ASSUMED_LENGTH = 512  # tokens in a row, if there are no rows to look at and no max_length
 _MOST_CONFIGURATIONS = 2000
 
 
@@ -100,6 +102,9 @@ class Plan:
         self.notes += self._rules.review(spec.domains)
         self.longest = max(len(sequence) for row in rows for sequence in row.sequences)
         self.configs = self._enumerate()
+        costs = long_row_costs(spec, self._rules, self._samples, self.limit_bytes, ask)
+        self.long_rows = list(costs)
+        self.notes += map(str, self.long_rows)
 
     def entry(self, config: TrialConfig) -> Entry:
         source = self._rules.models[config.model].source
@@ -157,16 +162,15 @@ class Plan:
         return []
 
     def _sample(self, model: str, template: str) -> Sample:
-        facts, length = self._rules.models[model], self.spec.data.max_length
+        facts = self._rules.models[model]
+        length = _ASSUMED_LENGTH if self.spec.data.max_length == "auto" else self.spec.data.limit
         if self.spec.data.train and facts.has_tokenizer:
             tokenization = self.spec.tokenization(
                 facts.source, read_weights=False, template=template
             )
             return self._ask(PrepareSample(tokenization, self.spec.sample_sizes()))[1]
         if self.spec.data.train:
-            self.notes.append(
-                f"{model} has no tokenizer, so every row is taken as max_length long."
-            )
+            self.notes.append(f"{model} has no tokenizer, so rows are taken as {length} tokens.")
         rows = [Example(np.zeros(length, np.int32), np.arange(length) > 0)]
         if ends(self.spec.domains["dpo_loss"]) != ("auto",):  # two answers, with no prompt to share
             rows = [Example.pair(rows[0], with_token(rows[0], 1, 1))]

@@ -43,7 +43,7 @@ def starter_space(model: str, data: Json, folder: Path, ask: Ask, imported: Impo
     spec = spec_from_dict(written)
     for key in ("train", "eval"):
         if isinstance(sources := getattr(spec.data, key), tuple):
-            paths = [_relative(source, folder) for source in sources]
+            paths = [_relative(entry.source, folder) for entry in sources]
             written["data"][key] = paths if len(paths) > 1 else paths[0]
     if (template := data.get("chat_template")) != spec.data.chat_template:  # a file's name
         written["data"]["chat_template"] = _relative(
@@ -77,9 +77,7 @@ def starter_space(model: str, data: Json, folder: Path, ask: Ask, imported: Impo
             smallest=format_size(found.smallest.prediction.total_bytes),
             median=survey.length_at(0.5),
             longest=survey.length_at(1),
-            cut=sum(
-                rows for tokens, rows in survey.lengths.items() if tokens > spec.data.max_length
-            ),
+            cut=sum(rows for tokens, rows in survey.lengths.items() if tokens > spec.data.limit),
         )
         + "\n"
     )
@@ -90,7 +88,7 @@ def _look(model: str, data: Json, ask: Ask, imported: Imported) -> _Findings:
     spec, device = spec_from_dict(written), ask(DescribeDevice())
     facts = ask(ExamineModel(source := spec.sources[0]))
     most = min(_LONGEST, facts.max_positions or _LONGEST)
-    shape, has_template = ask(ReadShape(spec.tokenization(source)))
+    (shape, *_), has_template = ask(ReadShape(spec.tokenization(source)))
     if not {"chat", "prompt_template"} & set(data):
         written["data"] |= _prompting(shape, has_template or "chat_template" in data)
     written["data"].setdefault("max_length", most)

@@ -8,6 +8,7 @@ from sweeper.core.knob import Affects, short_value
 from sweeper.core.knobs import KNOBS
 from sweeper.core.measures import PREFERENCE_ERROR, SPEED
 from sweeper.core.sharing import setting
+from sweeper.data.split import SCORED_ON_TRAINED
 from sweeper.reporting.words import RANKED_BY_ACCURACY
 from sweeper.results.pick import Pick
 from sweeper.results.study import Study
@@ -20,6 +21,8 @@ _NOTABLE_LOSS = 0.01
 def cautions(study: Study, picks: list[Trial]) -> Iterator[str]:
     if study.manifest.loss is PREFERENCE_ERROR:
         yield RANKED_BY_ACCURACY
+    if any(study.manifest.data(trial.config).get("scored_on_trained") for trial in picks):
+        yield SCORED_ON_TRAINED
     edges: dict[str, list[str]] = {}
     for trial in picks:
         for text in (*collapsed(study, trial), *_doubts(study, trial), *at_the_edge(study, trial)):

@@ -7,12 +7,13 @@ from rich.console import Console
 from rich.text import Text
 
 from sweeper.data.survey import SHARING_BATCH, Survey
+from sweeper.spec.data import LONGEST_ROW
 
 _SHOWN, _BARS, _BAR_WIDTH = 400, 10, 40
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def print_survey(model: str, survey: Survey, max_length: int) -> None:
+def print_survey(model: str, survey: Survey) -> None:
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     summary, coloured = survey.summary, console.is_terminal and not console.no_color
     console.print(f"For {model}, training on {'; '.join(survey.shapes)}")
@@ -25,14 +26,22 @@ def print_survey(model: str, survey: Survey, max_length: int) -> None:
             console.print(Text().join(_piece(*piece, coloured) for piece in pieces))
     spread = {"median": 0.5, "90%": 0.9, "99%": 0.99, "longest": 1}
     lengths = ", ".join(f"{name} {survey.length_at(share):,}" for name, share in spread.items())
-    console.print(f"\nTokens in a row: {lengths}; max_length is {max_length:,}", style="bold")
-    for line in _histogram(survey.lengths, max_length):
+    limit = "" if survey.max_length == LONGEST_ROW else f"; the limit is {survey.max_length:,}"
+    console.print(f"\nTokens in a row: {lengths}{limit}", style="bold")
+    for line in _histogram(survey.lengths, survey.max_length):
         console.print(line)
     console.print(
         f"\n{summary.train_examples:,} rows to train on, with {summary.tokens:,} tokens, "
         f"{summary.trained_tokens:,} of them trained. {summary.eval_examples:,} rows held out, "
         f"{summary.truncated:,} cut, {summary.dropped:,} dropped."
     )
+    if survey.grouped_by:
+        console.print(
+            f"The rows form {summary.groups:,} groups, by: {'; '.join(survey.grouped_by)}. "
+            "A group is trained on or held out as a whole."
+        )
+    else:
+        console.print("No rows were grouped, as none were found to belong together.")
     if survey.common_prefix > 1:
         console.print(f"Every row begins with the same {survey.common_prefix:,} tokens.")
     spared = f"{survey.shared_share:.0%} of the tokens"

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from sweeper.core.evaluations import collapse_warning
 from sweeper.core.units import format_duration, format_size
+from sweeper.data.split import SCORED_ON_TRAINED
 from sweeper.results.picked import PickedTrial
 from sweeper.results.training_state import TrainingState
 
@@ -22,6 +23,8 @@ def print_trained(picked: PickedTrial, state: TrainingState, folder: Path) -> No
         print()
     first, last = state.evaluations[0], state.kept_evaluation
     print(f"Eval loss:      {first['eval_loss']:.4f} -> {last['eval_loss']:.4f}")
+    if picked.data.get("scored_on_trained"):
+        print(f"Warning:        {SCORED_ON_TRAINED}")
     if merges := state.usage.get("merged_eval_loss"):
         saved, *others = sorted(merges, key=merges.get)
         rest = "".join(f"; on the {kind} one it would be {merges[kind]:.4f}" for kind in others)

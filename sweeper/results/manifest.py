@@ -18,11 +18,12 @@ from sweeper.core.measures import (
     SPEED,
     Measure,
 )
+from sweeper.spec.data import DataSpec, SplitRules
 from sweeper.spec.domains import ends, parse_domain
-from sweeper.spec.schema import DataSpec
 
-# Version 1 lacks goals, the yardstick, `split`, `home`, and each model's `scored`.
-FORMAT_VERSION = 2
+# Version 1 lacks goals, the yardstick, `split`, `home`, and each model's `scored`. Version 2 lacks
+# groups of rows, and entries with their own columns.
+FORMAT_VERSION = 3
 
 
 @dataclass
@@ -38,7 +39,7 @@ class Manifest:
     models: dict[str, Json]  # by name: revision, architecture, data, scored
     baselines: dict[str, Json] = field(default_factory=dict)
     tracking: dict[str, str] = field(default_factory=dict)  # MLflow's uri, masked, and experiment
-    split: str = "text"  # what is hashed to hold a row out: its "text", or the "row" as written
+    split: SplitRules = "text"
     home: Json = field(default_factory=dict)  # the folder's path and inode
     trial_share: float | None = None  # With a goal: the share of its rows that a trial trains on.
     scorer_digest: str | None = None
@@ -59,8 +60,9 @@ class Manifest:
         for key in ("train", "eval"):
             if not isinstance(written := settings[key], float):
                 names = written if isinstance(written, list) else [written]
-                settings[key] = ", ".join(PurePath(name).name for name in names)
-        settings["new_tokens"] = settings["new_tokens"] or None
+                settings[key] = ", ".join(map(_short_entry, names))
+        for key in ("new_tokens", "ignore"):
+            settings[key] = settings[key] or None
         if template := settings["chat_template"]:
             settings["chat_template"] = f"digest {sha256(template.encode()).hexdigest()[:8]}"
         if template := settings["prompt_template"]:
@@ -110,3 +112,9 @@ class Manifest:
     @property
     def objectives(self) -> list[Measure]:
         return [SPEED, MEMORY, self.loss]
+
+
+def _short_entry(written: str | Json) -> str:
+    if isinstance(written, str):
+        return PurePath(written).name
+    return str(written | {"path": PurePath(written["path"]).name})

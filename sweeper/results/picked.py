@@ -107,6 +107,13 @@ def _stored_spec(folder: StudyFolder, location: StudyLocation) -> tuple[Spec, li
             f"that the two lie as they did, or write its new path into {folder.space}."
         )
 
+    def all_moved(written: object) -> object:
+        if isinstance(written, list):
+            return [all_moved(entry) for entry in written]
+        if isinstance(written, dict):
+            return written | {"path": all_moved(written["path"])}
+        return moved(written) if isinstance(written, str) else written
+
     def follow_move(written: Json) -> None:
         data = written.get("data") or {}
         for section, key in (
@@ -115,10 +122,8 @@ def _stored_spec(folder: StudyFolder, location: StudyLocation) -> tuple[Spec, li
             (data, "train"),
             (data, "eval"),
         ):
-            if isinstance(names := section.get(key), list):
-                section[key] = [moved(str(name)) for name in names]
-            elif isinstance(names, str):
-                section[key] = moved(names)
+            if key in section:
+                section[key] = all_moved(section[key])
         file, _, function = (written.get("goal") or {}).get("metric", "").rpartition(":")
         if file:
             written["goal"]["metric"] = f"{moved(file)}:{function}"
@@ -128,4 +133,4 @@ def _stored_spec(folder: StudyFolder, location: StudyLocation) -> tuple[Spec, li
     else:
         follow_move(written := deepcopy(location.manifest.space))
         spec = spec_from_dict(written)
-    return spec.as_format_1() if location.manifest.split == "text" else spec, moves
+    return spec.under(location.manifest.split), moves

@@ -13,6 +13,7 @@ from sweeper.core.measures import EVAL_LOSS
 from sweeper.core.scorer import Scorer
 from sweeper.data.example import Sample
 from sweeper.results.manifest import Manifest
+from sweeper.spec.data import Entry
 from sweeper.spec.domains import Choice, ends
 from sweeper.spec.rules import Rules
 from sweeper.spec.schema import Spec, dated
@@ -44,8 +45,8 @@ def resolved_space(spec: Spec) -> Json:
     }
 
 
-def _written(sources: Iterable[object]) -> str | list[str]:
-    names = [str(source) for source in sources]
+def _written(values: Iterable[Entry | str]) -> object:
+    names = [value.written() if isinstance(value, Entry) else value for value in values]
     return names[0] if len(names) == 1 else names
 
 
@@ -75,7 +76,7 @@ def new_manifest(
         memory_limit_bytes=spec.device.memory_limit or rules.device.free_bytes,
         versions=rules.device.versions,
         models=models,
-        split="row",
+        split=spec.data.rules,
         trial_share=_trial_share(spec, first.summary.train_examples) if spec.goal else None,
         baseline=asdict(baseline) if baseline else None,
         pairs=rules.pairs,
@@ -99,7 +100,10 @@ def as_it_began(spec: Spec, old: Manifest) -> Spec:
         if knob.formerly is not None and stored[name] == knob.formerly
     }
     spec = spec.model_copy(update={"space": former | spec.space})
-    return spec.as_format_1() if old.split == "text" else spec
+    if "max_length" not in spec.data.model_fields_set:
+        data = spec.data.model_copy(update={"max_length": old.space["data"]["max_length"]})
+        spec = spec.model_copy(update={"data": data})
+    return spec.under(old.split)
 
 
 def check_same_space(old: Manifest, spec: Spec, folder: Path) -> None:

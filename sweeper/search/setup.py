@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 
-from sweeper.core.errors import InputError
+from sweeper.core.errors import InputError, NoResultError
 from sweeper.core.knob import Point
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.lengths import goal_size
@@ -25,6 +25,7 @@ from sweeper.spec.rules import Rules
 from sweeper.spec.schema import Budget, Search, Spec
 from sweeper.training.job import Job
 from sweeper.workers.group import start_workers
+from sweeper.workers.long_rows import long_row_costs
 from sweeper.workers.messages import PrepareSample, ReadExamples
 from sweeper.workers.pool import Worker, WorkerPool
 
@@ -110,6 +111,10 @@ def set_up(
         renewed = ("space", "models", "baseline", "format_version")
         manifest = replace(old, **{name: getattr(manifest, name) for name in renewed})
     manifest.home = folder.home()
+    for cost in long_row_costs(spec, rules, samples, manifest.memory_limit_bytes, pool.ask):
+        if cost.keeps_all_from_fitting and spec.search.predict_memory and not old:
+            raise NoResultError(str(cost))
+        notes.append(str(cost))
     terminal.say(
         f"Device: {workers.size} x {device.name}, limit {format_size(manifest.memory_limit_bytes)}"
     )

@@ -10,18 +10,27 @@ from pydantic.json_schema import GenerateJsonSchema
 from sweeper.core.files import Json
 from sweeper.core.knob import Knob
 from sweeper.core.knobs import KNOBS, SPACE_KNOBS
+from sweeper.spec.data import Reading
 from sweeper.spec.schema import SECTIONS, Spec
 
 Schema = Json
 _TEXT: Schema = {"type": "string"}
 _NAMES: Schema = {"anyOf": [_TEXT, {"type": "array", "items": _TEXT, "minItems": 1}]}
+_OWN_KEYS: Schema = {key: _NAMES for key in ("path", *Reading.model_fields)}
+_OWN_KEYS["weight"] = {"type": "number", "exclusiveMinimum": 0, "maximum": 100}
+_ENTRY: Schema = {
+    "anyOf": [_TEXT, {"type": "object", "additionalProperties": False, "properties": _OWN_KEYS}]
+}
+_ENTRIES: Schema = {"anyOf": [_ENTRY, {"type": "array", "items": _ENTRY, "minItems": 1}]}
 # The keys that are written differently from how they are held.
 _WRITTEN: dict[str, Schema] = {
     "model": _NAMES,
-    "train": _NAMES,
+    "train": _ENTRIES,
+    "ignore": _NAMES,
+    "max_length": {"anyOf": [{"const": "auto"}, {"type": "integer", "minimum": 2}]},
     "new_tokens": _NAMES,
     "prompt_template": _NAMES,
-    "eval": {"anyOf": [{"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1}, _NAMES]},
+    "eval": {"anyOf": [{"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1}, _ENTRIES]},
     "memory_limit": {"type": ["string", "integer"], "examples": ["6GiB"]},
     "time": _TEXT | {"examples": ["90m"]},
     "hang_timeout": _TEXT | {"default": "10m"},

@@ -6,107 +6,30 @@ from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    model_validator,
-)
+from pydantic import Field
 
 from sweeper.core.files import Json
 from sweeper.core.knobs import KNOBS, SPACE_KNOBS, defaults
 from sweeper.core.models import ModelSource
+from sweeper.spec.data import DataSpec, SplitRules
 from sweeper.spec.domains import Choice, Domain, ends, searched
+from sweeper.spec.section import Section
 from sweeper.spec.values import (
     ANY_CASE,
     NOT_A_FLAG,
     Adapter,
-    ChatTemplate,
     Count,
-    Encoding,
     GpuName,
     Metric,
     Models,
     Name,
-    NewTokens,
     PostgresUrl,
-    PromptTemplate,
     Seconds,
     Size,
-    Sources,
-    SourcesOrShare,
 )
 
 _STARTED = date.today()  # One date for the whole run, even across midnight.
 FINALIST_LENGTH = 4  # times the examples of a trial
-
-
-class Section(BaseModel):
-    """Unknown keys are refused, and a key that is left blank takes its default."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _blank_is_unset(cls, written: Any) -> Any:
-        if isinstance(written, dict):
-            known = cls.model_fields
-            return {k: v for k, v in written.items() if v is not None or k not in known}
-        return written
-
-
-class DataSpec(Section):
-    train: Sources = ()
-    eval: SourcesOrShare = 0.05
-    subset: str | None = None
-    split: str = "train"
-    eval_split: str | None = None
-    sheet: str | None = None
-    prompt: str | None = None
-    completion: str | None = None
-    text: str | None = None
-    messages: str | None = None
-    chosen: str | None = None
-    rejected: str | None = None
-    prompt_template: PromptTemplate | None = None
-    chat: bool = False
-    chat_template: ChatTemplate | None = None
-    new_tokens: NewTokens = ()
-    max_length: Annotated[int, Field(ge=2, le=10_000_000), NOT_A_FLAG] = 512
-    encoding: Encoding = "utf-8"
-    # A study that began in format 1 holds rows out by their text and not their cells, and its
-    # trials take the examples in the same order on each pass.
-    _is_format_1: bool = False
-
-    @property
-    def is_format_1(self) -> bool:
-        return self._is_format_1
-
-    @model_validator(mode="after")
-    def _one_shape(self) -> "DataSpec":
-        pair = self.prompt or self.completion or self.prompt_template
-        if (self.chosen or self.rejected) and (self.completion or self.text):
-            raise ValueError(
-                "has both a pair's columns and a completion or text. Keep one of the two."
-            )
-        shapes = {"text": self.text, "messages": self.messages, "a prompt or completion": pair}
-        if len(named := [name for name, value in shapes.items() if value]) > 1:
-            raise ValueError(f"has both {named[0]} and {named[1]}. Keep one of the two.")
-        held = self.eval if isinstance(self.eval, tuple) else self.train
-        for key, sources in (("subset", self.train), ("split", self.train), ("eval_split", held)):
-            files = sources and all(
-                isinstance(source, Path) and source.is_file() for source in sources
-            )
-            if files and getattr(self, key) != DataSpec.model_fields[key].default:
-                raise ValueError(f"has {key}, which only a hub or saved data set can have.")
-        return self
-
-    def held_out(self) -> "DataSpec | None":
-        """How to read the held-out rows, unless they are a share of the others."""
-        if isinstance(self.eval, float) and not self.eval_split:
-            return None
-        sources = self.eval if isinstance(self.eval, tuple) else self.train
-        return self.model_copy(update={"train": sources, "split": self.eval_split or self.split})
 
 
 class DeviceSpec(Section):
@@ -195,18 +118,16 @@ class Spec(Section):
     device: DeviceSpec = DeviceSpec()
     goal: Goal | None = None
     budget: Budget = Budget()
-    space: Json = {}  # Once loaded it holds domains, also of the knobs in other sections.
-    baseline: Json = {}  # today's settings, by knob
+    space: Json = Field(default={})  # Once loaded it holds the domains of all knobs that are set.
+    baseline: Json = Field(default={})  # today's settings, by knob
     search: Search = Search()
     tracking: Tracking = Tracking()
     storage: PostgresUrl | None = None
     cluster: Cluster = Cluster()
 
-    def as_format_1(self) -> "Spec":
-        """This space, holding out the rows that a study of format 1 did."""
-        data = self.data.model_copy()
-        data._is_format_1 = True  # noqa: SLF001
-        return self.model_copy(update={"data": data})
+    def under(self, rules: SplitRules) -> "Spec":
+        """This space, reading and holding out its rows as a stored study does."""
+        return self.model_copy(update={"data": self.data.under(rules)})
 
     @property
     def experiment(self) -> str:

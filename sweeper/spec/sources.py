@@ -15,6 +15,25 @@ def suffix(path: Path) -> str:
     return inner if last == ".gz" and inner in _TEXT else last
 
 
+def parse_slice(split: str) -> tuple[str, str, str]:
+    """A split's name and the two bounds of its slice, as in `train[:25%]`. A bound may be blank."""
+    bound = r"\s*((?:-?\d+%?)?)\s*"
+    found = re.fullmatch(rf"(\w+)\[{bound}:{bound}\]", split.strip())
+    return (found[1], found[2], found[3]) if found else (split, "", "")
+
+
+def sliced(split: str, count: int) -> range:
+    """Which of that many rows the slice takes. A percentage goes to the nearest row."""
+
+    def place(bound: str) -> int | None:
+        if bound.endswith("%"):
+            return round(int(bound[:-1]) * count / 100)
+        return int(bound) if bound else None
+
+    _, start, stop = parse_slice(split)
+    return range(count)[place(start) : place(stop)]
+
+
 def parse_sources(written: object, folder: Path) -> tuple[Source, ...]:
     """Raises a ValueError that completes "data.<key> ..."."""
     names = written if isinstance(written, list | tuple) and written else [written]

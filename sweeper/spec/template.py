@@ -15,3 +15,7 @@ def parse_template(template: str) -> list[tuple[str, str | None]]:
     ):
         raise ValueError(f"must name plain columns. {advice}")
     return [(text, column) for text, column, *_ in parts]
+
+
+def template_columns(template: str) -> list[str]:
+    return list(dict.fromkeys(name for _, name in parse_template(template) if name))

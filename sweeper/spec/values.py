@@ -5,7 +5,7 @@ import re
 from importlib.util import decode_source
 from pathlib import Path
 from symtable import symtable
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, ValidationInfo
 
@@ -14,7 +14,6 @@ from sweeper.core.measures import METRICS
 from sweeper.core.models import ModelSource
 from sweeper.core.units import parse_duration, parse_size
 from sweeper.devices.cuda.cards import card_name
-from sweeper.spec.sources import Source, parse_sources
 from sweeper.spec.template import parse_template
 
 
@@ -23,19 +22,18 @@ def _beside_space(text: str, info: ValidationInfo) -> Path:
     return (info.context["folder"] / Path(text).expanduser()).resolve()
 
 
-def _sources(value: object, info: ValidationInfo) -> tuple[Source, ...]:
-    assert info.context is not None
-    return parse_sources(value, info.context["folder"])
+def _max_length(value: object) -> int | str:
+    if str(value).strip().lower() == "auto":
+        return "auto"
+    written = str(_not_a_flag(value)).strip().removesuffix(".0")
+    if not written.isdecimal() or not 2 <= int(written) <= 10_000_000:
+        raise ValueError(f"must be auto, or a whole number from 2 to 10,000,000, not {value!r}")
+    return int(written)
 
 
-def _sources_or_share(value: object, info: ValidationInfo) -> tuple[Source, ...] | float:
-    try:
-        share = float(str(value).removesuffix("%")) / (100 if str(value).endswith("%") else 1)
-    except ValueError:
-        return _sources(value, info)
-    if not 0 < share < 1:
-        raise ValueError(f"must be a file, or a share between 0 and 1 such as 0.05, not {value}")
-    return share
+def _columns(value: object) -> tuple[str, ...]:
+    names = value if isinstance(value, list | tuple) else str(value).split(",")
+    return tuple(str(name).strip() for name in names)
 
 
 def _prompt_template(text: str) -> str:
@@ -133,8 +131,8 @@ Size = Annotated[int, BeforeValidator(parse_size)]
 Seconds = Annotated[float, BeforeValidator(parse_duration)]
 Name = Annotated[str, Field(min_length=1, max_length=200)]
 Models = Annotated[tuple[ModelSource, ...], PlainValidator(_models)]
-Sources = Annotated[tuple[Source, ...], PlainValidator(_sources)]
-SourcesOrShare = Annotated[tuple[Source, ...] | float, PlainValidator(_sources_or_share)]
+MaxLength = Annotated[int | Literal["auto"], PlainValidator(_max_length)]
+Columns = Annotated[tuple[str, ...], PlainValidator(_columns)]
 PromptTemplate = Annotated[str, AfterValidator(_prompt_template)]
 Adapter = Annotated[str, AfterValidator(_adapter)]
 NewTokens = Annotated[tuple[str, ...], PlainValidator(_new_tokens)]

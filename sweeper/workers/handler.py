@@ -11,7 +11,7 @@ from sweeper.data.example import Example, Sample
 from sweeper.data.pretokenized import write_pretokenized
 from sweeper.data.shapes import Shape
 from sweeper.data.survey import Survey, survey, write_dump
-from sweeper.data.texts import open_source
+from sweeper.data.texts import open_files
 from sweeper.devices.device import Device, Rates
 from sweeper.spec.schema import Tokenization
 from sweeper.training.base_cache import BaseCache
@@ -65,9 +65,9 @@ class Handler:
         return examine(request.source)
 
     @_answer.register
-    def _read_shape(self, request: ReadShape) -> tuple[Shape, bool]:
+    def _read_shape(self, request: ReadShape) -> tuple[list[Shape], bool]:
         data, model = request.tokenization.data, request.tokenization.model
-        return open_source(data.train[0], data)[0], bool(load_tokenizer(model).chat_template)
+        return [file.shape for file in open_files(data)], bool(load_tokenizer(model).chat_template)
 
     @_answer.register
     def _prepare(self, request: PrepareSample) -> tuple[ModelFacts, Sample]:

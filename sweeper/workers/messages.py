@@ -34,8 +34,8 @@ class ExamineModel(Request[ModelFacts]):
 
 
 @dataclass(frozen=True)
-class ReadShape(Request[tuple[Shape, bool]]):
-    """The shape of the data's first file, and whether the model has a chat template."""
+class ReadShape(Request[tuple[list[Shape], bool]]):
+    """The shape of each file to train on, and whether the model has a chat template."""
 
     tokenization: Tokenization
 

@@ -279,15 +279,6 @@ def test_the_json_feature_of_datasets_is_decoded(read, tmp_path, stored_as):
     ]
 
 
-@pytest.mark.parametrize("column", ["label", "kto_tag"])
-def test_a_row_that_is_marked_bad_is_dropped_and_named(read, column):
-    rows = [
-        {"prompt": "p", "completion": text, column: text != "bad"} for text in ("a", "bad", "b")
-    ]
-    assert read("a.json", json.dumps(rows)) == ["<s>p[a</s>]", "<s>p[b</s>]"]
-    assert "marks a bad answer (dropped)" in read.notes
-
-
 def test_an_answer_that_is_the_same_in_every_row_gets_a_warning(read):
     read("a.csv", "prompt,completion\na,yes\nb,yes\n")
     assert "2 rows have the very same answer" in read.notes

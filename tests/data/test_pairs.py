@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from sweeper.core.errors import InputError
 from sweeper.data.split import split
 from sweeper.data.survey import pieces
 from sweeper.spec.load import spec_from_dict
@@ -38,6 +39,17 @@ def corpus(folder, rows, **data):
         (dict(instruction="Hi?", input="x", chosen="Yes", rejected="No"), {}, "<s>Hi?\n\nx\n\n"),
         (dict(prompt=[ASK], chosen=[GOOD], rejected=[BAD]), {}, CHAT),
         (dict(prompt=[ASK], chosen="Yes", rejected="No"), {}, CHAT),
+        (dict(question="Hi?", response_j="Yes", response_k="No"), {}, "<s>Hi?"),
+        (dict(prompt="Hi?", chosen_response="Yes", rejected_response="No"), {}, "<s>Hi?"),
+        (
+            dict(
+                input={"messages": [ASK], "tools": [], "parallel_tool_calls": True},
+                preferred_output=[GOOD],
+                non_preferred_output=[BAD],
+            ),
+            {},
+            CHAT,
+        ),
         (dict(prompt="Hi?", chosen=[GOOD], rejected=[BAD]), {}, CHAT),
         (dict(chosen=[ASK, GOOD], rejected=[ASK, BAD]), {}, CHAT),
         (dict(chosen=json.dumps([ASK, GOOD]), rejected=json.dumps([ASK, BAD])), {}, CHAT),
@@ -97,16 +109,45 @@ def test_pairs_that_prefer_nothing_are_dropped_and_counted(tmp_path):
     assert any(note.startswith("2 rows have chosen and rejected") for note in part.corpus.notes)
 
 
-def test_a_file_with_an_answer_column_stays_supervised_and_says_so(tmp_path):
-    part = corpus(tmp_path, [dict(prompt="Hi?", answer="A", chosen="B", rejected="C")])
+@pytest.mark.parametrize(
+    ("row", "supervised"),
+    [
+        (dict(prompt="Hi?", answer="A", chosen="B", rejected="C"), {"completion": "answer"}),
+        (dict(messages=[ASK, GOOD], chosen=[GOOD], rejected=[BAD]), {"messages": "messages"}),
+        (dict(messages=[ASK, GOOD], rejected_response="No"), {"messages": "messages"}),
+        (dict(question="Hi?", response="A", rejected_answer="B"), {"completion": "response"}),
+        (dict(contents=[ASK, GOOD], completions=[{"score": 1}]), {"messages": "contents"}),
+    ],
+)
+def test_pairs_become_supervised_training_only_if_the_space_asks(tmp_path, row, supervised):
+    with pytest.raises(InputError, match=r"pairs\.jsonl:1: .*prefer.*set data\.chosen"):
+        corpus(tmp_path, [row])
+    part = corpus(tmp_path, [row], **supervised)
     assert [len(example.sequences) for example in part.examples()] == [1]
-    assert any("set data.chosen" in note for note in part.corpus.notes)
 
 
-def test_text_pairs_keep_answers_of_json_and_name_a_system_column_as_unused(tmp_path):
+def test_ranked_candidates_in_a_last_turn_are_refused_as_pairs(tmp_path):
+    turn = {"role": "assistant", "candidates": [{"preferenceLabel": "preferred"}]}
+    with pytest.raises(InputError, match="this is preference data"):
+        corpus(tmp_path, [dict(messages=[ASK, turn])])
+
+
+@pytest.mark.parametrize("prompt", [None, ""])
+def test_a_first_pair_with_no_prompt_does_not_strip_the_others(tmp_path, prompt):
+    rows = [dict(chosen="Yes", rejected="No"), dict(prompt="Hi?", chosen="Yes", rejected="No")]
+    if prompt is None:
+        with pytest.raises(InputError, match=r'pairs\.jsonl:1: no "prompt" field'):
+            corpus(tmp_path, rows)
+    else:
+        part = corpus(tmp_path, [rows[0] | {"prompt": prompt}, rows[1]])
+        assert "an empty prompt" in part.corpus.notes[0]
+
+
+def test_text_pairs_keep_answers_of_json_and_are_given_their_system_prompt(tmp_path):
     part = corpus(
         tmp_path, [dict(system="Rules", prompt="Hi?", chosen='[{"a": 1}]', rejected="{}")]
     )
     (pair,) = part.examples()
-    assert pieces(pair.sequences[0], tiny.byte_tokenizer())[1] == ('[{"a": 1}]</s>', True)
-    assert "unused: system" in part.corpus.shapes[0]
+    found = pieces(pair.sequences[0], tiny.byte_tokenizer())
+    assert found == [("<s>Rules\n\nHi?", False), ('[{"a": 1}]</s>', True)]
+    assert part.corpus.shapes[0].endswith('given "system" and "prompt"')

@@ -129,7 +129,7 @@ def test_arguments_that_were_encoded_twice_become_an_object(read):
 def test_alpacas_history_is_earlier_turns(read):
     row = {"instruction": "r", "output": "b", "system": "s", "history": [["q", "a"]]}
     assert chat(read, row, chat=True) == "system:s$ user:q$ assistant:[a$]user:r$ assistant:[b$]"
-    assert read("a.jsonl") == ["<s>q\n\na\n\nr\n\n[b</s>]"]
+    assert read("a.jsonl") == ["<s>s\n\nq\n\na\n\nr\n\n[b</s>]"]
 
 
 CALL = {"name": "rain", "arguments": {"city": "Oslo"}}

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sweeper.core.errors import InputError
 from sweeper.data.sample import draw_sample
 from sweeper.data.split import notes, split, summarise
 from sweeper.spec.load import spec_from_dict
@@ -76,15 +77,31 @@ def test_unusable_rows_are_counted_and_named(tmp_path):
     spec = spec_of(tmp_path, rows, max_length=8, eval=0.1)
     sample = draw_sample(*parts_of(spec, TOKENIZER), TOKENIZER, spec.sample_sizes(), spec.seed)
     summary = sample.summary
-    assert (summary.dropped, summary.truncated, len(sample.notes)) == (2, 1, 3)
+    assert (summary.dropped, summary.truncated, len(sample.notes)) == (2, 1, 4)
     assert summary.train_examples + summary.eval_examples == 61
     assert len(sample.train) == 200
 
 
-def test_an_eval_file_that_repeats_training_rows_is_named(tmp_path):
-    (tmp_path / "b.txt").write_text("1\n2\nother\n")
-    parts = parts_of(spec_of(tmp_path, range(9), eval=tmp_path / "b.txt"), TOKENIZER)
-    assert "2 held-out rows are also trained on" in notes(*parts)[0]
+def test_train_rows_that_the_eval_file_has_too_are_left_out_and_counted(tmp_path):
+    rows = [dict(prompt=f"Item {n}?", completion=f"#{n}") for n in range(30)]
+    held = [rows[0], dict(prompt="item 1", completion="#1."), rows[2] | {"completion": "other"}]
+    (tmp_path / "b.json").write_text(json.dumps([*held, dict(prompt="New", completion="#3")]))
+    parts = parts_of(spec_of(tmp_path, rows, eval=tmp_path / "b.json"), TOKENIZER)
+    assert texts(parts[0].examples()) == [f"Item {n}?#{n}" for n in range(3, 30)]
+    assert (summarise(*parts).left_out, len(parts[1])) == (3, 4)
+    assert "3 of the train rows are in data.eval too" in notes(*parts)[0]
+
+
+def test_the_same_file_for_both_is_a_check_whose_score_is_of_trained_rows(tmp_path):
+    parts = parts_of(spec_of(tmp_path, range(9), eval=tmp_path / "a.json"), TOKENIZER)
+    assert (len(parts[0]), summarise(*parts).scored_on_trained) == (9, True)
+    assert "the score is that of trained rows" in notes(*parts)[0]
+
+
+def test_an_eval_file_that_leaves_nothing_to_train_on_is_refused(tmp_path):
+    (tmp_path / "b.txt").write_text("0\n1\n2\n")
+    with pytest.raises(InputError, match=r"Every row of data\.train is in data\.eval"):
+        parts_of(spec_of(tmp_path, range(2), eval=tmp_path / "b.txt"), TOKENIZER)
 
 
 def test_the_cache_serves_only_the_same_rows_settings_and_tokenizer(tmp_path, monkeypatch):
@@ -95,7 +112,7 @@ def test_the_cache_serves_only_the_same_rows_settings_and_tokenizer(tmp_path, mo
     other.add_tokens(["12"])
     digests = [digest(), digest(range(11, 20)), digest(max_length=3), digest(tokenizer=other)]
     assert len(set(digests)) == 4
-    monkeypatch.setattr("sweeper.data.corpus.open_source", lambda *_: pytest.fail("read again"))
+    monkeypatch.setattr("sweeper.data.building.open_files", lambda *_: pytest.fail("read again"))
     assert digest() == digests[0]
 
 
@@ -105,11 +122,10 @@ def test_the_cache_serves_only_the_same_rows_settings_and_tokenizer(tmp_path, mo
         dict(prompt_template="Q: {prompt}\nA:"),
         dict(max_length=16),  # which drops the rows with the longest prompts
         dict(chat=True),
-        dict(prompt="other"),
     ],
 )
 def test_the_same_rows_are_held_out_however_they_are_written(tmp_path, change):
-    rows = [dict(prompt="p" * (1 + n % 20), other=f"o{n}", completion=f"#{n}#") for n in range(200)]
+    rows = [dict(prompt=f"{n:03}" + "p" * (n % 16), completion=f"#{n}#") for n in range(200)]
 
     def parts(**data):
         found = parts_of(spec_of(tmp_path, rows, eval=0.2, **data), TOKENIZER)

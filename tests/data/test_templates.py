@@ -16,7 +16,7 @@ from jinja2 import TemplateError
 
 from sweeper.data.encoder import Encoder
 from sweeper.data.survey import pieces
-from sweeper.data.texts import open_source
+from sweeper.data.texts import open_files
 from sweeper.spec.load import spec_from_dict
 from tests.data import templates
 
@@ -59,8 +59,8 @@ def random_chat(rng, plain):
 
 def encode(path, tokenizer, max_length):
     spec = spec_from_dict({"model": "m", "data": {"train": path}})
-    encoder = Encoder(tokenizer, max_length, lambda *_: None, None)
-    encoded = encoder.encode(open_source(path, spec.data)[1])
+    encoder = Encoder(tokenizer, max_length, lambda *_: None, None, in_pieces=True)
+    encoded = encoder.encode(open_files(spec.data)[0].items())
     return [[each.example for each in examples] for _, examples in encoded]
 
 

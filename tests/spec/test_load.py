@@ -126,7 +126,7 @@ def test_a_name_stays_as_typed_and_a_tilde_is_home(load, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     spec = load("name: 007\nrevision: 1.10\nmodel: a/b\ndata: {train: ~/rows.jsonl, text: no}")
     assert (spec.name, spec.revision, spec.data.text) == ("007", "1.10", "no")
-    assert spec.data.train == (tmp_path / "rows.jsonl",)
+    assert [entry.source for entry in spec.data.train] == [tmp_path / "rows.jsonl"]
 
 
 @pytest.mark.parametrize(

@@ -1,19 +1,27 @@
 """A source's rows, one at a time, with every cell exactly as it was written."""
 
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from sweeper.core.errors import InputError
 from sweeper.data.formats import arrow, delimited, json_values, workbook
 from sweeper.data.formats.row import IsHeader, Row
 from sweeper.data.formats.text_file import lines, open_text
-from sweeper.spec.schema import DataSpec
-from sweeper.spec.sources import SUFFIXES, Source, suffix
+from sweeper.spec.data import DataSpec
+from sweeper.spec.sources import SUFFIXES, Source, parse_slice, sliced, suffix
 
 
 def read_rows(source: Source, spec: DataSpec, is_header: IsHeader) -> Iterator[Row]:
     if isinstance(source, str) or source.is_dir():
         return arrow.data_set_rows(source, spec)
+    if not any(parse_slice(spec.split)[1:]):
+        return _file_rows(source, spec, is_header)
+    taken = sliced(spec.split, sum(1 for _ in _file_rows(source, spec, is_header)))
+    return islice(_file_rows(source, spec, is_header), taken.start, taken.stop)
+
+
+def _file_rows(source: Path, spec: DataSpec, is_header: IsHeader) -> Iterator[Row]:
     if (kind := suffix(source)) not in SUFFIXES:
         raise InputError(f"{source}: the name must end in one of {', '.join(SUFFIXES)}")
     if kind == ".parquet":

@@ -10,8 +10,8 @@ from sweeper.core.errors import InputError, suggest
 from sweeper.core.files import Json
 from sweeper.data.formats.json_values import DECODER
 from sweeper.data.formats.row import Row
-from sweeper.spec.schema import DataSpec
-from sweeper.spec.sources import Source
+from sweeper.spec.data import DataSpec
+from sweeper.spec.sources import Source, parse_slice, sliced
 
 _BATCH = 256
 
@@ -47,13 +47,14 @@ def open_data_set(source: Source, spec: DataSpec) -> Any:
             f"{source} is not a file, and the hub does not serve it: {cause}\nCheck data.subset "
             "and data.split. If it is private or gated, run `hf auth login` or set HF_TOKEN."
         ) from None
-    if not isinstance(saved, datasets.DatasetDict):
-        if spec.split != "train":
-            raise InputError(f"{source} is one data set, with no split {spec.split} in it.")
-        return saved
-    if spec.split not in saved:
-        raise InputError(f"{source} has no split {spec.split}. {suggest(spec.split, saved)}")
-    return saved[spec.split]
+    name = parse_slice(spec.split)[0]
+    if isinstance(saved, datasets.DatasetDict):
+        if name not in saved:
+            raise InputError(f"{source} has no split {name}. {suggest(name, saved)}")
+        saved = saved[name]
+    elif name != "train":
+        raise InputError(f"{source} is one data set, with no split {name} in it.")
+    return saved if name == spec.split else saved.select(sliced(spec.split, len(saved)))
 
 
 def _numbered(batches: Iterable[Any], name: str) -> Iterator[Row]:

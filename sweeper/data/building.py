@@ -1,0 +1,209 @@
+"""Write a corpus: tokenize each row, weigh each file, group the rows, and count what was lost."""
+
+import json
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing
+from hashlib import blake2b
+from pathlib import Path
+
+from sweeper.core.errors import InputError
+from sweeper.data.encoder import Encoded, Encoder
+from sweeper.data.groups import join_groups
+from sweeper.data.links import Kind
+from sweeper.data.pairs import has_equal_answers, shared_by_pair
+from sweeper.data.texts import Item, OpenFile, open_files
+from sweeper.data.tokenizing import Tokenizer
+from sweeper.spec.data import DataSpec
+
+# `file_rows` are the files' own, numbered through all of them. `rows` are the examples made of
+# them, less the tokens, so that it is quick to scan. `key` is a seeded hash of a row's cells, which
+# the rows of one group share. `copy` and `prompt` are the hashes of those two links. An example
+# that a weight adds again `is_repeat`.
+_TABLES = """
+PRAGMA journal_mode = OFF;
+PRAGMA temp.journal_mode = OFF;
+CREATE TABLE file_rows (id INTEGER PRIMARY KEY, key, copy, prompt, group_size DEFAULT 1);
+CREATE TABLE rows (
+  id INTEGER PRIMARY KEY, file_row, length, n_trained, uncut, shared,
+  key, group_size, is_repeat DEFAULT FALSE
+);
+CREATE TABLE examples (id INTEGER PRIMARY KEY, tokens_then_marks BLOB);
+CREATE TABLE common_prompts (hash INTEGER PRIMARY KEY);
+CREATE TABLE facts (json);
+CREATE TEMP TABLE links (kind, hash, file_row);
+"""
+_PASS_KEYS_ON = """
+UPDATE rows SET (key, group_size) = (
+  SELECT key, group_size FROM file_rows WHERE file_rows.id = rows.file_row
+);
+CREATE INDEX by_key ON rows (key, file_row);
+"""
+_BAD = "an answer that is marked as bad (dropped)"
+_TURNS = "several examples, as a turn is written differently once another follows"
+_PIECES = "a text that is too long for one example, and is trained in pieces"
+_CONSTANT = "the very same answer, so the model can learn nothing else"
+_EMPTY = "nothing to train on (dropped)"
+_FILLED = "a prompt that fills data.max_length (dropped)"
+_EQUAL = "chosen and rejected answers that are the same, or are once they are cut (dropped)"
+_CUT = "an end that is cut off at data.max_length"
+
+
+class CorpusBuilder:
+    """It also counts what the user should be told about the rows."""
+
+    def __init__(
+        self,
+        spec: DataSpec,
+        tokenizer: Tokenizer,
+        seed: int,
+        stop: str | None,
+        like: DataSpec | None,
+    ) -> None:
+        self._spec = spec
+        self._like = like
+        self._hasher = blake2b(f"{seed}\0".encode(), digest_size=8)
+        self._encoder = Encoder(tokenizer, spec.limit, self._note, stop, spec.rules == "group")
+        self._notes: dict[str, tuple[int, str]] = {}  # how many rows, and the first
+        self._latest: dict[str, str] = {}
+        self._answers: dict[bytes, str] = {}  # the first two that differ, and where they stand
+        self._longest = (0, "")  # the most tokens in an example, and where it stands
+        self._largest_token = -1
+        self._file_rows = 0
+        self._kept_rows = 0
+        self._lost_tokens = 0
+
+    def write(self, path: Path) -> None:
+        files = open_files(self._spec, self._note, self._like)
+        if len({bool(file.shape.rejected) for file in files}) > 1:
+            raise InputError("data.train mixes preference pairs with other rows. Keep one kind.")
+        with closing(sqlite3.connect(path)) as database, database:
+            database.executescript(_TABLES)
+            for file in files:
+                self._add_file(database, file)
+            if not self._kept_rows:
+                raise self._nothing_left()
+            if len(self._answers) == 1 < self._kept_rows:
+                self._notes[_CONSTANT] = (self._kept_rows, next(iter(self._answers.values())))
+            grouped_by = join_groups(database, rehash=self._spec.rules == "group")
+            database.executescript(_PASS_KEYS_ON)
+            facts = {
+                "shapes": list(dict.fromkeys(str(file.shape) for file in files)),
+                "notes": list(self._sentences()),
+                "grouped_by": grouped_by,
+                "largest_token": self._largest_token,
+                "longest_row": self._longest[1],
+                "truncated": self._count(_CUT),
+                "dropped": self._count(_EMPTY, _FILLED, _BAD, _EQUAL),
+                "lost_tokens": self._lost_tokens,
+            }
+            database.execute("INSERT INTO facts VALUES (?)", (json.dumps(facts),))
+
+    def _note(self, what: str, where: str) -> None:
+        count, first = self._notes.get(what, (0, where))
+        # One row's turns may each raise the same note. Rows on one line of JSON share a place.
+        is_same_row = self._latest.get(what) is where
+        self._notes[what] = (count + (not is_same_row), first)
+        self._latest[what] = where
+
+    def _count(self, *notes: str) -> int:
+        return sum(self._notes[what][0] for what in notes if what in self._notes)
+
+    def _sentences(self) -> Iterator[str]:
+        for what, (count, where) in self._notes.items():
+            yield f"{count:,} {'row has' if count == 1 else 'rows have'} {what}, first at {where}."
+
+    def _add_file(self, database: sqlite3.Connection, file: OpenFile) -> None:
+        before = self._file_rows
+        for item, encoded in self._encoder.encode(file.items()):
+            self._file_rows += 1
+            self._add(database, item, self._usable(item, encoded))
+        if file.entry.weight != 1:
+            _weigh(database, before, file.entry.weight)
+
+    def _usable(self, item: Item, encoded: list[Encoded]) -> list[Encoded]:
+        if item.marked_bad:
+            self._note(_BAD, item.where)
+            return []
+        usable = [e for e in encoded if all(part.n_trained for part in e.example.sequences)]
+        is_cut = any(each.uncut > self._spec.limit for each in encoded)
+        if any(has_equal_answers(each.example) for each in usable):
+            self._note(_EQUAL, item.where)
+            usable = []
+        elif not usable:
+            self._note(_FILLED if encoded else _EMPTY, item.where)
+        elif is_cut:
+            self._note(_CUT, item.where)
+        if len(usable) > 1:
+            self._note(_PIECES if usable[0].is_piece else _TURNS, item.where)
+        if is_cut:
+            kept = sum(each.example.n_trained for each in usable)
+            self._lost_tokens += max(0, self._encoder.count_trained(item.body) - kept)
+        return usable
+
+    def _add(self, database: sqlite3.Connection, item: Item, encoded: list[Encoded]) -> None:
+        by_text = self._spec.rules == "text"
+        if by_text and not encoded:
+            return
+        number = self._file_rows
+        links = [(int(kind), self._hash(text), number) for kind, text in item.links]
+        prompt = next((link for kind, link, _ in links if kind == Kind.PROMPT), None)
+        key = self._hash(item.content if by_text else item.identity)
+        own = number, key, links[0][1], prompt
+        database.execute("INSERT INTO file_rows VALUES (?, ?, ?, ?, 1)", own)
+        database.executemany("INSERT INTO links VALUES (?, ?, ?)", links)
+        self._kept_rows += bool(encoded)
+        for each in encoded:
+            example = each.example
+            sizes = len(example), example.n_trained, each.uncut, shared_by_pair(example)
+            database.execute(
+                "INSERT INTO rows VALUES (NULL, ?, ?, ?, ?, ?, 0, 1, 0)", (number, *sizes)
+            )
+            database.execute("INSERT INTO examples VALUES (NULL, ?)", (example.to_bytes(),))
+            self._largest_token = max(self._largest_token, int(example.tokens.max()))
+            if len(example) > self._longest[0]:
+                self._longest = (len(example), item.where)
+            if len(self._answers) < 2:
+                self._answers.setdefault(example.tokens[example.trained].tobytes(), item.where)
+
+    def _hash(self, data: bytes) -> int:
+        hasher = self._hasher.copy()
+        hasher.update(data)
+        return int.from_bytes(hasher.digest()) >> 1
+
+    def _nothing_left(self) -> InputError:
+        name = ", ".join(Path(entry.source).name for entry in self._spec.train)
+        if _BAD in self._notes and _FILLED not in self._notes:
+            return InputError(f"{name}: every row with an answer has {_BAD}.")
+        if _EQUAL in self._notes:
+            return InputError(f"{name}: every usable row has {_EQUAL}.")
+        if _FILLED not in self._notes:
+            return InputError(f"{name}: the text to train on is empty in every row.")
+        return InputError(
+            f"{name}: every prompt fills data.max_length ({self._spec.limit} tokens), "
+            "which leaves nothing to train on. Raise it, or choose a model of a longer context."
+        )
+
+
+def _weigh(database: sqlite3.Connection, before: int, weight: float) -> None:
+    """Take the rows after `before` that many times. A fraction takes a seeded part of them."""
+    times, fraction = divmod(weight, 1)
+    (count,) = database.execute("SELECT count(*) FROM file_rows WHERE id > ?", (before,)).fetchone()
+    taken = max(0 if times else 1, round(fraction * count))
+    # By the key's low bits, which have no bearing on the side of the split.
+    chosen = (
+        f"SELECT id FROM file_rows WHERE id > {before} ORDER BY key % {2**31}, id LIMIT {taken}"
+    )
+    if not times:
+        left = f"file_row > {before} AND file_row NOT IN ({chosen})"
+        database.execute(f"DELETE FROM examples WHERE id IN (SELECT id FROM rows WHERE {left})")
+        database.execute(f"DELETE FROM rows WHERE {left}")
+        database.execute(f"DELETE FROM links WHERE {left}")
+        database.execute(f"DELETE FROM file_rows WHERE id > {before} AND id NOT IN ({chosen})")
+        return
+    for which in [*["TRUE"] * (int(times) - 1), f"file_row IN ({chosen})"]:
+        own = f"FROM rows WHERE file_row > {before} AND NOT is_repeat AND {which} ORDER BY id"
+        tokens = "(SELECT tokens_then_marks FROM examples WHERE examples.id = rows.id)"
+        database.execute(f"INSERT INTO examples SELECT NULL, {tokens} {own}")
+        columns = "file_row, length, n_trained, uncut, shared"
+        database.execute(f"INSERT INTO rows ({columns}, is_repeat) SELECT {columns}, TRUE {own}")

@@ -1,0 +1,37 @@
+"""Ask a worker what a file's few very long rows cost a space."""
+
+from collections.abc import Iterator, Mapping
+
+from sweeper.core.knobs import KNOBS, LEANEST, TrialConfig
+from sweeper.data.example import Example, Sample
+from sweeper.data.long_rows import LongRowCost
+from sweeper.spec.domains import ends
+from sweeper.spec.rules import Rules
+from sweeper.spec.schema import Spec
+from sweeper.workers.messages import Ask, Predict
+
+
+def long_row_costs(
+    spec: Spec, rules: Rules, samples: Mapping[tuple[str, str], Sample], limit_bytes: int, ask: Ask
+) -> Iterator[LongRowCost]:
+    """For the first model, under its first prompt template."""
+    (model, _), sample = next(iter(samples.items()))
+    if not sample.long_rows or not (config := _leanest(spec, rules, model)):
+        return
+
+    def predict(longest: list[Example]) -> int:
+        source = rules.models[model].source
+        return ask(Predict(source, config, rules.device, longest, sample.eval)).total_bytes
+
+    yield LongRowCost.of(sample.long_rows, sample.longest, predict, limit_bytes)
+
+
+def _leanest(spec: Spec, rules: Rules, model: str) -> TrialConfig | None:
+    point = {name: ends(domain)[0] for name, domain in spec.domains.items()}
+    for name, value in LEANEST.items():
+        values = ends(spec.domains[name])
+        if KNOBS[name].grows_memory:
+            point[name] = min(values)
+        elif value in values:
+            point[name] = value
+    return rules.resolve(point | {"model": model})
