@@ -39,6 +39,13 @@ UPDATE rows SET (key, group_size) = (
 );
 CREATE INDEX by_key ON rows (key, file_row);
 """
+_INSERTS = {
+    "file_rows": "(?, ?, ?, ?, 1)",
+    "links": "(?, ?, ?)",
+    "rows": "(NULL, ?, ?, ?, ?, ?, NULL, 1, FALSE)",
+    "examples": "(NULL, ?)",
+}
+_ROWS_AT_ONCE = 256
 _BAD = "an answer that is marked as bad (dropped)"
 _TURNS = "several examples, as a turn is written differently once another follows"
 _PIECES = "a text that is too long for one example, and is trained in pieces"
@@ -62,6 +69,8 @@ class CorpusBuilder:
     ) -> None:
         self._spec = spec
         self._like = like
+        self._by_text = spec.rules == "text"
+        self._waiting: dict[str, list[tuple[object, ...]]] = {table: [] for table in _INSERTS}
         self._hasher = blake2b(f"{seed}\0".encode(), digest_size=8)
         self._encoder = Encoder(tokenizer, spec.limit, self._note, stop, spec.rules == "group")
         self._notes: dict[str, tuple[int, str]] = {}  # how many rows, and the first
@@ -117,9 +126,17 @@ class CorpusBuilder:
         before = self._file_rows
         for item, encoded in self._encoder.encode(file.items()):
             self._file_rows += 1
-            self._add(database, item, self._usable(item, encoded))
+            self._add(item, self._usable(item, encoded))
+            if len(self._waiting["rows"]) + len(self._waiting["links"]) > _ROWS_AT_ONCE:
+                self._insert(database)
+        self._insert(database)
         if file.entry.weight != 1:
             _weigh(database, before, file.entry.weight)
+
+    def _insert(self, database: sqlite3.Connection) -> None:
+        for table, values in self._waiting.items():
+            database.executemany(f"INSERT INTO {table} VALUES {_INSERTS[table]}", values)
+            values.clear()
 
     def _usable(self, item: Item, encoded: list[Encoded]) -> list[Encoded]:
         if item.marked_bad:
@@ -141,25 +158,21 @@ class CorpusBuilder:
             self._lost_tokens += max(0, self._encoder.count_trained(item.body) - kept)
         return usable
 
-    def _add(self, database: sqlite3.Connection, item: Item, encoded: list[Encoded]) -> None:
-        by_text = self._spec.rules == "text"
-        if by_text and not encoded:
+    def _add(self, item: Item, encoded: list[Encoded]) -> None:
+        if self._by_text and not encoded:
             return
         number = self._file_rows
         links = [(int(kind), self._hash(text), number) for kind, text in item.links]
         prompt = next((link for kind, link, _ in links if kind == Kind.PROMPT), None)
-        key = self._hash(item.content if by_text else item.identity)
-        own = number, key, links[0][1], prompt
-        database.execute("INSERT INTO file_rows VALUES (?, ?, ?, ?, 1)", own)
-        database.executemany("INSERT INTO links VALUES (?, ?, ?)", links)
+        key = self._hash(item.content if self._by_text else item.identity)
+        self._waiting["file_rows"].append((number, key, links[0][1], prompt))
+        self._waiting["links"] += links
         self._kept_rows += bool(encoded)
         for each in encoded:
             example = each.example
             sizes = len(example), example.n_trained, each.uncut, shared_by_pair(example)
-            database.execute(
-                "INSERT INTO rows VALUES (NULL, ?, ?, ?, ?, ?, 0, 1, 0)", (number, *sizes)
-            )
-            database.execute("INSERT INTO examples VALUES (NULL, ?)", (example.to_bytes(),))
+            self._waiting["rows"].append((number, *sizes))
+            self._waiting["examples"].append((example.to_bytes(),))
             self._largest_token = max(self._largest_token, int(example.tokens.max()))
             if len(example) > self._longest[0]:
                 self._longest = (len(example), item.where)

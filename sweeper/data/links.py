@@ -7,7 +7,7 @@ template, so the same rows are held out however they are written out.
 
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from enum import IntEnum
 
 _PASSAGE_BYTES = 100  # of letters and digits: about twenty words of English
@@ -46,26 +46,29 @@ def normalised(text: str) -> bytes:
     return words or text.strip().encode()
 
 
-def links_of(turns: Sequence[Turn], contexts: Sequence[str], is_chat: bool) -> Iterator[Link]:
+def links_of(turns: Sequence[Turn], contexts: Sequence[str], is_chat: bool) -> list[Link]:
     """`turns` end with the answer. A plain text is one turn, of the role "text"."""
-    words = [normalised(text) for _, text in turns]
-    yield Kind.COPY, b"\0".join([*map(normalised, contexts), *words])
-    for context in map(normalised, contexts):
-        if len(context) >= _SHORTEST_BYTES:
-            yield Kind.CONTEXT, context
-    spoken = [text for (role, _), text in zip(turns, words, strict=True) if role != "system"]
-    roles = [role for role, _ in turns if role != "system"]
-    if "assistant" in roles and any(asked := spoken[: roles.index("assistant")]):
-        yield Kind.PROMPT, b"\0".join([*map(normalised, contexts), *asked])
-    # A chat may be cut into rows that grow turn by turn, or that slide along it.
-    answers = [place for place, role in enumerate(roles) if role == "assistant" and place]
-    for place in answers if is_chat and not contexts else ():
-        if len(exchange := spoken[place - 1] + b"\0" + spoken[place]) >= _SHORTEST_BYTES:
-            yield Kind.CONVERSATION, exchange
-    for (role, text), said in zip(turns, words, strict=True):
-        if role != "assistant" and len(said) >= _PASSAGE_BYTES:
+    given = [normalised(context) for context in contexts]
+    links = [(Kind.CONTEXT, context) for context in given if len(context) >= _SHORTEST_BYTES]
+    everything = list(given)
+    spoken: list[bytes] = []
+    has_answered = False
+    for role, text in turns:
+        everything.append(words := normalised(text))
+        if role != "assistant" and len(words) >= _PASSAGE_BYTES:
             kind = Kind.SYSTEM_PASSAGE if role == "system" else Kind.PASSAGE
-            yield from ((kind, passage) for passage in _passages(text))
+            links += [(kind, passage) for passage in _passages(text)]
+        if role == "assistant" and any(spoken):
+            if not has_answered:
+                links.append((Kind.PROMPT, b"\0".join([*given, *spoken])))
+            has_answered = True
+            # A chat may be cut into rows that grow turn by turn, or that slide along it.
+            exchange = spoken[-1] + b"\0" + words
+            if is_chat and not given and len(exchange) >= _SHORTEST_BYTES:
+                links.append((Kind.CONVERSATION, exchange))
+        if role != "system":
+            spoken.append(words)
+    return [(Kind.COPY, b"\0".join(everything)), *links]
 
 
 def _passages(text: str) -> list[bytes]:

@@ -18,6 +18,8 @@ def has_equal_answers(example: Example) -> bool:
 
 
 def shared_by_pair(example: Example) -> int:
+    if not example.second:
+        return 0
     return sum(shared_lengths([needed(each) for each in example.sequences]))
 
 

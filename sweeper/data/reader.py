@@ -175,7 +175,9 @@ class Reader:
 
     def history(self, row: Row) -> list[str]:
         """Alpaca's earlier turns, the user's and the assistant's by turns."""
-        pairs = decoded(cell(row, "history")) if self._reads(row, "history") else []
+        if "history" not in map(plain, row.cells) or not self._reads(row, "history"):
+            return []
+        pairs = decoded(cell(row, "history"))
         return [as_text(text, row.where, "history") for pair in pairs for text in pair]
 
     def _prompt(self, row: Row) -> str:

@@ -14,13 +14,13 @@ from sweeper.data import columns as known
 from sweeper.data import verdicts
 from sweeper.data.bodies import Body, Preference, Text
 from sweeper.data.cells import cell, plain
-from sweeper.data.chats.conversation import Conversation, as_json
-from sweeper.data.chats.reading import SYSTEM_COLUMNS
+from sweeper.data.chats.conversation import as_json, calls_of
 from sweeper.data.formats import read_rows
 from sweeper.data.formats.row import MOST_CHARACTERS, Note, Row, is_blank, too_long
-from sweeper.data.links import Kind, Link, Turn, links_of
+from sweeper.data.links import Kind, Link
 from sweeper.data.meanings import MeaningCheck
 from sweeper.data.reader import Reader
+from sweeper.data.row_links import id_columns, row_links
 from sweeper.data.shapes import Shape, Unclear, is_header
 from sweeper.spec.data import DataSpec, Entry
 
@@ -48,6 +48,8 @@ class OpenFile:
     def __init__(self, entry: Entry, spec: DataSpec, note: Note, spaced: bool = False) -> None:
         self.entry = entry
         self._spec = spec
+        self._is_stored_study = spec.rules != "group"
+        self._group = "row" if self._is_stored_study else spec.group
         self._ignored = set(map(plain, spec.ignore))
         self._rows = self._read()
         if (first := next(self._rows, None)) is None:
@@ -72,7 +74,8 @@ class OpenFile:
     def shape(self) -> Shape:
         shape = self._reader.shape
         marks = map(plain, self._verdict_columns(self._first))
-        meant = {*marks, plain(self._spec.group)}
+        groups = id_columns(shape.unused) if self._group == "auto" else [self._group]
+        meant = {*marks, *map(plain, groups)}
         return replace(shape, unused=tuple(n for n in shape.unused if plain(n) not in meant))
 
     def items(self) -> Iterator[Item]:
@@ -95,14 +98,17 @@ class OpenFile:
 
     def _item(self, whole_row: Row) -> Item:
         row = self._without_ignored(whole_row)
-        if self._spec.rules == "group":
+        if not self._is_stored_study:
             self._meanings.check(row)
         body = self._reader.read(row)
         content = _content(body, row.where)
         is_usual = self._reads_as_usual and row.cells.keys() == self._first.cells.keys()
         identity = _identity(whole_row, self._usual, content if is_usual else None)
-        links = self._links(whole_row, body, content)
-        return Item(row.where, body, content, identity, links, self._is_bad(row), whole_row.cells)
+        links = [(Kind.COPY, content)]
+        if self._group != "row":
+            links = row_links(row, body, self._reader, self._group)
+        is_bad = any(verdicts.is_bad(row, name) for name in self._verdict_columns(row))
+        return Item(row.where, body, content, identity, links, is_bad, whole_row.cells)
 
     def _verdict_columns(self, row: Row) -> list[str]:
         spec, shape = self._spec, self._reader.shape
@@ -110,49 +116,12 @@ class OpenFile:
             return [spec.verdict] if spec.verdict else []
         names = [name for name in map(plain, row.cells) if name in known.VERDICTS]
         names = [name for name in names if name not in self._reader.used | self._ignored]
-        if spec.rules != "group":
+        if self._is_stored_study:
             return [n for n in names if verdicts.spelling(cell(row, n)) in ("true", "false")]
         for name in names:
             if name not in self._marking:
                 self._marking[name] = verdicts.marks_answers(name, shape, self._read())
         return [name for name in names if self._marking[name]]
-
-    def _is_bad(self, row: Row) -> bool:
-        return any(verdicts.is_bad(row, name) for name in self._verdict_columns(row))
-
-    def _links(self, row: Row, body: Body, content: bytes) -> list[Link]:
-        group = self._spec.group
-        if group == "row" or self._spec.rules != "group":
-            return [(Kind.COPY, content)]
-        links = list(self._links_by_text(self._without_ignored(row), body))
-        if group != "auto":
-            value = cell(row, group, "group")
-            named = [] if value is None or is_blank(value) else [(Kind.COLUMN, _bytes(value))]
-            return [links[0], *named]
-        for name, value in row.cells.items():
-            is_id = known.GROUP_IDS.fullmatch(plain(name)) and plain(name) not in self._ignored
-            if is_id and value is not None and not is_blank(value):
-                links.append((Kind.ID, _bytes(f"{plain(name)} {value}")))
-        return links
-
-    def _links_by_text(self, row: Row, body: Body) -> Iterator[Link]:
-        shape = self._reader.shape
-        answer = body.chosen if isinstance(body, Preference) else body
-        contexts = self._reader.passages(row)
-        given = [cell(row, name) for name in shape.given]
-        if shape.kind == "text":
-            return links_of([("text", str(cell(row, shape.trained)))], [], is_chat=False)
-        if not given or self._reader.has_turns:
-            return links_of(_turns_of(answer), contexts, is_chat=True)
-        # The cells are taken as they are, so that neither a template nor `chat` changes the links.
-        texts = dict(zip(map(plain, shape.given), map(_as_written, given), strict=True))
-        contexts += [texts.pop(name) for name in list(texts)[1:] if name in known.CONTEXTS]
-        systems = [_as_written(v) for k, v in row.cells.items() if plain(k) in SYSTEM_COLUMNS]
-        spoken = [*self._reader.history(row), "\n".join(texts.values())]
-        spoken.append(_as_written(cell(row, shape.trained)))
-        turns = [("system", text) for text in systems]
-        turns += [(("user", "assistant")[place % 2], text) for place, text in enumerate(spoken)]
-        return links_of(turns, contexts, is_chat=cell(row, "history") is not None)
 
 
 def open_files(
@@ -188,27 +157,6 @@ def check_first_rows(spec: DataSpec) -> list[Shape]:
     return shapes
 
 
-def _as_written(value: object) -> str:
-    return "" if value is None else str(value)
-
-
-def _bytes(value: object) -> bytes:
-    return str(value).strip().encode(errors="replace")
-
-
-def _turns_of(body: Text | Conversation) -> list[Turn]:
-    if isinstance(body, Text):
-        return [("user", body.prompt), ("assistant", body.completion)]
-    return [
-        (turn["role"], turn["content"] + (as_json(calls) if (calls := _calls(turn)) else ""))
-        for turn in body.messages
-    ]
-
-
-def _calls(turn: Json) -> list[Json]:
-    return [call["function"] for call in turn.get("tool_calls", [])]
-
-
 def _content(body: Body, where: str) -> bytes:
     if isinstance(body, Preference):
         return _content(body.chosen, where) + b"\0" + _content(body.rejected, where)
@@ -216,7 +164,7 @@ def _content(body: Body, where: str) -> bytes:
         text = f"{body.prompt}\0{body.completion}"
     else:
         turns = [
-            [turn["role"], turn["content"], turn.get("reasoning_content"), *_calls(turn)]
+            [turn["role"], turn["content"], turn.get("reasoning_content"), *calls_of(turn)]
             for turn in body.messages
         ]
         text = as_json([turns, body.tools])

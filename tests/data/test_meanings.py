@@ -50,7 +50,7 @@ def test_a_misspelt_column_is_refused(read):
 
 
 @pytest.mark.parametrize("column", ["label", "kto_tag"])
-@pytest.mark.parametrize("marks", [("True", "False"), ("1", "0"), ("1.0", "0.0")])
+@pytest.mark.parametrize("marks", [("True", "False"), ("1", "0"), ("1.0", "0e0")])
 def test_a_row_that_is_marked_bad_is_dropped_and_named(read, column, marks):
     rows = "".join(f"p,{text},{marks[text == 'bad']}\n" for text in ("a", "bad", "b"))
     assert read("a.csv", f"prompt,completion,{column}\n{rows}") == ["<s>p[a</s>]", "<s>p[b</s>]"]
@@ -70,6 +70,13 @@ def test_a_label_that_may_be_a_class_is_refused_with_both_ways_out(read, header)
 def test_a_label_of_several_classes_drops_nothing(read, labels):
     rows = "".join(f"q{n},a{n},{label}\n" for n, label in enumerate(labels))
     assert len(read("a.csv", f"question,answer,label\n{rows}")) == 3
+
+
+@pytest.mark.parametrize("odd", ["n/a", "", "#DIV/0!"])
+def test_one_odd_mark_is_named_and_does_not_let_the_bad_answers_through(read, odd):
+    rows = "".join(f"q{n},a{n},{odd if n == 5 else n % 2}\n" for n in range(12))
+    with pytest.raises(InputError, match=r'a\.csv:7: "label" marks good and bad answers'):
+        read("a.csv", f"prompt,completion,label\n{rows}")
 
 
 def test_rows_of_another_shape_are_refused_and_not_dropped(read):

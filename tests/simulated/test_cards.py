@@ -13,10 +13,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from sweeper.data.split import split
 from sweeper.devices.kinds import planned_gpu
 from sweeper.devices.opening import open_device
+from sweeper.spec.load import spec_from_dict
 from sweeper.spec.rules import Rules
 from sweeper.training.prediction.predictor import Predictor
+from tests import tiny
 from tests.jobs import Bench
 from tests.simulated.branches import unreached
 from tests.simulated.machines import Machine
@@ -24,25 +27,20 @@ from tests.studies import sweeper, trials, write_space
 
 ROOT = Path(__file__).parents[2]
 GSM8K = ROOT.parent / "shared/data/gsm8k.jsonl"
-# Rows are cut short, since the interpreter takes each token in turn.
+# Texts are trained in short pieces, since the interpreter takes each token in turn.
 DATA = {"train": str(GSM8K), "text": "question"}
 if not GSM8K.exists():
     DATA = {"train": str(ROOT / "search_spaces/tickets.jsonl"), "text": "message"}
-DATA |= {"max_length": 6}
+DATA |= {"max_length": 6, "split": "train[:20]"}
 # One batch size leaves the search no speeds to compare, which would take the interpreter long.
 SPACE = dict(batch_size=2, lora_rank=[4, 64], quantization=["none", "nf4"])
 SPACE |= dict(effective_batch_size=2, precision="auto")
 BUDGET = dict(train_examples=2, eval_examples=1)
-ROWS = len(Path(DATA["train"]).read_text().splitlines())
-# The goal is two steps, and a trial is one of them. So each sweep ends with a longer training.
-GOAL = dict(epochs=4 / (0.95 * ROWS), metric="eval_loss")
 AUTO = {"T4": ("fp16", "sdpa", torch.float16), "A100": ("bf16", "flash", torch.bfloat16)}
 # The GPU's lines that no simulated run reaches, and why that is acceptable.
 EXCUSED = {
     "recipe.notes.append(": "A comment in an export, which needs no card.",
     "warn(": "tests/workers/test_group.py has a card that another process holds.",
-    'listed = os.environ.get("CUDA_VISIBLE_DEVICES")': "test_group.py has several cards.",
-    'return {"CUDA_VISIBLE_DEVICES": listed.split(",")[slot] if listed else str(slot)}': "(same)",
     'raise ValueError("Only eager attention computes soft caps and sinks.")': "On any device.",
     "sinks = rule.sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:-1], 1)": "(same)",
     "return arguments[1].nbytes if arguments[1].ndim == 3 else 0": "test_any_model.py plans it.",
@@ -51,6 +49,11 @@ EXCUSED = {
 
 pytestmark = pytest.mark.xdist_group("simulated cards")
 each_card = pytest.mark.parametrize("card", AUTO)
+
+
+def epochs_for(examples):
+    data = spec_from_dict({"model": "m", "data": DATA}).data
+    return examples / len(split(data, 0, tiny.byte_tokenizer())[0])
 
 
 def changed_copy(model, folder, change):
@@ -87,7 +90,8 @@ def swept(tmp_path_factory, empty_mlflow_database, tiny_model, on):
         # The limit lets rank 4 through. With no prediction, rank 64 really runs out.
         sections = dict(data=DATA, device={"memory_limit": "600KiB"})
         search = {"predict_memory": False}
-        sections |= dict(goal=GOAL, baseline={"lora_rank": 64})
+        # The goal is two steps, and a trial is one. So each sweep ends with a longer training.
+        sections |= dict(goal={"epochs": epochs_for(4)}, baseline={"lora_rank": 64})
         budget = BUDGET | dict(full_trainings=2.2)  # two trials, and the better one at full length
         write_space(home, tiny_model(), SPACE, budget, search=search, **sections)
         sweeper(home, "run", "space.yaml", env=on(card, recorded=card == "T4"))
@@ -164,11 +168,11 @@ def test_train_saves_the_pick_that_an_a100_trained_at_full_length(swept, on):
 
 def test_the_pick_trains_anew_on_a_t4_for_another_length(swept, on):
     home = swept("T4")
-    arguments = "train", "reports/space", "--out=model", f"--epochs={GOAL['epochs'] * 1.5}"
+    arguments = "train", "reports/space", "--out=model", f"--epochs={epochs_for(6)}"
     sweeper(home, *arguments, env=on("T4", recorded=True))
     journal = json.loads((home / "model/training.json").read_text())
     assert journal["settings"]["precision"] == "fp16"
-    first, last = journal["evaluations"]
+    first, *_, last = journal["evaluations"]
     assert math.isfinite(last["eval_loss"]) and last["eval_loss"] != first["eval_loss"]
     (pick,) = trials(home, "finalists.csv").to_dict("records")
     assert journal["peak_memory_bytes"] == pytest.approx(pick["peak_memory_bytes"], rel=0.01)

@@ -16,7 +16,8 @@ from sweeper.core.knobs import TrialConfig
 from sweeper.core.models import ModelSource
 from sweeper.core.outcomes import OutOfMemory
 from sweeper.data.example import Example
-from sweeper.devices.opening import backend_of, open_device
+from sweeper.devices.opening import backend_of
+from sweeper.devices.parts import Part
 from sweeper.training import attention
 from sweeper.training.attention import Attention, AttentionRule, join
 from sweeper.training.batch import Batch
@@ -204,12 +205,9 @@ def test_the_stock_path_is_traced_to_the_end(device, tiny_model, tmp_path, knobs
     assert not found.lower_bound
 
 
-def test_where_triton_fails_auto_takes_pytorch_and_says_why(tiny_model, tmp_path, monkeypatch):
-    def broken(*_, **__):
-        raise RuntimeError("Failed to find C compiler.")
-
-    monkeypatch.setattr("sweeper_kernels.triton_ops.glu", broken)
-    bench = Bench(open_device("auto"), tiny_model(), tmp_path)
+def test_where_triton_fails_auto_takes_pytorch_and_says_why(device, tiny_model, tmp_path):
+    faulty = device.without({Part.TRITON: "Failed to find C compiler."})
+    bench = Bench(faulty, tiny_model(), tmp_path)
     assert bench.job().config.kernels == "torch"
     assert "Failed to find C compiler" in bench.rules.review(bench.spec.domains)[0]
 

@@ -22,9 +22,13 @@ def as_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
+def calls_of(message: Message) -> list[Json]:
+    return [call["function"] for call in message.get("tool_calls", [])]
+
+
 def passages(message: Message) -> list[str]:
     """The pieces of a message that any template should write as they are."""
-    names = [call["function"]["name"] for call in message.get("tool_calls", [])]
+    names = [call["name"] for call in calls_of(message)]
     pieces = [*message["content"].split("</think>"), message.get("reasoning_content", ""), *names]
     return [text for piece in pieces if (text := piece.replace("<think>", "").strip())]
 
