@@ -53,6 +53,8 @@ class Recipe:
             settings["use_dora"] = config.method == "dora"
         if config.is_for_pairs:
             settings["loss_type"] = [config.dpo_loss]
+        if self._has_dropout_on_pairs:
+            settings["disable_dropout"] = False  # By default, TRL's DPO sets all dropout to zero.
         if config.quantization == "nf4":
             settings |= {"bnb_4bit_quant_type": "nf4", "use_bnb_nested_quant": True}
         return settings
@@ -85,11 +87,22 @@ class Recipe:
             settings["rl"] = "dpo"
         elif config.dpo_loss == "simpo":
             settings["simpo_gamma"] = config.dpo_beta / 2
+            settings["cpo_alpha"] = 0.0  # It runs on TRL's CPO trainer, which adds an NLL term.
+        if self._has_dropout_on_pairs:
+            self.notes.append(
+                f"The pick had lora_dropout {config.lora_dropout:g}. On pairs, Axolotl's trainer "
+                "turns dropout off."
+            )
         if config.precision.endswith("mixed"):
             self.notes.append(f"The pick held fp32 weights ({config.precision}); this may not.")
         if config.method != "full":
             settings["peft_use_dora"] = config.method == "dora"
         return settings
+
+    @property
+    def _has_dropout_on_pairs(self) -> bool:
+        config = self.config
+        return config.is_for_pairs and config.method != "full" and config.lora_dropout > 0
 
     def _source(self, revision_key: str) -> Json:
         source = self.facts.source
