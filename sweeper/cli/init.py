@@ -1,19 +1,17 @@
 """`sweeper init`."""
 
 from pathlib import Path
-from shlex import quote
 from typing import Annotated
 
 import typer
 
 from sweeper.core.errors import InputError
 from sweeper.core.files import Json, write_text
-from sweeper.data.texts import check_first_rows
 from sweeper.planning.importing import Imported, read_settings
+from sweeper.planning.starter_data import with_columns
 from sweeper.reporting.terminal import Terminal
 from sweeper.reporting.words import command
 from sweeper.spec.json_schema import schema_text
-from sweeper.spec.load import spec_from_dict
 from sweeper.workers.temporary import temporary_worker
 
 Column = Annotated[str | None, typer.Option(metavar="COLUMN", help="If it is not recognised.")]
@@ -46,7 +44,11 @@ def init(
         for key, _, value in (pair.partition("=") for pair in setting or [])
     }
     given = {key: value for key, value in given.items() if value is not None}
-    given, model = imported.data | given, model or imported.model
+    if "train" in given:  # These pick rows of the data set that it replaces.
+        for key in ("subset", "split", "eval_split"):
+            imported.data.pop(key, None)
+    given = imported.data | given
+    model = model or imported.model
     if not model or "train" not in given:
         missing = "--data" if model else "--model"
         raise InputError(
@@ -55,24 +57,18 @@ def init(
 
     from sweeper.planning.starter import starter_space
 
-    try:
-        shapes = check_first_rows(spec_from_dict({"model": model, "data": given}).data)
-        with Terminal() as terminal, temporary_worker("auto") as ask:
-            terminal.status("Looking at the device, the model and the data")
-            text = starter_space(model, given, out.parent, ask, imported)
-    except InputError as error:
-        if "et data." not in str(error):
-            raise
-        raise InputError(f"{error}\nHere, a key under data is given as --set KEY=VALUE.") from None
+    given, proposals = with_columns(model, given, imported)
+    with Terminal() as terminal, temporary_worker("auto") as ask:
+        terminal.status("Looking at the device, the model and the data")
+        starter = starter_space(model, given, out.parent, ask, imported)
     write_text(out.with_name("space.schema.json"), schema_text())
-    write_text(out, text)
+    write_text(out, starter.text)
     for setting_left in imported.left_out:
         Terminal().warn(f"Not carried over from {source}: {setting_left}")
-    for shape in shapes[:1]:
+    for warning in starter.warnings:
+        Terminal().warn(warning)
+    for shape in dict.fromkeys(map(str, starter.shapes)):
         print(f"It trains on {shape}.")
-        if shape.kind == "text" and shape.unused and "text" not in given:
-            Terminal().warn(
-                f'All of "{shape.trained}" is trained on, and no other column. To teach an answer '
-                f"to it, delete {out} and add --prompt {quote(shape.trained)} --completion COLUMN."
-            )
+    for proposal in proposals:
+        print(proposal)
     print(f"Wrote {out}, and space.schema.json for editors.\nNext: {command('run', out)}")

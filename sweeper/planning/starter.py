@@ -12,17 +12,23 @@ from sweeper.core.files import Json
 from sweeper.core.knobs import KNOBS
 from sweeper.core.lengths import trial_share
 from sweeper.core.units import format_size
+from sweeper.data.long_rows import LongRowCost
 from sweeper.data.shapes import Shape
 from sweeper.data.survey import Survey
 from sweeper.devices.device import Device
 from sweeper.planning.importing import Imported
 from sweeper.planning.plan import Entry, Plan
+from sweeper.planning.starter_data import hint_of_set, prompt_format, refuse_unused_beside_text
+from sweeper.spec.data import Entry as DataEntry
 from sweeper.spec.load import spec_from_dict
 from sweeper.workers.messages import Ask, DescribeDevice, ExamineModel, ReadShape, SurveyData
 
-_LONGEST = 4096
 _BATCHES = (1, 2, 4, 8, 16)
-_RATES, _PAIR_RATES = "low: 1e-4, high: 2e-3", "low: 5e-6, high: 3e-4"
+_RATES = "low: 1e-4, high: 2e-3"
+_PAIR_RATES = "low: 5e-6, high: 3e-4"
+_FULL_RATES = "low: 5e-6, high: 2e-4"
+_FULL_PAIR_RATES = "low: 2e-7, high: 1e-5"
+_SEARCHED = ("batch_size", "lora_rank", "quantization", "checkpointing", "learning_rate")
 _FEWEST_TRIALS = 6
 
 
@@ -33,18 +39,32 @@ class _Findings:
     written: Json
     device: Device
     survey: Survey
+    shapes: list[Shape]
     smallest: Entry
+    long_rows: list[LongRowCost]
 
 
-def starter_space(model: str, data: Json, folder: Path, ask: Ask, imported: Imported) -> str:
+@dataclass(frozen=True)
+class Starter:
+    text: str  # of space.yaml
+    shapes: list[Shape]
+    warnings: list[str]
+
+
+def starter_space(model: str, data: Json, folder: Path, ask: Ask, imported: Imported) -> Starter:
     """Paths are given from the working folder, and are written from `folder`."""
     found = _look(model, data, ask, imported)
-    written, survey = found.written, found.survey
+    written = found.written
+    survey = found.survey
     spec = spec_from_dict(written)
     for key in ("train", "eval"):
-        if isinstance(sources := getattr(spec.data, key), tuple):
-            paths = [_relative(entry.source, folder) for entry in sources]
-            written["data"][key] = paths if len(paths) > 1 else paths[0]
+        if isinstance(entries := getattr(spec.data, key), tuple):
+            listed = [
+                DataEntry(_relative(entry.source, folder), entry.own, entry.weight).written()
+                for entry in entries
+            ]
+            is_one_path = len(listed) == 1 and isinstance(listed[0], str)
+            written["data"][key] = listed[0] if is_one_path else listed
     if (template := data.get("chat_template")) != spec.data.chat_template:  # a file's name
         written["data"]["chat_template"] = _relative(
             Path(str(template)).expanduser().resolve(), folder
@@ -56,60 +76,76 @@ def starter_space(model: str, data: Json, folder: Path, ask: Ask, imported: Impo
     # JSON is YAML too, and quotes whatever needs it.
     templates.filters["yaml"] = lambda value: json.dumps(value, ensure_ascii=False)
     templates.filters["words"] = lambda values: f"[{', '.join(map(str, values))}]"
-    return (
-        templates.get_template("starter.yaml.jinja").render(
-            **written
-            | {
-                "model": _relative(Path(location), folder)
-                if Path(location).is_absolute()
-                else model
-            },
-            top={
-                key: _relative(Path(value).resolve(), folder)
-                if key == "adapter" and Path(value).exists()
-                else value
-                for key, value in imported.top.items()
-            },
-            left_out=[" ".join(text.split()) for text in imported.left_out],
-            rates=_PAIR_RATES if written["goal"]["metric"] == "preference_accuracy" else _RATES,
-            device=found.device,
-            free=format_size(found.device.free_bytes),
-            smallest=format_size(found.smallest.prediction.total_bytes),
-            median=survey.length_at(0.5),
-            longest=survey.length_at(1),
-            cut=sum(rows for tokens, rows in survey.lengths.items() if tokens > spec.data.limit),
-        )
-        + "\n"
+    text = templates.get_template("starter.yaml.jinja").render(
+        **written
+        | {"model": _relative(Path(location), folder) if Path(location).is_absolute() else model},
+        top={
+            key: _relative(Path(value).resolve(), folder)
+            if key == "adapter" and Path(value).exists()
+            else value
+            for key, value in imported.top.items()
+        },
+        left_out=[" ".join(text.split()) for text in imported.left_out],
+        rates=_rates(written),
+        fixed=fixed_values(imported.baseline),
+        long_rows=found.long_rows,
+        device=found.device,
+        free=format_size(found.device.free_bytes),
+        smallest=format_size(found.smallest.prediction.total_bytes),
+        median=survey.length_at(0.5),
+        longest=survey.length_at(1),
+        over=sum(rows for tokens, rows in survey.lengths.items() if tokens > survey.max_length),
+        limit=survey.max_length,
     )
+    return Starter(text, found.shapes, [str(cost) for cost in found.long_rows])
+
+
+def _rates(written: Json) -> str:
+    is_full = written["baseline"].get("method") == "full"
+    if written["goal"]["metric"] == "preference_accuracy":
+        return _FULL_PAIR_RATES if is_full else _PAIR_RATES
+    return _FULL_RATES if is_full else _RATES
+
+
+def fixed_values(baseline: Json) -> Json:
+    """Today's settings that are not searched, and so hold in every trial."""
+    written_anyway = (*_SEARCHED, "effective_batch_size")
+    return {knob: value for knob, value in baseline.items() if knob not in written_anyway}
 
 
 def _look(model: str, data: Json, ask: Ask, imported: Imported) -> _Findings:
     written: Json = {"model": model, "data": dict(data)} | imported.top
-    spec, device = spec_from_dict(written), ask(DescribeDevice())
+    spec = spec_from_dict(written)
+    device = ask(DescribeDevice())
     facts = ask(ExamineModel(source := spec.sources[0]))
-    most = min(_LONGEST, facts.max_positions or _LONGEST)
-    (shape, *_), has_template = ask(ReadShape(spec.tokenization(source)))
-    if not {"chat", "prompt_template"} & set(data):
-        written["data"] |= _prompting(shape, has_template or "chat_template" in data)
-    written["data"].setdefault("max_length", most)
-    survey = ask(SurveyData(spec_from_dict(written).tokenization(source, read_weights=False)))
-    # Every row if that costs little. A few very long ones would set every trial's peak.
-    length = min(survey.length_at(1), 2 * survey.length_at(0.99))
-    written["data"]["max_length"] = min(most, 64 * math.ceil(length / 64))
-    rows = survey.summary.train_examples + survey.summary.eval_examples
-    if "eval_split" not in data:
-        written["data"]["eval"] = 0.2 if rows < 200 else 0.1 if rows < 1000 else 0.05
+    with hint_of_set():
+        shapes, has_template = ask(ReadShape(spec.tokenization(source)))
+        refuse_unused_beside_text(spec.data, shapes, imported)
+        imported.settle_shapes(shapes)
+        has_template = has_template or "chat_template" in data
+        written["data"] |= prompt_format(spec.data, shapes, has_template, imported)
+        written["data"].setdefault("max_length", "auto")
+        survey = ask(SurveyData(spec_from_dict(written).tokenization(source, read_weights=False)))
+        rows = survey.summary.train_examples + survey.summary.eval_examples
+        if imported.eval_rows and imported.eval_rows >= rows:
+            imported.left_out.append(f"a held-out set of {imported.eval_rows} rows, of {rows}")
+        if not {"eval", "eval_split"} & set(data):
+            written["data"]["eval"] = _held_out_share(rows, imported.eval_rows)
+            if imported.steps or imported.warmup_steps:  # These go by the rows left to train on.
+                tokenization = spec_from_dict(written).tokenization(source, read_weights=False)
+                survey = ask(SurveyData(tokenization))
     # What the user gave stands, with numbers and flags as such.
-    settled = spec.data.model_dump(include={"max_length", "chat"} & set(data))
-    written["data"] |= data | settled
+    written["data"] |= spec.data.model_dump(include={"max_length", "chat"} & set(data))
+    imported.settle_counts(survey, shapes)
 
-    quick, baseline = device.accelerator, imported.baseline
+    quick = device.accelerator
+    baseline = imported.baseline
     step = baseline.get("effective_batch_size", 16 if quick else 8)
     # A small file leaves trials little shorter than the goal, so it needs more whole trainings.
     share = trial_share(survey.summary.train_examples * imported.epochs / step)
     written["goal"] = {
         "epochs": KNOBS["epochs"].check(imported.epochs),
-        "metric": "preference_accuracy" if shape.rejected else "eval_loss",
+        "metric": "preference_accuracy" if shapes[0].rejected else "eval_loss",
     }
     written["budget"] = dict(
         full_trainings=min(_FEWEST_TRIALS, max(2, math.ceil(_FEWEST_TRIALS * share) + 1)),
@@ -122,21 +158,37 @@ def _look(model: str, data: Json, ask: Ask, imported: Imported) -> _Findings:
         quantization=["none", "nf4"],
         checkpointing=[False, True] if facts.can_checkpoint else [False],
     )
+    written["space"] |= fixed_values(baseline)
     written["baseline"] = baseline
-    return _Findings(written, device, survey, _narrow(written, ask))
+    smallest, long_rows = _narrow(written, ask)
+    return _Findings(written, device, survey, shapes, smallest, long_rows)
 
 
-def _narrow(written: Json, ask: Ask) -> Entry:
-    """Keep the batch sizes and the kinds of base that can fit. Returns the smallest trial."""
+def _held_out_share(rows: int, wanted_rows: int | None) -> float:
+    if wanted_rows and wanted_rows < rows:
+        return round(wanted_rows / rows, 8)
+    return 0.2 if rows < 200 else 0.1 if rows < 1000 else 0.05
+
+
+def _narrow(written: Json, ask: Ask) -> tuple[Entry, list[LongRowCost]]:
+    """Keep the batch sizes and the kinds of base that can fit.
+
+    Returns the smallest trial, and what a few very long rows add to it.
+    """
     space = written["space"]
     lightest = space | {"lora_rank": min(space["lora_rank"])}
     lightest["checkpointing"] = space["checkpointing"][-1]
     plan = Plan(spec_from_dict(written | {"space": lightest}), ask)
     entries = sorted(map(plan.entry, plan.configs), key=lambda entry: entry.prediction.total_bytes)
     if not (fitting := [entry for entry in entries if entry.fits]):
+        for cost in plan.long_rows:
+            if cost.keeps_all_from_fitting:
+                raise NoResultError(f"{cost}\nHere, that is --set max_length=TOKENS.")
+        smallest = entries[0]
+        start = "Even in NF4 this" if smallest.config.quantization == "nf4" else "This"
         raise NoResultError(
-            f"Even in NF4 this model needs {format_size(entries[0].prediction.total_bytes)} on "
-            f"these rows, and {plan.device.name} has {format_size(plan.limit_bytes)} free. "
+            f"{start} model needs {format_size(smallest.prediction.total_bytes)} on these rows, "
+            f"and {plan.device.name} has {format_size(plan.limit_bytes)} free. "
             "Choose a smaller model."
         )
     if not plan.device.accelerator:  # where NF4 is only slower
@@ -145,26 +197,7 @@ def _narrow(written: Json, ask: Ask) -> Entry:
         space[knob] = [
             v for v in space[knob] if any(getattr(entry.config, knob) == v for entry in fitting)
         ]
-    return fitting[0]
-
-
-def _prompting(shape: Shape, has_chat_template: bool) -> Json:
-    """Without a separator, the completion would run straight on from the prompt."""
-    if (
-        shape.kind in ("text", "messages")
-        or not shape.given
-        or shape.given[0].startswith("conversation")
-    ):
-        return {}
-    if has_chat_template:
-        return {"chat": True}
-    if shape.kind in ("alpaca", "preference"):
-        return {}
-    (prompt,), completion = shape.given, shape.trained
-    if set(prompt) & set("{}:!") or set(completion) & set("{}"):  # A template cannot name these.
-        return {}
-    text = f"{prompt.capitalize()}: {{{prompt}}}\n{completion.capitalize()}:\n"
-    return {"completion": completion, "prompt_template": text}
+    return fitting[0], plan.long_rows
 
 
 def _relative(source: Path | str, folder: Path) -> str:

@@ -24,11 +24,19 @@ def test_init_writes_a_space_that_runs_as_it_is(home, tiny_model):
     assert "For the goal" in sweeper(home, "best", "reports/space").stdout
 
 
-def test_init_warns_if_a_label_column_would_go_unused(home, tiny_model):
-    (home / "intents.csv").write_text("text,category\n" + "".join(f"{n}?,a\n" for n in range(30)))
-    done = sweeper(home, "init", "--model", tiny_model(), "--data", "intents.csv")
-    assert 'It trains on "text" (unused: category).' in done.stdout
-    assert "add --prompt text --completion COLUMN" in done.stderr
+def test_init_proposes_the_classifier_and_names_a_huge_row(home, tiny_model):
+    rows = [f"{n}?,a\n" for n in range(30)] + ["word " * 150 + ",b\n"]
+    (home / "intents.csv").write_text("text,category\n" + "".join(rows))
+    (home / "test.csv").write_text("text,category\nWhy?,a\nHow?,b\n")
+    done = sweeper(
+        home, "init", "--model", tiny_model(), "--data=intents.csv", "--set=eval=test.csv"
+    )
+    assert 'It trains on "category", given "text".' in done.stdout
+    assert "--set text=text" in done.stdout
+    assert "intents.csv:32 has" in done.stderr and "would do for the other rows" in done.stderr
+    written = YAML().load(home / "space.yaml")["data"]
+    assert written["train"] == [dict(path="intents.csv", prompt="text", completion="category")]
+    assert written["max_length"] == "auto"
 
 
 def test_init_keeps_what_it_is_given(home, tiny_model):

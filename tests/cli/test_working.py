@@ -129,7 +129,9 @@ def test_init_from_a_file_leads_to_the_gain_over_it(home, tiny_model):
     (home / "today.yaml").write_text(FILES["Axolotl"])
     made = sweeper(home, "init", "--from", "today.yaml", "--model", tiny_model())
     assert "Not carried over from today.yaml: neftune_noise_alpha: 5" in made.stderr
-    assert YAML().load(home / "space.yaml")["baseline"] == SAME
+    written = YAML().load(home / "space.yaml")
+    assert written["baseline"] == SAME
+    assert (written["space"]["warmup"], written["space"]["schedule"]) == (0.1, "cosine")
     output = sweeper(home, "run", "space.yaml", "--trials", 2).stdout
     assert re.match(r"Against your baseline \(trial 0\), trial 1 has .* less loss", output)
     assert list(trials(home).quantization) == ["nf4", "none"]
