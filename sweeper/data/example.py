@@ -71,7 +71,7 @@ class DataSummary:
 
 @dataclass(frozen=True)
 class LongRows:
-    """A few train rows that are far longer than all the others."""
+    """A few rows that are far longer than all the others."""
 
     count: int
     length: int  # of the longest

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from sweeper.core.units import format_size
-from sweeper.data.example import Example, LongRows
+from sweeper.data.example import Example, LongRows, Sample
 
 _MOST_FRACTION, _MOST_ROWS = 0.01, 100  # More than this are no longer a few.
 _TIMES_LONGER = 2
@@ -36,12 +36,14 @@ class LongRowCost:
     def of(
         cls,
         rows: LongRows,
-        longest: list[Example],
-        predict: Callable[[list[Example]], int],
+        sample: Sample,
+        predict: Callable[[list[Example], list[Example]], int],
         limit_bytes: int,
     ) -> "LongRowCost":
-        shortened = [_shortened(example, rows.next_length) for example in longest]
-        return cls(rows, predict(longest), predict(shortened), limit_bytes)
+        """`predict` takes the longest train rows, and the scored ones."""
+        parts = sample.longest, sample.eval
+        shortened = ([_shortened(row, rows.next_length) for row in part] for part in parts)
+        return cls(rows, predict(*parts), predict(*shortened), limit_bytes)
 
     @property
     def keeps_all_from_fitting(self) -> bool:
@@ -59,6 +61,8 @@ class LongRowCost:
 
 def _shortened(example: Example, length: int) -> Example:
     """Its ends, which are the trained parts."""
+    if len(example) <= length:
+        return example
     each = max(2, length // len(example.sequences))
     parts = [Example(one.tokens[-each:], one.trained[-each:].copy()) for one in example.sequences]
     for part in parts:

@@ -11,7 +11,7 @@ from sweeper.data.example import Example, Sample
 from sweeper.data.formats.row import Number, Unreadable
 from sweeper.data.pairs import worst_pairs
 from sweeper.data.prefixes import with_token
-from sweeper.data.split import Part, notes, summarise
+from sweeper.data.split import Part, long_rows, notes, summarise
 from sweeper.data.texts import open_files
 from sweeper.data.tokenizing import Tokenizer
 from sweeper.spec.schema import SampleSizes
@@ -37,7 +37,7 @@ def draw_sample(
         shapes=train.corpus.shapes,
         notes=notes(train, held_out),
         eval_rows=_file_rows(held_out, sizes.held_out) if sizes.with_rows else [],
-        long_rows=train.long_rows(),
+        long_rows=long_rows(train, held_out),
     )
 
 

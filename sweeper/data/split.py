@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from hashlib import sha256
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -72,13 +73,6 @@ class Part:
         stored = "(SELECT tokens_then_marks FROM examples WHERE examples.id = rows.id)"
         *ends, shortest = self.select(f"min({stored}), max({stored}), min(length)").fetchone()
         return common_length(*(np.frombuffer(end, "<i4", shortest - 1) for end in ends))
-
-    def long_rows(self) -> LongRows | None:
-        limit = most_long_rows(len(self)) + 1
-        rest = f"AND NOT is_repeat ORDER BY length DESC LIMIT {limit}"
-        lengths = [length for (length,) in self.select("length", rest)]
-        is_here = lengths[0] == self.corpus.value("SELECT max(length) FROM rows")
-        return find_long_rows(lengths, self.corpus.longest_row if is_here else "A row")
 
     def first(self, seed: int, count: int) -> "Part":
         """The examples that the first epoch begins with, as a part of their own."""
@@ -164,6 +158,18 @@ def _apart_from(corpus: Corpus, held_out: Corpus) -> Part:
             "rows in data.eval, or give it as a share such as 0.1."
         )
     return train
+
+
+def long_rows(train: Part, held_out: Part) -> LongRows | None:
+    """A held-out row counts too, since scoring it is part of a trial's peak."""
+    corpora = {train.corpus, held_out.corpus}
+    limit = most_long_rows(len(train) + len(held_out)) + 1
+    query = f"SELECT length FROM rows WHERE NOT is_repeat ORDER BY length DESC LIMIT {limit}"
+    lengths = {corpus: [n for (n,) in corpus.database.execute(query)] for corpus in corpora}
+    if train.is_also_scored:
+        lengths = {train.corpus: lengths[train.corpus]}
+    where = max(lengths, key=lambda corpus: lengths[corpus][0]).longest_row
+    return find_long_rows(sorted(chain(*lengths.values()), reverse=True)[:limit], where)
 
 
 def notes(train: Part, held_out: Part) -> list[str]:

@@ -11,7 +11,7 @@ import numpy as np
 from sweeper.core.files import replacing
 from sweeper.data.example import DataSummary, Example, LongRows
 from sweeper.data.prefixes import shared_share
-from sweeper.data.split import Part, notes, summarise
+from sweeper.data.split import Part, long_rows, notes, summarise
 from sweeper.data.tokenizing import Tokenizer
 
 _EXAMPLES = 3
@@ -59,7 +59,7 @@ def survey(train: Part, held_out: Part, tokenizer: Tokenizer) -> Survey:
         shared_share(list(train.shuffled(0, limit=_SHARING_SAMPLE)), SHARING_BATCH),
         train.corpus.spec.limit,
         train.corpus.grouped_by,
-        train.long_rows(),
+        long_rows(train, held_out),
     )
 
 

@@ -19,11 +19,11 @@ def long_row_costs(
     if not sample.long_rows or not (config := _leanest(spec, rules, model)):
         return
 
-    def predict(longest: list[Example]) -> int:
+    def predict(longest: list[Example], scored: list[Example]) -> int:
         source = rules.models[model].source
-        return ask(Predict(source, config, rules.device, longest, sample.eval)).total_bytes
+        return ask(Predict(source, config, rules.device, longest, scored)).total_bytes
 
-    yield LongRowCost.of(sample.long_rows, sample.longest, predict, limit_bytes)
+    yield LongRowCost.of(sample.long_rows, sample, predict, limit_bytes)
 
 
 def _leanest(spec: Spec, rules: Rules, model: str) -> TrialConfig | None:

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from sweeper.data.split import notes, split, summarise
+from sweeper.data.split import long_rows, notes, split, summarise
 from sweeper.spec.load import spec_from_dict
 from sweeper.training.preparation import prepare
 from tests import tiny
@@ -48,6 +48,14 @@ def test_a_cut_of_the_users_own_reports_the_share_that_it_loses(tmp_path):
     parts = split(spec_of(tmp_path, rows, max_length=12).data, 0, tiny.byte_tokenizer())
     assert summarise(*parts).lost_share == 0.75
     assert "The cut at 12 tokens loses 75.0% of the tokens that would be trained." in notes(*parts)
+
+
+def test_a_huge_row_is_found_on_either_side_of_the_split(tmp_path):
+    rows = [dict(text=f"row {n}") for n in range(9)] + [dict(text="a" * 700)]
+    data = spec_of(tmp_path, rows, eval=0.5).data
+    splits = [split(data, seed, tiny.byte_tokenizer()) for seed in range(6)]
+    assert {train.total("max(length)") for train, _ in splits} == {7, 702}
+    assert {long_rows(*parts).length for parts in splits} == {702}
 
 
 def test_a_lone_huge_row_is_named_with_its_cost_and_the_way_out(home, tiny_model):
