@@ -13,7 +13,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from sweeper.core.errors import InputError
 from sweeper.devices.device import Device
 from sweeper.devices.opening import open_device
-from sweeper.training.general.loss import GeneralLoss
+from sweeper.models.general.loss import GeneralLoss
 from tests import families
 
 _TOLERANCE = 1e-3  # of the loss, and of each gradient

@@ -11,12 +11,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks import workloads
 from sweeper.core.models import ModelSource
 from sweeper.devices.opening import backend_of, open_device
+from sweeper.models.adapters import make_trainable
+from sweeper.models.examining import examine
+from sweeper.models.loading import load_base, load_tokenizer
+from sweeper.models.precision import weight_dtype
 from sweeper.spec.rules import Rules
-from sweeper.training.adapters import make_trainable
-from sweeper.training.examining import examine
-from sweeper.training.loading import load_base, load_tokenizer
 from sweeper.training.optimizers import learning_rate
-from sweeper.training.precision import weight_dtype
 from sweeper.training.trainer import Trainer
 
 aten = torch.ops.aten

@@ -103,8 +103,8 @@ def load(library: str, folder: str, precision: str, quantization: str) -> Any:
     import torch
 
     from sweeper.core.models import ModelSource
-    from sweeper.training.loading import load_base
-    from sweeper.training.precision import weight_dtype
+    from sweeper.models.loading import load_base
+    from sweeper.models.precision import weight_dtype
 
     dtype = weight_dtype(precision)
     if not library.startswith("unsloth"):
@@ -141,7 +141,7 @@ class Watch:
     def begin(self, extra: list[Any]) -> None:
         from sweeper.devices.opening import choose_backend
         from sweeper.devices.storage_meter import StorageMeter
-        from sweeper.training.loading import resident_tensors
+        from sweeper.models.loading import resident_tensors
 
         resident = list(resident_tensors(self._model))
         self._weights = StorageMeter(t for t in resident if not t.requires_grad).live_bytes
@@ -171,9 +171,9 @@ def _device() -> Any:
 
 def our_trainer(base: Any, folder: str, longest: int, **knobs: Any) -> Any:
     from sweeper.core.models import ModelSource
+    from sweeper.models.adapters import make_trainable
+    from sweeper.models.examining import examine
     from sweeper.spec.rules import Rules
-    from sweeper.training.adapters import make_trainable
-    from sweeper.training.examining import examine
     from sweeper.training.trainer import Trainer
 
     device = _device()
@@ -214,7 +214,7 @@ def _train_peer(library: str, base: Any, folder: str, precision: str, _: str, ru
     import transformers
     from datasets import Dataset
 
-    from sweeper.training.loading import resident_tensors
+    from sweeper.models.loading import resident_tensors
 
     model = base
     if not library.startswith("unsloth"):

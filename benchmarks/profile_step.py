@@ -12,7 +12,7 @@ from benchmarks.contenders import our_trainer
 from benchmarks.workloads import LEARNING_RATE, now
 from sweeper.core.knobs import KNOBS
 from sweeper.core.models import ModelSource
-from sweeper.training.loading import load_base, make_ready
+from sweeper.models.loading import load_base, make_ready
 from sweeper.training.trainer import Trainer
 
 

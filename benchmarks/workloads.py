@@ -72,7 +72,7 @@ def save_random_model(shape: str, tokenizer: Any, folder: str) -> None:
 
 def useful_flops(config: Any, workload: Workload) -> float:
     """The products that LoRA training of a Llama-like model needs. Recomputation is not counted."""
-    from sweeper.training.batch import Batch
+    from sweeper.models.batch import Batch
 
     hidden, inner = config.hidden_size, config.intermediate_size
     width = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
@@ -93,7 +93,7 @@ def matmul_rate(precision: str) -> float:
     """FLOP/s of a large square product on random data, in its fastest layout and library."""
     import torch
 
-    from sweeper.training.precision import compute_dtype
+    from sweeper.models.precision import compute_dtype
     from sweeper_kernels.products import onednn_product
 
     device, size = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 1536)

@@ -11,12 +11,12 @@ from sweeper.core.output import surviving_lost_output
 from sweeper.core.units import parse_size
 from sweeper.data.in_memory import with_tables_saved
 from sweeper.reporting import reasons
-from sweeper.results.pick import Pick
-from sweeper.results.study import Study
-from sweeper.results.tables import open_study
-from sweeper.results.trial import COLUMNS, Trial
 from sweeper.search.launch import launch, study_folder
 from sweeper.spec.load import load_spec, spec_from_dict
+from sweeper.study.pick import Pick
+from sweeper.study.study import Study
+from sweeper.study.tables import open_study
+from sweeper.study.trial import COLUMNS, Trial
 from sweeper.workers.command import run_command
 
 if TYPE_CHECKING:

@@ -8,12 +8,12 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from sweeper.core.models import ModelSource
 from sweeper.devices.opening import backend_of
+from sweeper.models.adapters import make_trainable
+from sweeper.models.examining import examine
+from sweeper.models.loading import load_base
+from sweeper.models.multimodal import loader_for
+from sweeper.models.precision import weight_dtype
 from sweeper.spec.rules import Rules
-from sweeper.training.adapters import make_trainable
-from sweeper.training.examining import examine
-from sweeper.training.loading import load_base
-from sweeper.training.multimodal import loader_for
-from sweeper.training.precision import weight_dtype
 from sweeper.training.trainer import Trainer
 from tests import tiny
 

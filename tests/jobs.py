@@ -4,8 +4,8 @@ import pytest
 
 from sweeper.spec.load import spec_from_dict
 from sweeper.spec.rules import Rules
-from sweeper.training.job import Job
 from sweeper.workers.handler import Handler
+from sweeper.workers.job import Job
 from sweeper.workers.messages import PrepareSample, RunTrial
 from tests import tiny
 

@@ -11,8 +11,8 @@ from sweeper.core.knob import Affects, label
 from sweeper.core.knobs import KNOBS, TrialConfig
 from sweeper.core.measures import MEASURES, Cost, Loss
 from sweeper.exporting.recipes import Recipe
-from sweeper.results.folder import StudyFolder
-from sweeper.results.tables import open_study, write_tables
+from sweeper.study.folder import StudyFolder
+from sweeper.study.tables import open_study, write_tables
 from tests.spec.test_rules import LLAMA
 
 LINEAR = replace(LLAMA, linear_layers=("layers.0.self_attn.q_proj", "layers.0.mlp.up_proj"))

@@ -15,8 +15,8 @@ from benchmarks.goal import searches
 from benchmarks.goal.curves import Curves
 from benchmarks.goal.searches import Found
 from benchmarks.goal.tasks import DEVELOPMENT, RANKS, RATES, REPORTED
-from sweeper.results import loss_model
 from sweeper.search.goal import suggestions
+from sweeper.study import loss_model
 
 Search = Callable[[Curves, float, int], Found]
 SEARCHES: dict[str, Search] = {

@@ -45,7 +45,7 @@ class Curves:
     def _prepared(self) -> tuple["Prepared", "PreTrainedModel"]:
         import torch
 
-        from sweeper.training.loading import load_base
+        from sweeper.models.loading import load_base
         from sweeper.training.preparation import prepare
 
         data = prepare(self.spec.tokenization(self.spec.sources[0]))
@@ -64,7 +64,7 @@ class Curves:
         return rules, data.sample(self.spec.sample_sizes())
 
     def _measure(self, rank: int, rate: float, share: float, seed: int) -> Json:
-        from sweeper.training.adapters import make_trainable
+        from sweeper.models.adapters import make_trainable
         from sweeper.training.loop import Diverged, count_steps, train
         from sweeper.training.trainer import Trainer
 

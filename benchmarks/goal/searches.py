@@ -16,13 +16,13 @@ from sweeper.core.outcomes import Completed, Prediction, Stopped
 from sweeper.core.stopping import StopSwitch
 from sweeper.data.example import Example
 from sweeper.reporting.terminal import Terminal
-from sweeper.results.forecast import Estimate
-from sweeper.results.pick import Pick
 from sweeper.search.identity import new_manifest
 from sweeper.search.loop import TrialLoop
 from sweeper.search.setup import Setup
 from sweeper.search.store import StudyStore
 from sweeper.spec.load import spec_from_dict
+from sweeper.study.forecast import Estimate
+from sweeper.study.pick import Pick
 from sweeper.workers.messages import Predict, RunTrial
 from sweeper.workers.pool import WorkerPool
 

@@ -47,7 +47,7 @@ def trl_trial(
     from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
     from trl import SFTConfig, SFTTrainer
 
-    from sweeper.training.quantizing import quantization_config
+    from sweeper.models.quantizing import quantization_config
 
     def rows(examples: list[Example]) -> Any:
         labels = [np.where(it.trained, it.tokens, -100).tolist() for it in examples]

@@ -14,11 +14,11 @@ from benchmarks.search.grid import KNOBS, Grid
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.outcomes import Completed, Outcome, OutOfMemory, Stopped
 from sweeper.core.sharing import cost_key, loss_key
-from sweeper.results.trial import Trial
 from sweeper.search.planner import Planner
 from sweeper.search.store import StudyStore
+from sweeper.study.trial import Trial
 from sweeper.training.early_stop import is_hopeless
-from sweeper.training.job import Job
+from sweeper.workers.job import Job
 
 Numbers = tuple[float, float, float]  # speed, memory and loss
 Step = tuple[float, TrialConfig, str]  # seconds spent, on what, and the state that it ended in

@@ -8,7 +8,7 @@ from sweeper.reporting.cautions import cautions, loss_given_up
 from sweeper.reporting.summary import print_recommendation
 from sweeper.reporting.terminal import Terminal
 from sweeper.reporting.words import command, labelled_numbers, settings
-from sweeper.results.tables import open_study
+from sweeper.study.tables import open_study
 
 
 def best(

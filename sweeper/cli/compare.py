@@ -11,8 +11,8 @@ from sweeper.core.measures import BITS_PER_BYTE, EVAL_LOSS, MEMORY, PREFERENCE_E
 from sweeper.reporting import comparison
 from sweeper.reporting.comparison import Changes, key_of
 from sweeper.reporting.summary import new_table, print_table
-from sweeper.results.study import Study
-from sweeper.results.tables import open_study
+from sweeper.study.study import Study
+from sweeper.study.tables import open_study
 
 _REGRESSION = 4
 

@@ -8,7 +8,7 @@ from sweeper.cli import options
 from sweeper.devices.kinds import HOST
 from sweeper.exporting.export import export as configuration
 from sweeper.reporting.terminal import Terminal
-from sweeper.results.picked import PickedTrial
+from sweeper.study.picked import PickedTrial
 from sweeper.workers.temporary import temporary_worker
 
 

@@ -7,7 +7,7 @@ import typer
 
 from sweeper.core.errors import InputError
 from sweeper.core.units import parse_size
-from sweeper.results.pick import PREFERENCES, Pick
+from sweeper.study.pick import PREFERENCES, Pick
 
 _PANEL = "Pick"
 Space = Annotated[Path, typer.Argument(help="The search space, a YAML file.")]

@@ -1,8 +1,8 @@
 """`sweeper report`."""
 
 from sweeper.cli import options
-from sweeper.results.folder import StudyFolder
-from sweeper.results.tables import open_study
+from sweeper.study.folder import StudyFolder
+from sweeper.study.tables import open_study
 
 
 def report(folder: options.Study) -> None:

@@ -10,10 +10,10 @@ from sweeper.core.units import format_duration
 from sweeper.reporting.progress import counts, how_far
 from sweeper.reporting.reasons import reasons
 from sweeper.reporting.words import result
-from sweeper.results.folder import StudyFolder
-from sweeper.results.pick import Pick
-from sweeper.results.status import Status
-from sweeper.results.tables import open_study
+from sweeper.study.folder import StudyFolder
+from sweeper.study.pick import Pick
+from sweeper.study.status import Status
+from sweeper.study.tables import open_study
 
 
 def status(folder: options.LatestStudy = None) -> None:

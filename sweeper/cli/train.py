@@ -17,8 +17,8 @@ from sweeper.core.units import parse_duration
 from sweeper.finetune import model_folder
 from sweeper.reporting.terminal import Terminal
 from sweeper.reporting.trained import print_trained
-from sweeper.results.picked import PickedTrial
-from sweeper.results.training_state import TrainingState
+from sweeper.study.picked import PickedTrial
+from sweeper.study.training_state import TrainingState
 from sweeper.workers.local import trainer_environment
 
 _RANKS = ("RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK", "MV2_COMM_WORLD_RANK")

@@ -11,10 +11,10 @@ from sweeper.cli import options
 from sweeper.core.errors import InputError, SweeperError, first_line
 from sweeper.core.masking import redact
 from sweeper.core.stopping import StopSwitch
-from sweeper.results.folder import StudyFolder
-from sweeper.results.location import StudyLocation
-from sweeper.results.manifest import Manifest
-from sweeper.results.status import Status
+from sweeper.study.folder import StudyFolder
+from sweeper.study.location import StudyLocation
+from sweeper.study.manifest import Manifest
+from sweeper.study.status import Status
 from sweeper.tracking.client import connect
 from sweeper.tracking.location import is_managed, sqlite_path, stored_uri
 from sweeper.tracking.server import serving

@@ -173,11 +173,11 @@ def trainer() -> str:
 
     from sweeper.core.models import ModelSource
     from sweeper.data.example import Example
+    from sweeper.models.adapters import make_trainable
+    from sweeper.models.examining import examine
+    from sweeper.models.loading import make_ready, skeleton
+    from sweeper.models.precision import weight_dtype
     from sweeper.spec.rules import Rules
-    from sweeper.training.adapters import make_trainable
-    from sweeper.training.examining import examine
-    from sweeper.training.loading import make_ready, skeleton
-    from sweeper.training.precision import weight_dtype
     from sweeper.training.trainer import Trainer
 
     device = _device()

@@ -10,7 +10,7 @@ from sweeper.core.units import format_size
 from sweeper.devices.kinds import stored_device
 from sweeper.exporting.recipes import Recipe
 from sweeper.reporting.words import labelled_numbers
-from sweeper.results.picked import PickedTrial
+from sweeper.study.picked import PickedTrial
 from sweeper.workers.messages import Ask, Predict, PrepareSample, WriteTokens
 
 _COMMANDS = {"trl": "trl sft --config FILE", "axolotl": "axolotl train FILE"}

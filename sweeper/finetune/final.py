@@ -24,25 +24,25 @@ from sweeper.finetune import checkpoints, merging, model_folder, saving
 from sweeper.finetune.loop import CheckpointedTraining, DataSchedule
 from sweeper.finetune.model_card import write_card
 from sweeper.finetune.trying import Tryout
+from sweeper.models.adapters import make_trainable
+from sweeper.models.general.loss import GeneralLoss
+from sweeper.models.loading import load_base
+from sweeper.models.multimodal import is_multimodal
+from sweeper.models.out_of_memory import out_of_memory_message
+from sweeper.models.precision import weight_dtype
 from sweeper.reporting.terminal import Terminal
-from sweeper.results.picked import PickedTrial
-from sweeper.results.training_state import TrainingState
 from sweeper.spec.domains import Choice
 from sweeper.spec.rules import Rules
+from sweeper.study.picked import PickedTrial
+from sweeper.study.training_state import TrainingState
 from sweeper.tracking.background import BackgroundLogger
 from sweeper.tracking.training_run import deliver_training
-from sweeper.training.adapters import make_trainable
-from sweeper.training.general.loss import GeneralLoss
 from sweeper.training.kept import KeptTraining
-from sweeper.training.loading import load_base
 from sweeper.training.loop import Diverged
 from sweeper.training.memory import PeakMeter
-from sweeper.training.multimodal import is_multimodal
-from sweeper.training.out_of_memory import out_of_memory_message
 from sweeper.training.parallel.processes import ProcessGroup
 from sweeper.training.parallel.replicated import Replicated
 from sweeper.training.parallel.sharded import Sharded, sharding
-from sweeper.training.precision import weight_dtype
 from sweeper.training.preparation import prepare
 from sweeper.training.trainer import Trainer
 

@@ -19,12 +19,12 @@ from sweeper.core.units import format_duration
 from sweeper.data.example import Example
 from sweeper.data.split import Part
 from sweeper.finetune import checkpoints
+from sweeper.models.out_of_memory import out_of_memory_message
 from sweeper.reporting.terminal import Terminal
-from sweeper.results.training_state import TrainingState
+from sweeper.study.training_state import TrainingState
 from sweeper.training.kept import KeptTraining
 from sweeper.training.loop import count_steps, train
 from sweeper.training.memory import PeakMeter
-from sweeper.training.out_of_memory import out_of_memory_message
 from sweeper.training.trainer import Trainer
 
 

@@ -21,10 +21,10 @@ from sweeper.core.knobs import TrialConfig
 from sweeper.core.models import ModelSource
 from sweeper.data.example import Example
 from sweeper.finetune.model_folder import ADAPTER_FILES, KEPT_ADAPTER
-from sweeper.training.experts import packed_stacks
-from sweeper.training.loading import load_base, load_config
-from sweeper.training.precision import weight_dtype
-from sweeper.training.quantizing import stored_as
+from sweeper.models.experts import packed_stacks
+from sweeper.models.loading import load_base, load_config
+from sweeper.models.precision import weight_dtype
+from sweeper.models.quantizing import stored_as
 
 
 def merge(

@@ -15,9 +15,9 @@ from transformers.utils import cached_file
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.models import ModelSource
 from sweeper.finetune.model_folder import ADAPTER_WEIGHTS
-from sweeper.training.loading import load_base, make_ready
-from sweeper.training.multimodal import is_multimodal
-from sweeper.training.precision import weight_dtype
+from sweeper.models.loading import load_base, make_ready
+from sweeper.models.multimodal import is_multimodal
+from sweeper.models.precision import weight_dtype
 
 Weights = dict[str, Tensor]
 _SHARD_SIZE = "2GB"  # The host holds one shard at a time, and may have less memory than the GPU.

@@ -9,7 +9,7 @@ from sweeper.core.files import Json
 from sweeper.core.scorer import Scorer
 from sweeper.data.example import Sample
 from sweeper.data.tokenizing import Tokenizer
-from sweeper.training.generation import Prompt, generate, room_for_answers, stop_tokens
+from sweeper.models.generation import Prompt, generate, room_for_answers, stop_tokens
 
 _SHOWN, _SHOWN_TOKENS = 3, 64
 

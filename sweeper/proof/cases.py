@@ -14,10 +14,10 @@ from sweeper.data.example import Example
 from sweeper.devices.device import Device
 from sweeper.devices.opening import backend_of
 from sweeper.devices.parts import Part
+from sweeper.models.attention import Attention, AttentionRule, join
+from sweeper.models.batch import Batch
 from sweeper.proof.comparing import Disagreement, half_types, noise, require_close
 from sweeper.proof.operations import prove_kernels
-from sweeper.training.attention import Attention, AttentionRule, join
-from sweeper.training.batch import Batch
 from sweeper_kernels.products import add_product_
 
 _NF4_ERROR = 0.12  # Four bits keep normally distributed weights to about 9%.
@@ -137,8 +137,8 @@ def _compare_training(device: Device, kernels: str, method: str, share: bool) ->
     """The loss and every gradient of a small model, against the stock model's in fp32."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    from sweeper.training.adapters import make_trainable
-    from sweeper.training.loading import make_ready
+    from sweeper.models.adapters import make_trainable
+    from sweeper.models.loading import make_ready
     from sweeper.training.trainer import Trainer
 
     dtype = half_types(device)[-1]

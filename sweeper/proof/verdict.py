@@ -25,7 +25,7 @@ from sweeper.devices.parts import Part
 Faults = dict[str, str]  # by part: why it is switched off
 
 _PATIENCE_SECONDS = 900  # Compiling every kernel takes a slow host a few minutes.
-_PROVED_CODE = ("proof", "training", "devices")
+_PROVED_CODE = ("proof", "training", "models", "devices")
 _SETTINGS = ("PYTORCH_", "TRITON_", "TORCH_", "HSA_", "BNB_")  # how such variables' names begin
 
 

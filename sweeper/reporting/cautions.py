@@ -10,10 +10,10 @@ from sweeper.core.measures import PREFERENCE_ERROR, SPEED
 from sweeper.core.sharing import setting
 from sweeper.data.split import SCORED_ON_TRAINED
 from sweeper.reporting.words import RANKED_BY_ACCURACY
-from sweeper.results.pick import Pick
-from sweeper.results.study import Study
-from sweeper.results.trial import Trial
 from sweeper.spec.domains import Choice, Domain, ends
+from sweeper.study.pick import Pick
+from sweeper.study.study import Study
+from sweeper.study.trial import Trial
 
 _NOTABLE_LOSS = 0.01
 

@@ -12,8 +12,8 @@ from sweeper.core.knobs import KNOBS
 from sweeper.core.measures import MEMORY, SPEED, Measure
 from sweeper.core.sharing import Key, cost_key, loss_key
 from sweeper.reporting.words import length
-from sweeper.results.study import Study
-from sweeper.results.trial import Trial
+from sweeper.study.study import Study
+from sweeper.study.trial import Trial
 
 # In the mean, a speed weighs by its error, so one that was disturbed counts for little. None is
 # taken as more exact than this.

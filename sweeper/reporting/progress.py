@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from sweeper.results.status import State
-from sweeper.results.study import Study
+from sweeper.study.status import State
+from sweeper.study.study import Study
 
 _ENDINGS: dict[State, str] = {
     "running": "is still running",

@@ -7,11 +7,11 @@ from sweeper.core.files import Json
 from sweeper.core.knobs import describe
 from sweeper.core.units import format_duration, format_size
 from sweeper.reporting.words import length
-from sweeper.results.forecast import Forecast
-from sweeper.results.pick import Pick
-from sweeper.results.recommendation import Recommendation, has_room
-from sweeper.results.study import Study
-from sweeper.results.trial import Trial
+from sweeper.study.forecast import Forecast
+from sweeper.study.pick import Pick
+from sweeper.study.recommendation import Recommendation, has_room
+from sweeper.study.study import Study
+from sweeper.study.trial import Trial
 
 
 def for_goal(study: Study) -> Recommendation | str | None:

@@ -16,11 +16,11 @@ from sweeper.reporting.cautions import cautions
 from sweeper.reporting.progress import counts
 from sweeper.reporting.reasons import for_goal, gain_over_baseline, headline, reasons
 from sweeper.reporting.words import length
-from sweeper.results.pick import Pick
-from sweeper.results.recommendation import Recommendation
-from sweeper.results.study import Study
-from sweeper.results.trial import Trial
 from sweeper.spec.domains import Domain, ends
+from sweeper.study.pick import Pick
+from sweeper.study.recommendation import Recommendation
+from sweeper.study.study import Study
+from sweeper.study.trial import Trial
 
 
 def new_table(headings: Sequence[str]) -> Table:

@@ -14,9 +14,9 @@ from sweeper.core.knobs import TrialConfig, describe
 from sweeper.core.masking import redact
 from sweeper.core.units import format_duration
 from sweeper.reporting.words import length, result
-from sweeper.results.running import RunningTrial
-from sweeper.results.study import Study
-from sweeper.results.trial import Trial
+from sweeper.study.running import RunningTrial
+from sweeper.study.study import Study
+from sweeper.study.trial import Trial
 
 T = TypeVar("T")
 _LINE_SECONDS = 60

@@ -6,8 +6,8 @@ from pathlib import Path
 from sweeper.core.evaluations import collapse_warning
 from sweeper.core.units import format_duration, format_size
 from sweeper.data.split import SCORED_ON_TRAINED
-from sweeper.results.picked import PickedTrial
-from sweeper.results.training_state import TrainingState
+from sweeper.study.picked import PickedTrial
+from sweeper.study.training_state import TrainingState
 
 _SHOWN = 300  # characters
 _NOTABLE_LOSS = 0.01

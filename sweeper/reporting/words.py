@@ -9,8 +9,8 @@ from sweeper.core.measures import EVAL_LOSS, HIGHER, MEMORY, PREFERENCE_ACCURACY
 from sweeper.core.outcomes import Completed
 from sweeper.core.sharing import loss_key
 from sweeper.core.units import format_duration
-from sweeper.results.study import Study
-from sweeper.results.trial import Trial
+from sweeper.study.study import Study
+from sweeper.study.trial import Trial
 
 RANKED_BY_ACCURACY = (
     "Losses under different values of dpo_beta or dpo_loss do not compare, so trials are ranked by "

@@ -8,11 +8,11 @@ from sweeper.core.measures import SPEED
 from sweeper.core.sharing import loss_key
 from sweeper.reporting.terminal import Terminal
 from sweeper.reporting.words import result
-from sweeper.results.running import RunningTrial
-from sweeper.results.trial import Trial
 from sweeper.search.setup import Setup
 from sweeper.search.store import StudyStore
 from sweeper.spec.schema import FINALIST_LENGTH
+from sweeper.study.running import RunningTrial
+from sweeper.study.trial import Trial
 from sweeper.workers.messages import RunTrial
 from sweeper.workers.pool import WorkerPool
 

@@ -12,11 +12,11 @@ from sweeper.core.lengths import trial_share
 from sweeper.core.measures import EVAL_LOSS
 from sweeper.core.scorer import Scorer
 from sweeper.data.example import Sample
-from sweeper.results.manifest import Manifest
 from sweeper.spec.data import Entry
 from sweeper.spec.domains import Choice, ends
 from sweeper.spec.rules import Rules
 from sweeper.spec.schema import Spec, dated
+from sweeper.study.manifest import Manifest
 
 
 def resolved_space(spec: Spec) -> Json:

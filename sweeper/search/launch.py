@@ -9,11 +9,11 @@ from sweeper.core.masking import redact_url
 from sweeper.core.stopping import StopSwitch
 from sweeper.data.texts import check_first_rows
 from sweeper.reporting.terminal import Terminal
-from sweeper.results.folder import StudyFolder
-from sweeper.results.tables import open_study
 from sweeper.search.warm_start import WarmStart
 from sweeper.search.watcher import Watcher
 from sweeper.spec.schema import Spec, dated
+from sweeper.study.folder import StudyFolder
+from sweeper.study.tables import open_study
 from sweeper.tracking.location import tracking_uri
 
 if TYPE_CHECKING:

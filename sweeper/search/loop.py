@@ -14,13 +14,13 @@ from sweeper.core.errors import InputError
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.outcomes import Completed, Failed, Interrupted, Outcome, OutOfMemory, Prediction
 from sweeper.reporting.terminal import Terminal
-from sweeper.results.running import RunningTrial
-from sweeper.results.trial import Trial
 from sweeper.search.goal.planner import GoalPlanner
 from sweeper.search.planner import Planner, Proposal
 from sweeper.search.setup import Setup
 from sweeper.search.store import StudyStore
-from sweeper.training.job import Job
+from sweeper.study.running import RunningTrial
+from sweeper.study.trial import Trial
+from sweeper.workers.job import Job
 from sweeper.workers.messages import Predict, RunTrial
 from sweeper.workers.pool import Worker, WorkerPool
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from sweeper.core.sharing import Key, cost_key, loss_key
-from sweeper.results.trial import Trial
+from sweeper.study.trial import Trial
 
 
 class Measured:

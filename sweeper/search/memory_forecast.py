@@ -6,7 +6,7 @@ from sweeper.core.knobs import TrialConfig
 from sweeper.core.outcomes import Completed, OutOfMemory, PredictedOutOfMemory
 from sweeper.core.sharing import cost_key, needs_as_much_memory
 from sweeper.core.units import format_size
-from sweeper.results.trial import Trial
+from sweeper.study.trial import Trial
 
 _MARGIN = 0.02  # Anything nearer to the limit than this is really probed.
 

@@ -24,12 +24,12 @@ from sweeper.core.sharing import (
     loss_key,
     shares_loss,
 )
-from sweeper.results.frontier import frontier, undominated
-from sweeper.results.trial import Trial
 from sweeper.search.measured import Measured
 from sweeper.search.store import StudyStore
 from sweeper.spec.domains import Choice, Domain, ends, landmarks
 from sweeper.spec.rules import Rules
+from sweeper.study.frontier import frontier, undominated
+from sweeper.study.trial import Trial
 
 _OPENING_RATES = (0.5, 0.85, 0.15)  # places in the learning rate's range, for the first trainings
 _PROBES_PER_TRAINING = 1.5

@@ -18,7 +18,6 @@ from sweeper.core.sharing import (
     loss_key,
     needs_as_much_memory,
 )
-from sweeper.results.trial import Trial
 from sweeper.search.measured import Measured
 from sweeper.search.memory_forecast import MemoryForecast
 from sweeper.search.order import TrialOrder
@@ -26,7 +25,8 @@ from sweeper.search.sampler import candidates
 from sweeper.search.setup import Setup
 from sweeper.search.store import StudyStore
 from sweeper.spec.domains import Choice, Domain, Range, ends, is_inside
-from sweeper.training.job import Job, Rival
+from sweeper.study.trial import Trial
+from sweeper.workers.job import Job, Rival
 
 PredictPeak = Callable[[TrialConfig], int | None]
 

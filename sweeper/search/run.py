@@ -13,12 +13,6 @@ from sweeper.core.stopping import Stop, StopSwitch
 from sweeper.reporting.report.page import write_report
 from sweeper.reporting.summary import why_no_result
 from sweeper.reporting.terminal import Terminal
-from sweeper.results.folder import StudyFolder
-from sweeper.results.manifest import Manifest
-from sweeper.results.pick import Pick
-from sweeper.results.status import State
-from sweeper.results.study import Study
-from sweeper.results.tables import read_trials, write_tables
 from sweeper.search.finalists import train_finalists
 from sweeper.search.identity import as_it_began, check_same_space
 from sweeper.search.loop import RepeatedFailure, TrialLoop
@@ -29,6 +23,12 @@ from sweeper.search.untrained import score_untrained
 from sweeper.search.warm_start import WarmStart
 from sweeper.search.watcher import Watcher
 from sweeper.spec.schema import Spec
+from sweeper.study.folder import StudyFolder
+from sweeper.study.manifest import Manifest
+from sweeper.study.pick import Pick
+from sweeper.study.status import State
+from sweeper.study.study import Study
+from sweeper.study.tables import read_trials, write_tables
 from sweeper.tracking.background import BackgroundLogger
 from sweeper.tracking.client import connect
 from sweeper.tracking.location import tracking_uri

@@ -10,9 +10,9 @@ import optuna
 from sweeper.core.files import Json
 from sweeper.core.knob import Point, Value
 from sweeper.core.knobs import KNOBS
-from sweeper.results.trial import Trial
 from sweeper.search.store import StudyStore, tell
 from sweeper.spec.domains import Choice, Domain, ends
+from sweeper.study.trial import Trial
 
 _RANDOM_START = 6  # Trials are dear, so TPE takes over sooner than Optuna's ten.
 _TPE_DRAWS = 8

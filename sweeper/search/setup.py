@@ -15,16 +15,16 @@ from sweeper.core.units import format_size
 from sweeper.data.example import Example, Sample
 from sweeper.reporting.terminal import Terminal
 from sweeper.reporting.words import RANKED_BY_ACCURACY
-from sweeper.results.folder import StudyFolder
-from sweeper.results.manifest import Manifest
-from sweeper.results.trial import Trial
 from sweeper.search.identity import check_same_measurements, new_manifest
 from sweeper.search.warm_start import WarmStart, points_of
 from sweeper.spec.domains import Choice, Domain
 from sweeper.spec.rules import Rules
 from sweeper.spec.schema import Budget, Search, Spec
-from sweeper.training.job import Job
+from sweeper.study.folder import StudyFolder
+from sweeper.study.manifest import Manifest
+from sweeper.study.trial import Trial
 from sweeper.workers.group import start_workers
+from sweeper.workers.job import Job
 from sweeper.workers.long_rows import long_row_costs
 from sweeper.workers.messages import PrepareSample, ReadExamples
 from sweeper.workers.pool import Worker, WorkerPool

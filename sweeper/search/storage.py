@@ -11,7 +11,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from sweeper.core.errors import InputError, SweeperError
 from sweeper.core.files import replacing, sqlite_url
 from sweeper.core.masking import redact_url
-from sweeper.results.folder import StudyFolder
+from sweeper.study.folder import StudyFolder
 
 
 def open_storage(server: str | None, folder: StudyFolder) -> RDBStorage:

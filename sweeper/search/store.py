@@ -31,10 +31,10 @@ from sweeper.core.outcomes import (
     OutOfMemory,
     PredictedOutOfMemory,
 )
-from sweeper.results.manifest import Manifest
-from sweeper.results.study import Study
-from sweeper.results.trial import Trial
 from sweeper.spec.domains import STANDING_IN, Choice, Domain, ends, searched
+from sweeper.study.manifest import Manifest
+from sweeper.study.study import Study
+from sweeper.study.trial import Trial
 
 _DIRECTIONS = {HIGHER: StudyDirection.MAXIMIZE, LOWER: StudyDirection.MINIMIZE}
 

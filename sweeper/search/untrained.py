@@ -9,9 +9,9 @@ from sweeper.core.files import Json
 from sweeper.core.knobs import PAIR_KNOBS, TrialConfig
 from sweeper.core.outcomes import OutOfMemory, UntrainedLoss
 from sweeper.reporting.terminal import Terminal
-from sweeper.results.folder import StudyFolder
 from sweeper.search.setup import Setup
 from sweeper.spec.domains import ends
+from sweeper.study.folder import StudyFolder
 from sweeper.workers.messages import ScoreUntrained
 from sweeper.workers.pool import WorkerPool
 

@@ -10,11 +10,11 @@ from sweeper.core.knob import Point
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.outcomes import Stopped
 from sweeper.core.sharing import needs_as_much_memory, setting
-from sweeper.results.pick import Pick
-from sweeper.results.study import Study
-from sweeper.results.trial import Trial
 from sweeper.spec.domains import Choice, Domain, searched
 from sweeper.spec.rules import Rules
+from sweeper.study.pick import Pick
+from sweeper.study.study import Study
+from sweeper.study.trial import Trial
 
 _SAME_LIMIT = 1.05  # What is free differs a little from night to night.
 

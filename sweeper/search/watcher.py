@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sweeper.reporting.terminal import Terminal
-from sweeper.results.status import WRITTEN_EVERY_SECONDS, Status
+from sweeper.study.status import WRITTEN_EVERY_SECONDS, Status
 
 _LINE_SECONDS = 50  # of silence, so that a log has a line at least each minute
 

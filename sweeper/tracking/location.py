@@ -8,7 +8,7 @@ from urllib.parse import unquote
 from sweeper.core.errors import InputError
 from sweeper.core.files import sqlite_url
 from sweeper.core.masking import MASK, redact_url
-from sweeper.results.location import StudyLocation
+from sweeper.study.location import StudyLocation
 
 _DEFAULT = "sqlite:///mlflow.db"
 _SQLITE = re.compile(r"sqlite(?:\+\w+)?:///(?P<path>[^?]*)(?P<query>.*)")

@@ -12,11 +12,11 @@ from sweeper.core.knobs import describe
 from sweeper.core.measures import BITS_PER_BYTE, EVAL_LOSS, MEASURES
 from sweeper.reporting.reasons import as_json, gain_over_baseline, headline, reasons
 from sweeper.reporting.words import labelled_numbers
-from sweeper.results.folder import StudyFolder
-from sweeper.results.pick import Pick
-from sweeper.results.running import RunningTrial
-from sweeper.results.study import Study
-from sweeper.results.trial import Trial, key_of
+from sweeper.study.folder import StudyFolder
+from sweeper.study.pick import Pick
+from sweeper.study.running import RunningTrial
+from sweeper.study.study import Study
+from sweeper.study.trial import Trial, key_of
 from sweeper.tracking.client import connect, experiment_id, log, run_name
 from sweeper.tracking.view import save_view, search_filter
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from sweeper.core.knobs import describe
 from sweeper.core.measures import MEMORY, SPEED
-from sweeper.results.picked import PickedTrial
-from sweeper.results.training_state import TrainingState
+from sweeper.study.picked import PickedTrial
+from sweeper.study.training_state import TrainingState
 from sweeper.tracking.client import Metric, connect, experiment_id, log, run_name
 from sweeper.tracking.location import stored_uri
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import quote, urlencode
 
 from sweeper.core.measures import MEMORY, SPEED
-from sweeper.results.manifest import Manifest
+from sweeper.study.manifest import Manifest
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

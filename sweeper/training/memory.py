@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sweeper.core.units import format_size
 from sweeper.data.example import Example
-from sweeper.training.loading import resident_tensors
+from sweeper.models.loading import resident_tensors
 from sweeper.training.optimizers import paged_bytes
 from sweeper.training.trainer import Trainer
 

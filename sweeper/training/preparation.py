@@ -10,11 +10,11 @@ from sweeper.data.sample import draw_sample
 from sweeper.data.split import Part, split
 from sweeper.data.texts import open_files
 from sweeper.data.tokenizing import Tokenizer
+from sweeper.models.examining import examine
+from sweeper.models.loading import load_tokenizer
+from sweeper.models.stop_token import substitute_for
 from sweeper.spec.data import DataSpec
 from sweeper.spec.schema import SampleSizes, Tokenization
-from sweeper.training.examining import examine
-from sweeper.training.loading import load_tokenizer
-from sweeper.training.stop_token import substitute_for
 
 
 @dataclass(frozen=True)

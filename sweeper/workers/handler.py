@@ -13,15 +13,14 @@ from sweeper.data.shapes import Shape
 from sweeper.data.survey import Survey, survey, write_dump
 from sweeper.data.texts import open_files
 from sweeper.devices.device import Device, Rates
+from sweeper.measure.prediction.predictor import Predictor
+from sweeper.measure.prediction.rates import measure_rates
+from sweeper.models.examining import examine
+from sweeper.models.loading import load_tokenizer
+from sweeper.models.out_of_memory import explain, out_of_memory_message
 from sweeper.spec.schema import Tokenization
-from sweeper.training.base_cache import BaseCache
-from sweeper.training.examining import examine
-from sweeper.training.loading import load_tokenizer
-from sweeper.training.out_of_memory import explain, out_of_memory_message
-from sweeper.training.prediction.predictor import Predictor
-from sweeper.training.prediction.rates import measure_rates
 from sweeper.training.preparation import Prepared, prepare
-from sweeper.training.trial import TrialRun
+from sweeper.workers.base_cache import BaseCache
 from sweeper.workers.messages import (
     Answer,
     ExamineModel,
@@ -39,6 +38,7 @@ from sweeper.workers.messages import (
     SurveyData,
     WriteTokens,
 )
+from sweeper.workers.trial import TrialRun
 
 
 class Handler:

@@ -14,7 +14,7 @@ from sweeper.data.shapes import Shape
 from sweeper.data.survey import Survey
 from sweeper.devices.device import Device, Rates
 from sweeper.spec.schema import SampleSizes, Tokenization
-from sweeper.training.job import Job
+from sweeper.workers.job import Job
 
 Answer = TypeVar("Answer")
 

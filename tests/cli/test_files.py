@@ -12,8 +12,8 @@ from peft import AutoPeftModelForCausalLM
 
 from sweeper.core.errors import InputError
 from sweeper.finetune import checkpoints
-from sweeper.results.pick import Pick
-from sweeper.results.picked import PickedTrial
+from sweeper.study.pick import Pick
+from sweeper.study.picked import PickedTrial
 from tests import tiny
 from tests.studies import (
     COMMAND,

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.outcomes import Completed
-from sweeper.results.folder import StudyFolder
-from sweeper.results.study import Study
-from sweeper.results.tables import write_tables
-from sweeper.results.trial import Trial
+from sweeper.study.folder import StudyFolder
+from sweeper.study.study import Study
+from sweeper.study.tables import write_tables
+from sweeper.study.trial import Trial
 
 STORED = StudyFolder(Path(__file__).parents[1] / "stored/format-1/reports/space")
 

@@ -6,7 +6,7 @@ import sweeper
 from sweeper.core.outcomes import OutOfMemory
 from sweeper.reporting.cautions import at_the_edge, cautions
 from sweeper.reporting.report.effects import effects
-from sweeper.results.tables import open_study
+from sweeper.study.tables import open_study
 from tests.reporting.made_up import trial
 from tests.studies import sweeper as command
 

@@ -6,9 +6,9 @@ import pytest
 
 from sweeper.core.outcomes import OutOfMemory, Stopped
 from sweeper.reporting.report.page import write_report
-from sweeper.results.folder import StudyFolder
-from sweeper.results.status import Status
-from sweeper.results.tables import open_study
+from sweeper.study.folder import StudyFolder
+from sweeper.study.status import Status
+from sweeper.study.tables import open_study
 from tests.reporting.made_up import trial
 from tests.services import browser_page
 

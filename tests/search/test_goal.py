@@ -12,7 +12,7 @@ from sweeper.core.measures import Loss
 from sweeper.core.sharing import setting
 from sweeper.reporting.cautions import at_the_edge
 from sweeper.reporting.reasons import as_json
-from sweeper.results.pick import Pick
+from sweeper.study.pick import Pick
 from sweeper.workers.messages import RunTrial
 from tests.search.made_up import MB, RATES, ROWS, MadeUpWorker, search
 

@@ -1,8 +1,8 @@
 import time
 
 from sweeper.reporting.terminal import Terminal
-from sweeper.results.status import Status
 from sweeper.search import watcher
+from sweeper.study.status import Status
 from tests.studies import wait_until
 
 

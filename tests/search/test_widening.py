@@ -7,8 +7,8 @@ import pytest
 from optuna.storages import RDBStorage
 
 from sweeper.reporting.reasons import gain_over_baseline
-from sweeper.results.pick import Pick
 from sweeper.search.warm_start import WarmStart
+from sweeper.study.pick import Pick
 from tests.search.made_up import RATES, plain_loss, search
 from tests.search.test_goal import drifting
 

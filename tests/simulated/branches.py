@@ -9,7 +9,7 @@ import sweeper
 import sweeper_kernels
 from sweeper.devices.cuda.description import CudaGpu
 
-_WHOLE_FILES = ("devices/cuda/", "training/offload.py", "training/attention.py")
+_WHOLE_FILES = ("devices/cuda/", "models/offload.py", "models/attention.py")
 _DATA_SHEETS = "cards.py"  # for planning, with no card at hand
 # Whatever a GPU says yes to, and the name under which the kernels get one of those answers.
 _ABILITIES = {name for name, it in vars(CudaGpu).items() if it is True or isinstance(it, property)}

@@ -53,7 +53,7 @@ def _break_the_gated_unit():
 
 def _give_timing_a_steady_clock():
     """The interpreter's speed means nothing, so no time is spent on retiming it."""
-    from sweeper.training import timing
+    from sweeper.measure import timing
 
     ticks = itertools.count()
     timing.time = SimpleNamespace(perf_counter=ticks.__next__, monotonic=lambda: 0)

@@ -16,9 +16,9 @@ from safetensors.torch import load_file, save_file
 from sweeper.data.split import split
 from sweeper.devices.kinds import planned_gpu
 from sweeper.devices.opening import open_device
+from sweeper.measure.prediction.predictor import Predictor
 from sweeper.spec.load import spec_from_dict
 from sweeper.spec.rules import Rules
-from sweeper.training.prediction.predictor import Predictor
 from tests import tiny
 from tests.jobs import Bench
 from tests.simulated.branches import unreached

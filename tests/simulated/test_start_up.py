@@ -10,7 +10,7 @@ from sweeper.devices.kinds import planned_gpu, stored_device
 from sweeper.devices.opening import choose_backend
 from sweeper.devices.parts import Part
 from sweeper.doctor.remedies import remedy
-from sweeper.training.out_of_memory import explain, out_of_memory_message
+from sweeper.models.out_of_memory import explain, out_of_memory_message
 from tests.simulated.card import Cuda
 from tests.simulated.machines import Machine
 

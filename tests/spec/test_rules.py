@@ -7,9 +7,9 @@ from sweeper.core.models import ModelFacts, ModelSource
 from sweeper.devices.cpu.description import Cpu
 from sweeper.devices.cuda.description import CudaGpu
 from sweeper.devices.parts import Part
+from sweeper.models.examining import examine
 from sweeper.spec.load import spec_from_dict
 from sweeper.spec.rules import Rules
-from sweeper.training.examining import examine
 
 CPU = Cpu("cpu", 1, 1)
 V100 = CudaGpu.of("V100", 1, 7.0)

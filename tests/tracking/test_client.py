@@ -5,9 +5,9 @@ import pytest
 
 from sweeper.core.errors import InputError
 from sweeper.core.knobs import TrialConfig
-from sweeper.results.folder import StudyFolder
-from sweeper.results.study import Study
-from sweeper.results.trial import Trial
+from sweeper.study.folder import StudyFolder
+from sweeper.study.study import Study
+from sweeper.study.trial import Trial
 from sweeper.tracking.client import connect, experiment_id
 from sweeper.tracking.location import sqlite_path, tracking_uri
 from sweeper.tracking.study_runs import StudyRuns

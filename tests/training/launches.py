@@ -14,11 +14,11 @@ from sweeper.core.internals import real_paths_for_fake_tensors
 from sweeper.core.models import ModelSource
 from sweeper.data.example import Example
 from sweeper.devices.kinds import planned_gpu
+from sweeper.measure.prediction.fake_model import fake_model
+from sweeper.measure.prediction.tracer import Tracer, TracingBackend
+from sweeper.models.examining import examine
+from sweeper.models.loading import skeleton
 from sweeper.spec.rules import Rules
-from sweeper.training.examining import examine
-from sweeper.training.loading import skeleton
-from sweeper.training.prediction.fake_model import fake_model
-from sweeper.training.prediction.tracer import Tracer, TracingBackend
 from sweeper.training.trainer import Trainer
 from sweeper_kernels.triton_ops import cross_entropy, gated_unit, nf4, norm, rope
 from tests.shapes import SHAPES

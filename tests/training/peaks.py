@@ -14,7 +14,7 @@ from sweeper.data.example import DataSummary, Example, Sample
 from sweeper.devices.device import Device
 from sweeper.devices.kinds import planned_gpu
 from sweeper.spec.rules import Rules
-from sweeper.training.job import Job
+from sweeper.workers.job import Job
 
 ARCHITECTURES = ("llama", "qwen3", "gemma3_text", "gpt_neox")
 _TEXT = [Example(np.zeros(4096, np.int32), np.arange(4096) > 0)]
@@ -64,10 +64,10 @@ def against_measured(device: Device, each: int) -> list[float]:
 
 def measured_errors(device: Device, each: int) -> Iterator[tuple[str, float]]:
     """Each random configuration in words, and the relative error of its predicted peak."""
-    from sweeper.training.base_cache import BaseCache
-    from sweeper.training.examining import examine
-    from sweeper.training.prediction.predictor import Predictor
-    from sweeper.training.trial import TrialRun
+    from sweeper.measure.prediction.predictor import Predictor
+    from sweeper.models.examining import examine
+    from sweeper.workers.base_cache import BaseCache
+    from sweeper.workers.trial import TrialRun
 
     scale = 8 if device.accelerator else 1
     longest, held_out = rows([n * scale for n in range(96, 32, -8)]), rows([20])
@@ -99,7 +99,7 @@ def measured_errors(device: Device, each: int) -> Iterator[tuple[str, float]]:
 def speeds_against_table(table: Path, shapes: Path) -> list[float]:
     """The error of the estimate for each unquantized row that fitted."""
     from sweeper.devices.cuda.cards import known_gpu
-    from sweeper.training.prediction.predictor import Predictor
+    from sweeper.measure.prediction.predictor import Predictor
 
     (a100, rates), errors = known_gpu("a100-80gb"), []
     for row in csv.DictReader(table.read_text().splitlines()):
@@ -114,7 +114,7 @@ def speeds_against_table(table: Path, shapes: Path) -> list[float]:
 
 
 def _as_published(row: dict[str, str], shapes: Path, device: Device) -> tuple[ModelSource, Any]:
-    from sweeper.training.examining import examine
+    from sweeper.models.examining import examine
 
     source, batch = ModelSource(row["model"], str(shapes / row["model"])), int(row["batch_size"])
     point = dict(model=source.name, method=row["method"], kernels="none", checkpointing=True)
@@ -125,7 +125,7 @@ def _as_published(row: dict[str, str], shapes: Path, device: Device) -> tuple[Mo
 
 def against_table(table: Path, shapes: Path) -> list[tuple[float | None, bool]]:
     """For each unquantized row: the error if it fitted, and whether the verdict is right."""
-    from sweeper.training.prediction.predictor import Predictor
+    from sweeper.measure.prediction.predictor import Predictor
 
     a100 = planned_gpu(79 * 2**30, 8.0)
     predictor, results = Predictor(), []

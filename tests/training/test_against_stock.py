@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.models import ModelSource
 from sweeper.devices.opening import backend_of
-from sweeper.training.adapters import make_trainable
-from sweeper.training.loading import load_base
-from sweeper.training.precision import compute_dtype, weight_dtype
-from sweeper.training.quantizing import quantization_config
+from sweeper.models.adapters import make_trainable
+from sweeper.models.loading import load_base
+from sweeper.models.precision import compute_dtype, weight_dtype
+from sweeper.models.quantizing import quantization_config
 from sweeper.training.trainer import Trainer
 from tests import tiny
 from tests.jobs import needs

@@ -14,11 +14,11 @@ from sweeper.core.errors import InputError
 from sweeper.core.models import ModelSource
 from sweeper.devices.kinds import planned_gpu
 from sweeper.finetune.merging import _round_as_trained
+from sweeper.measure.prediction.predictor import Predictor
+from sweeper.models.examining import examine
+from sweeper.models.loading import load_base
 from sweeper.spec.domains import Choice
 from sweeper.spec.rules import Rules
-from sweeper.training.examining import examine
-from sweeper.training.loading import load_base
-from sweeper.training.prediction.predictor import Predictor
 from tests import families, tiny
 from tests.jobs import Bench
 from tests.training.peaks import rows

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from sweeper.training.generation import Prompt, generate
+from sweeper.models.generation import Prompt, generate
 from tests import tiny
 
 

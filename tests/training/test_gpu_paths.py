@@ -18,13 +18,13 @@ from sweeper.core.outcomes import OutOfMemory
 from sweeper.data.example import Example
 from sweeper.devices.opening import backend_of
 from sweeper.devices.parts import Part
-from sweeper.training import attention
-from sweeper.training.attention import Attention, AttentionRule, join
-from sweeper.training.batch import Batch
-from sweeper.training.loading import load_base
+from sweeper.measure.prediction.predictor import Predictor
+from sweeper.measure.probe import probe
+from sweeper.models import attention
+from sweeper.models.attention import Attention, AttentionRule, join
+from sweeper.models.batch import Batch
+from sweeper.models.loading import load_base
 from sweeper.training.memory import PeakMeter
-from sweeper.training.prediction.predictor import Predictor
-from sweeper.training.probe import probe
 from tests import families, tiny
 from tests.jobs import Bench, needs
 from tests.training.test_against_stock import gradient_error, our_trainer

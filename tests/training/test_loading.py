@@ -13,8 +13,8 @@ from transformers import AutoModel
 from sweeper.core.errors import InputError
 from sweeper.core.models import ModelSource
 from sweeper.core.outcomes import OutOfMemory
-from sweeper.training.examining import examine
-from sweeper.training.loading import load_base, load_tokenizer
+from sweeper.models.examining import examine
+from sweeper.models.loading import load_base, load_tokenizer
 from tests.jobs import Bench
 
 
@@ -85,7 +85,7 @@ class Hub(BaseHTTPRequestHandler):
 
 def test_each_refusal_of_the_hub_gets_its_own_advice(tmp_path):
     script = (
-        "from sweeper.training.examining import examine, InputError, ModelSource\n"
+        "from sweeper.models.examining import examine, InputError, ModelSource\n"
         "import time; time.sleep = lambda seconds: None\n"  # The hub's client waits and retries.
         "for name in ('a/gated', 'a/absent', 'a/403', 'a/429', 'a/503'):\n"
         "    try: examine(ModelSource(name, name))\n"

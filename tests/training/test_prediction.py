@@ -4,9 +4,9 @@ import pytest
 
 from sweeper.core.models import ModelSource
 from sweeper.devices.kinds import planned_gpu
+from sweeper.measure.prediction.predictor import Predictor
+from sweeper.models.examining import examine
 from sweeper.spec.rules import Rules
-from sweeper.training.examining import examine
-from sweeper.training.prediction.predictor import Predictor
 from tests import tiny
 from tests.jobs import Bench
 from tests.training import launches, peaks

@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 
 from sweeper.core.outcomes import OutOfMemory
+from sweeper.measure.prediction.predictor import Predictor
 from sweeper.spec.rules import Rules
 from sweeper.training.memory import PeakMeter
-from sweeper.training.prediction.predictor import Predictor
 from sweeper.training.tasks.references import References
-from sweeper.training.trial import TrialRun
+from sweeper.workers.trial import TrialRun
 from tests import families, tiny
 from tests.jobs import Bench
 

@@ -8,11 +8,11 @@ import pytest
 
 from sweeper.data.example import Example
 from sweeper.data.prefixes import needed
-from sweeper.training.batch import Batch
+from sweeper.measure.prediction.predictor import Predictor
+from sweeper.measure.probe import probe
+from sweeper.models.batch import Batch
 from sweeper.training.memory import PeakMeter
-from sweeper.training.prediction.predictor import Predictor
-from sweeper.training.probe import probe
-from sweeper.training.trial import TrialRun
+from sweeper.workers.trial import TrialRun
 from tests import families, tiny
 from tests.jobs import Bench, needs
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from sweeper.training import timing, yardstick
+from sweeper.measure import timing, yardstick
 from tests import tiny
 
 ROWS = tiny.examples(2)

@@ -13,14 +13,14 @@ from sweeper.core.knobs import TrialConfig
 from sweeper.core.outcomes import Completed, OutOfMemory, Stopped
 from sweeper.devices.cpu.description import Cpu
 from sweeper.devices.storage_meter import StorageMeter
+from sweeper.measure.probe import probe
+from sweeper.models.adapters import make_trainable
+from sweeper.models.loading import resident_tensors
+from sweeper.models.out_of_memory import out_of_memory_message
 from sweeper.training import kept
-from sweeper.training.adapters import make_trainable
-from sweeper.training.loading import resident_tensors
 from sweeper.training.optimizers import learning_rate
-from sweeper.training.out_of_memory import out_of_memory_message
-from sweeper.training.probe import probe
 from sweeper.training.trainer import Trainer, chunks
-from sweeper.training.trial import TrialRun
+from sweeper.workers.trial import TrialRun
 from tests import tiny
 from tests.jobs import Bench, needs
 from tests.training.test_against_stock import our_trainer

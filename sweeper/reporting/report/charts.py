@@ -9,8 +9,8 @@ from sweeper.core.files import Json
 from sweeper.core.knobs import describe
 from sweeper.core.measures import MEMORY, Measure
 from sweeper.reporting.words import labelled_numbers, length, result
-from sweeper.results.study import Study
-from sweeper.results.trial import Trial
+from sweeper.study.study import Study
+from sweeper.study.trial import Trial
 
 Figure = Json
 BLUE, GREY, RED, ORANGE = "#2f7ae5", "#98a1b0", "#dc4c3e", "#e07b00"

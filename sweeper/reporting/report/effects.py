@@ -15,8 +15,8 @@ import numpy as np
 from sweeper.core.knob import Affects, Value, short_value
 from sweeper.core.knobs import KNOBS
 from sweeper.core.measures import MEMORY, Measure
-from sweeper.results.study import Study
-from sweeper.results.trial import Trial
+from sweeper.study.study import Study
+from sweeper.study.trial import Trial
 
 _MOST_NAMED = 12
 _MOST_LEVELS = 6  # A knob that took more values is judged by thirds.

@@ -7,8 +7,8 @@ from sweeper.core.knobs import KNOBS
 from sweeper.core.measures import MEMORY
 from sweeper.core.sharing import EXECUTION, FAMILY
 from sweeper.core.units import format_size
-from sweeper.results.study import Study
-from sweeper.results.trial import Trial
+from sweeper.study.study import Study
+from sweeper.study.trial import Trial
 
 _BY_WEIGHT = ("predicted_oom", "stopped", "oom", "complete")  # a later one is surer
 

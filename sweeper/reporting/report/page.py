@@ -17,13 +17,13 @@ from sweeper.reporting.report import charts
 from sweeper.reporting.report.effects import effects
 from sweeper.reporting.report.fit_map import fit_map
 from sweeper.reporting.words import command, labelled_numbers, settings
-from sweeper.results.folder import StudyFolder
-from sweeper.results.pick import Pick
-from sweeper.results.recommendation import Recommendation
-from sweeper.results.status import State, Status
-from sweeper.results.study import Study
-from sweeper.results.tables import open_study
-from sweeper.results.trial import Trial
+from sweeper.study.folder import StudyFolder
+from sweeper.study.pick import Pick
+from sweeper.study.recommendation import Recommendation
+from sweeper.study.status import State, Status
+from sweeper.study.study import Study
+from sweeper.study.tables import open_study
+from sweeper.study.trial import Trial
 
 _TITLES = {"balanced": "Balanced", "speed": "Fastest", "memory": "Smallest", "loss": "Best loss"}
 _MEANINGS = {

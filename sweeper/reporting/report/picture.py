@@ -7,8 +7,8 @@ from matplotlib.figure import Figure
 from sweeper.core.files import replacing
 from sweeper.core.measures import MEMORY, SPEED
 from sweeper.reporting.report.charts import BLUE, GREY, RED, memory_axis
-from sweeper.results.study import Study
-from sweeper.results.trial import Trial
+from sweeper.study.study import Study
+from sweeper.study.trial import Trial
 
 
 def draw_frontier(study: Study, picks: list[Trial], path: Path) -> None:

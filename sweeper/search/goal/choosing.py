@@ -8,12 +8,12 @@ import numpy as np
 from sweeper.core.knob import Point
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.sharing import SETTING, Key, setting
-from sweeper.results.forecast import Forecast
-from sweeper.results.recommendation import leader
-from sweeper.results.study import Study
 from sweeper.search.goal.stages import Stage, stages
 from sweeper.search.goal.suggestions import suggestions
 from sweeper.spec.domains import is_inside
+from sweeper.study.forecast import Forecast
+from sweeper.study.recommendation import leader
+from sweeper.study.study import Study
 
 # Standard deviations of doubt that count for a setting: while trainings are short, and at full
 # length. So one that starts slowly still gets its turn while it might win.

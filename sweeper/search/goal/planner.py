@@ -8,10 +8,6 @@ from sweeper.core.errors import NoResultError
 from sweeper.core.knob import Point
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.sharing import EXECUTION, cost_key, family, setting, shares_loss
-from sweeper.results.pick import Pick
-from sweeper.results.recommendation import has_room, is_in_time
-from sweeper.results.study import Study
-from sweeper.results.trial import Trial
 from sweeper.search.goal.choosing import Chooser, Training
 from sweeper.search.measured import Measured
 from sweeper.search.order import TrialOrder
@@ -19,6 +15,10 @@ from sweeper.search.planner import Planner, PredictPeak, Proposal
 from sweeper.search.setup import Setup
 from sweeper.search.store import StudyStore
 from sweeper.spec.domains import landmarks
+from sweeper.study.pick import Pick
+from sweeper.study.recommendation import has_room, is_in_time
+from sweeper.study.study import Study
+from sweeper.study.trial import Trial
 
 _PROBES = 6  # trials that only measure speed and memory, for the frontier and the fastest settings
 _FIRST_PART = 0.15  # of the budget at most, for another study's best

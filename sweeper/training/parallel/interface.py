@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 from torch import Tensor
 
 from sweeper.data.example import Example
-from sweeper.training.batch import Batch
+from sweeper.models.batch import Batch
 from sweeper.training.parallel.processes import ProcessGroup
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sweeper.core.files import Json
 from sweeper.data.example import Example
-from sweeper.training.batch import Batch
+from sweeper.models.batch import Batch
 from sweeper.training.parallel.processes import ProcessGroup
 
 if TYPE_CHECKING:

@@ -17,12 +17,12 @@ from torch import Tensor
 from sweeper.core.errors import InputError
 from sweeper.core.files import Json
 from sweeper.data.example import Example
-from sweeper.training.architectures import rope_switch
-from sweeper.training.batch import Batch
+from sweeper.models.architectures import rope_switch
+from sweeper.models.batch import Batch
+from sweeper.models.precision import INITIAL_LOSS_SCALE
+from sweeper.models.stock import StockLoss
 from sweeper.training.optimizers import has_bf16_weights
 from sweeper.training.parallel.processes import ProcessGroup
-from sweeper.training.precision import INITIAL_LOSS_SCALE
-from sweeper.training.stock import StockLoss
 from sweeper.training.trainer import Trainer
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from sweeper.core.knobs import TrialConfig
 from sweeper.data.example import Example
-from sweeper.training.batch import Batch
+from sweeper.models.batch import Batch
 from sweeper.training.tasks.references import References
 from sweeper.training.tasks.task import Shares, Tallies, TallyExamples, answer_shares
 

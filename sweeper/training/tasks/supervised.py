@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from sweeper.data.example import Example
-from sweeper.training.batch import Batch
+from sweeper.models.batch import Batch
 from sweeper.training.tasks.task import Shares, Tallies, answer_shares
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sweeper.core.evaluations import Evaluation
 from sweeper.data.example import Example
-from sweeper.training.batch import Batch
+from sweeper.models.batch import Batch
 
 
 @dataclass(frozen=True)

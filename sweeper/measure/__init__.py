@@ -1,0 +1,1 @@
+"""A configuration's memory and speed: probed, timed, or predicted."""

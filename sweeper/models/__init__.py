@@ -1,0 +1,1 @@
+"""Load a model, adapt it, and compute a batch's loss with it."""

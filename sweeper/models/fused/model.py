@@ -1,0 +1,76 @@
+"""A batch's loss through the fused layers. It reads the model's weights and patches nothing."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from sweeper.core.internals import copy_each_
+from sweeper.core.knobs import TrialConfig
+from sweeper.devices.backend import Backend
+from sweeper.devices.device import Device
+from sweeper.models.architectures import ARCHITECTURES
+from sweeper.models.attention import Attention
+from sweeper.models.batch import Batch
+from sweeper.models.fused.blocks import Context
+from sweeper.models.fused.compute import Compute
+from sweeper.models.fused.layer import Layer
+from sweeper.models.fused.norm import Norm
+from sweeper.models.head import Head, LogitRule
+from sweeper.models.offload import Offloader
+
+
+class FusedLoss:
+    """The counterpart of `StockLoss`, for the architectures that it is tested on."""
+
+    is_flat = True
+
+    def __init__(
+        self, model: PreTrainedModel, config: TrialConfig, device: Device, backend: Backend
+    ) -> None:
+        self._body, self._config, self._device = model.model, config, device
+        compute = Compute.of(config, device)
+        self._layers = [Layer(m, model.config, config, compute, backend) for m in self._body.layers]
+        offset = ARCHITECTURES[model.config.model_type].norm_offset
+        self._norm = Norm(self._body.norm, compute, offset)
+        softcap = getattr(model.config, "final_logit_softcapping", None) or 0.0
+        self._head = Head(model.lm_head, LogitRule(softcap=softcap), compute, device)
+        # Gemma 3 alone has a rotary table for each type of layer.
+        per_type = model.config.model_type == "gemma3_text"
+        self._rope_arguments = [
+            (model.config.layer_types[i],) if per_type else () for i in range(len(self._layers))
+        ]
+        copies = [pair for layer in self._layers for pair in layer.copies]
+        self.working_tensors = [working for working, _ in copies]
+        self._offloader = Offloader(backend) if config.checkpointing == "offload" else None
+        self._originals = [parameter for _, parameter in copies]
+
+    def __call__(self, batch: Batch, tally: Tensor | None = None) -> Tensor:
+        """The trained tokens' losses, summed unless they are pairs'. See `Trainer.tally`."""
+        if self._originals:
+            with torch.no_grad():
+                copy_each_(self.working_tensors, self._originals)
+        training = torch.is_grad_enabled()
+        attention = Attention(batch, self._config, self._device)
+        contexts = {
+            arguments: Context(attention, *self._angles(batch, arguments), training)
+            for arguments in set(self._rope_arguments)
+        }
+        if self._offloader:
+            self._offloader.begin_batch()
+        x = self._body.embed_tokens(batch.tokens)
+        for layer, arguments in zip(self._layers, self._rope_arguments, strict=True):
+            context = contexts[arguments]
+            if batch.is_lean and layer is self._layers[-1]:
+                context = replace(context, rows=batch.predictors)
+            x = layer(x, context, self._offloader)
+        x = self._norm.differentiable(x if batch.is_lean else x.index_select(0, batch.predictors))
+        return self._head.loss(x, batch, tally)
+
+    def _angles(self, batch: Batch, arguments: tuple[str, ...]) -> tuple[Tensor, Tensor]:
+        # The module reads only the type and device of its first argument, and repeats each angle.
+        like = batch.numbers.new_empty(0, dtype=torch.float32)
+        cos, sin = self._body.rotary_emb(like, batch.positions[None], *arguments)
+        pairs = cos.shape[-1] // 2
+        return cos[0, :, :pairs].contiguous(), sin[0, :, :pairs].contiguous()
