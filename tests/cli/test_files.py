@@ -116,7 +116,7 @@ def test_a_changed_data_setting_is_named(project):
     space = project / "space.yaml"
     space.write_text(space.read_text().replace("eval: 0.2", "eval: 0.2\n  max_length: 24"))
     message = sweeper(project, "run", "space.yaml", expect=2).stderr
-    assert "data.max_length was 512 and is now 24" in message
+    assert "data.max_length was auto and is now 24" in message
 
     sweeper(project, "run", "space.yaml", "--out", "shorter", "--warm-start", "reports/space")
     thresholds = ["--loss-threshold", 0, "--speed-threshold", 99, "--memory-threshold", 99]
