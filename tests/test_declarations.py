@@ -16,22 +16,24 @@ from sweeper.study.tables import open_study, write_tables
 from tests.spec.test_rules import LLAMA
 
 LINEAR = replace(LLAMA, linear_layers=("layers.0.self_attn.q_proj", "layers.0.mlp.up_proj"))
+# A prompt template is no setting of theirs, since it is in the exported tokens.
+EXPORTED = [name for name, knob in KNOBS.items() if not knob.verbatim]
 
 
 def other_values(knob):
     values = [word for word in knob.words if word not in ("auto", "r", "2r")]
-    if knob.verbatim:
-        return []  # A prompt template is in the exported tokens.
     return values + ([1, 2] if knob.number is int or knob.below > 2 else [0.25, 0.5]) * bool(
         knob.number
     )
 
 
 @pytest.mark.parametrize("tool", ["trl", "axolotl"])
-@pytest.mark.parametrize("name", KNOBS)
+@pytest.mark.parametrize("name", EXPORTED)
 def test_each_value_of_a_knob_is_exported_or_named_as_left_out(name, tool):
+    values = other_values(KNOBS[name])
+    assert len(values) > 1
     silent = []
-    for value in other_values(KNOBS[name]):
+    for value in values:
         config = replace(TrialConfig("m", batch_size=1, precision="fp32"), **{name: value})
         config = replace(config, dpo_loss="sigmoid") if name == "dpo_beta" else config
         recipe = Recipe(config, LINEAR, Path("data"), 64, 0)
