@@ -1,10 +1,13 @@
 import functools
+import gc
 import os
 import shutil
 import sys
 
 import pytest
 import torch
+
+from tests import warm
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
@@ -21,6 +24,15 @@ if not torch.cuda.is_available():
 def token_cache(tmp_path_factory):
     os.environ["SWEEPER_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["HF_MODULES_CACHE"] = str(tmp_path_factory.mktemp("code"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # A collection then skips the libraries' million objects.
+
+
+@pytest.fixture(autouse=True)
+def hasty_timing(monkeypatch):
+    warm.hasten_timing(monkeypatch)
 
 
 def pytest_runtest_setup(item):

@@ -49,10 +49,12 @@ def start(folder, *arguments):
 def _launch(folder, arguments, stdout, stderr, env):
     """conftest.py asks for warm starts where forking is safe. Benchmarks start as users do."""
     arguments = list(map(str, arguments))
-    if os.environ.get("WARM_STARTS") and (not env or "SIMULATED_MACHINE" in env):
-        return warm.Command(folder, arguments, stdout, stderr, env)
-    with stdout.open("a") as out, stderr.open("a") as errors:
-        env = os.environ | (env or {})
+    is_warm = os.environ.get("WARM_STARTS") and (not env or "SIMULATED_MACHINE" in env)
+    env = os.environ | (env or {})
+    with Path(os.devnull).open() as nothing, stdout.open("a") as out, stderr.open("a") as errors:
+        if is_warm:
+            streams = [stream.fileno() for stream in (nothing, out, errors)]
+            return warm.Fork(["-m", "sweeper", *arguments], folder, env, streams)
         return subprocess.Popen(
             [*COMMAND, *arguments],
             cwd=folder,

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests import warm
 from tests.studies import trials, write_space
 
 ROOT = Path(__file__).parents[2]
@@ -26,6 +27,7 @@ def git_url(scratch):
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.slow
 def test_an_installed_copy_runs_a_sweep(home, tiny_model, source):
     site = home / "site"
     install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site]
@@ -36,5 +38,7 @@ def test_an_installed_copy_runs_a_sweep(home, tiny_model, source):
     run = dict(cwd=home, env=os.environ | {"PYTHONPATH": str(site)}, text=True)
     where = [sys.executable, "-c", "import sweeper; print(sweeper.__file__)"]
     assert subprocess.check_output(where, **run).startswith(str(site))
-    subprocess.check_call([site / "bin/sweeper", "run", "space.yaml"], **run)
+    # The wheel starts as a user's does, with no library loaded ahead.
+    command = [site / "bin/sweeper"] if source is wheel else warm.python("-m", "sweeper")
+    subprocess.check_call([*command, "run", "space.yaml"], **run)
     assert list(trials(home).state) == ["complete"]

@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -16,7 +15,7 @@ from safetensors.torch import load_file
 
 from sweeper.data.split import split
 from sweeper.spec.load import load_spec
-from tests import families, tiny
+from tests import families, tiny, warm
 from tests.studies import (
     assert_all_agree,
     mlflow_runs,
@@ -112,7 +111,7 @@ def test_trl_trains_the_export_of_a_study_without_a_goal(home, tiny_model):
     exported = sweeper(home, "export", "reports/space", "--to", "trl").stdout
     assert "trl dpo --config" in exported
     (home / "trl.yaml").write_text(exported + "use_cpu: true\n")
-    command = [sys.executable, "-m", "trl.scripts.dpo", "--config", "trl.yaml"]
+    command = warm.python("-m", "trl.scripts.dpo", "--config", "trl.yaml")
     done = subprocess.run(command, cwd=home, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert (home / "exported-model/adapter_model.safetensors").exists()

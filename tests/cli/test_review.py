@@ -42,6 +42,7 @@ def test_python_gets_the_tables_and_a_spreadsheet_gets_no_formula(result):
         assert next(csv.DictReader(file))["model"] == f"'{MODEL}"
 
 
+@pytest.mark.slow
 def test_the_report_shows_names_as_text(result):
     (result.folder / "report.html").unlink()
     studies.sweeper(result.folder, "report", ".")
@@ -52,6 +53,7 @@ def test_the_report_shows_names_as_text(result):
     assert not faults
 
 
+@pytest.mark.slow
 def test_the_mlflow_ui_opens_on_the_runs_the_charts_and_the_frontier(result):
     home, port = result.folder.parent, free_port()
     server, process = f"http://127.0.0.1:{port}", studies.start(home, "ui", "study", "--port", port)

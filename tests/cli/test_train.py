@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 
 from sweeper.data.split import split
 from sweeper.spec.load import load_spec
-from tests import tiny
+from tests import tiny, warm
 from tests.services import free_port
 from tests.studies import mlflow_runs, optuna_study, start, sweeper, trials, wait_until, write_space
 
@@ -51,7 +51,7 @@ def held_out_loss(home, model):
 
 
 def launch(home, options, *arguments):
-    command = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", "2", *options]
+    command = warm.python("-m", "accelerate.commands.launch", "--num_processes", "2", *options)
     command += ["--main_process_port", str(free_port()), "-m", "sweeper", "train", *arguments]
     env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run(command, cwd=home, env=env, capture_output=True, text=True, timeout=300)

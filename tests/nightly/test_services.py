@@ -1,8 +1,11 @@
 """Studies on a real Ray cluster, PostgreSQL and an MLflow server, while parts of them fail."""
 
+import pytest
+
 from tests import services
 from tests.studies import assert_all_agree, start, sweeper, trials, wait_until, write_space
 
+pytestmark = pytest.mark.slow
 RATES = {"learning_rate": {"low": 1e-4, "high": 1e-2, "log": True}}
 
 

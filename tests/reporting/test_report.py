@@ -26,6 +26,7 @@ def random_trials(count):
 
 
 @pytest.mark.parametrize("count", [5, 500])
+@pytest.mark.slow
 def test_the_report_draws_and_sorts_offline(made_up, count):
     folder = StudyFolder(made_up(random_trials(count), space=SPACE))
     write_report(folder)
@@ -75,6 +76,7 @@ def crowded(made_up):
     return folder
 
 
+@pytest.mark.slow
 def test_each_dot_claim_filter_and_curve_names_the_right_trial(made_up):
     folder = crowded(made_up)
     frontier = open_study(folder.path).frontier
@@ -125,6 +127,7 @@ def overlap(a, b):
     return all(a[at] < b[at] + b[size] and b[at] < a[at] + a[size] for at, size in sides)
 
 
+@pytest.mark.slow
 def test_a_phone_in_dark_mode_can_read_it(made_up):
     folder = crowded(made_up)
     phone = dict(viewport={"width": 380, "height": 800}, has_touch=True, is_mobile=True)

@@ -4,10 +4,11 @@ import functools
 import json
 import math
 import os
+import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -19,7 +20,7 @@ from sweeper.devices.opening import open_device
 from sweeper.measure.prediction.predictor import Predictor
 from sweeper.spec.load import spec_from_dict
 from sweeper.spec.rules import Rules
-from tests import tiny
+from tests import tiny, warm
 from tests.jobs import Bench
 from tests.simulated.branches import unreached
 from tests.simulated.machines import Machine
@@ -37,6 +38,7 @@ SPACE = dict(batch_size=2, lora_rank=[4, 64], quantization=["none", "nf4"])
 SPACE |= dict(effective_batch_size=2, precision="auto")
 BUDGET = dict(train_examples=2, eval_examples=1)
 AUTO = {"T4": ("fp16", "sdpa", torch.float16), "A100": ("bf16", "flash", torch.bfloat16)}
+BEYOND_A_T4 = "flash|bf16|on_hopper"
 # The GPU's lines that no simulated run reaches, and why that is acceptable.
 EXCUSED = {
     "recipe.notes.append(": "A comment in an export, which needs no card.",
@@ -47,7 +49,7 @@ EXCUSED = {
     "scores = torch.cat([scores, sinks], -1)": "(same)",
 }
 
-pytestmark = pytest.mark.xdist_group("simulated cards")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("simulated cards")]
 each_card = pytest.mark.parametrize("card", AUTO)
 
 
@@ -73,7 +75,7 @@ def coverage_folder(tmp_path_factory):
 def on(tmp_path_factory, coverage_folder):
     """The variables that put a command on that card. Recording its lines slows it by half."""
 
-    @functools.cache  # Commands with the same variables share one warm interpreter.
+    @functools.cache
     def environment(*machine, recorded=False):
         recording = {"SIMULATED_COVERAGE": str(coverage_folder / "lines")} if recorded else {}
         return Machine(*machine).environment(tmp_path_factory.mktemp("card")) | recording
@@ -101,7 +103,7 @@ def swept(tmp_path_factory, empty_mlflow_database, tiny_model, on):
 
 
 @pytest.fixture(scope="module")
-def gpu_tests(on):
+def gpu_tests(on, tmp_path_factory):
     """The tests that a real card runs, less the slowest in the interpreter."""
 
     @functools.cache
@@ -111,9 +113,12 @@ def gpu_tests(on):
             "test_gpu_paths or test_start_up or on_a_card or (gpu_attention and mistral and none)"
         )
         chosen += " or (every_optimizer and paged)" if card == "A100" else ""
-        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *files, "-k", chosen]
+        report = tmp_path_factory.mktemp("report") / "tests.xml"
+        options = ["-q", "--tb=short", f"--junitxml={report}", "-k", chosen]
+        command = warm.python("-m", "pytest", *options, *files)
         environment = os.environ | on(card, recorded=True)
-        return subprocess.run(command, cwd=ROOT, env=environment, text=True, capture_output=True)
+        done = subprocess.run(command, cwd=ROOT, env=environment, text=True, capture_output=True)
+        return done, report
 
     return run
 
@@ -180,9 +185,16 @@ def test_the_pick_trains_anew_on_a_t4_for_another_length(swept, on):
 
 @each_card
 def test_the_gpu_tests_pass(gpu_tests, card):
-    done = gpu_tests(card)
+    done, report = gpu_tests(card)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "skipped" not in done.stdout or card == "T4"
+    skips = {
+        (case.get("name"), skip.get("message"))
+        for case in ElementTree.parse(report).iter("testcase")
+        for skip in case.iter("skipped")
+    }
+    if card == "T4":  # It may skip a case that names what it lacks, and no other.
+        skips = {(name, why) for name, why in skips if not re.search(BEYOND_A_T4, name)}
+    assert not skips
 
 
 def test_commands_stop_on_a_card_that_torch_cannot_use(swept, on, home, tiny_model):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 ARCHITECTURES = [70, 75, 80, 86, 89, 90, 120]
-pytestmark = pytest.mark.xdist_group("compilation")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("compilation")]
 
 
 @pytest.fixture(scope="module")

@@ -3,33 +3,28 @@
 import json
 import os
 import subprocess
-import sys
 
 import pytest
 
 from sweeper.devices.cuda.cards import known_gpu
 from sweeper.devices.parts import Part
 from sweeper.devices.rocm.description import RocmGpu
+from tests import warm
 from tests.jobs import Bench
 from tests.simulated.machines import Machine
 from tests.studies import sweeper, trials, write_space
 
-pytestmark = pytest.mark.xdist_group("faulty cards")
 DATA = {"train": "sums.jsonl", "text": "question", "max_length": 6, "eval": 0.2}
 BUDGET = dict(trials=4, train_examples=4, eval_examples=2)
 SPACE = dict(batch_size=2, effective_batch_size=2, precision="auto")
 
 
 def environment(machine, folder):
-    """One command is not worth a warm interpreter of its own."""
+    """Each card has a cache of its own, so it is proved anew."""
     return machine.environment(folder) | {"SWEEPER_CACHE": str(folder / "cache")}
 
 
-@pytest.fixture(autouse=True)
-def cold_starts(monkeypatch):
-    monkeypatch.setenv("WARM_STARTS", "")
-
-
+@pytest.mark.slow
 def test_a_wsl2_laptop_with_a_wrong_kernel_names_both_and_ends_on_the_right_loss(
     home, tiny_model, opened_device
 ):
@@ -55,6 +50,7 @@ def test_a_wsl2_laptop_with_a_wrong_kernel_names_both_and_ends_on_the_right_loss
     assert trial["eval_loss"] == pytest.approx(stock_loss, rel=2e-3)
 
 
+@pytest.mark.slow
 def test_an_amd_card_is_its_own_kind_and_running_out_on_a_mig_slice_is_pruned(home, tiny_model):
     """No real card is both. The two faults have nothing in common, so one study shows both."""
     env = environment(Machine("Radeon RX 6800", build="rocm", quirks=("mig",)), home)
@@ -70,6 +66,7 @@ def test_an_amd_card_is_its_own_kind_and_running_out_on_a_mig_slice_is_pruned(ho
     assert (stored["device"]["type"], stored["versions"]["rocm"]) == ("rocm", "7.2")
 
 
+@pytest.mark.slow
 def test_a_part_that_kills_its_process_is_the_only_one_switched_off(tmp_path):
     env = environment(Machine("H100", quirks=("crashing flash",)), tmp_path)
     code = (
@@ -77,7 +74,7 @@ def test_a_part_that_kills_its_process_is_the_only_one_switched_off(tmp_path):
         "device = open_proven_device('auto');"
         "print(json.dumps([device.faults, device.flash_attention, device.cudnn_attention]))"
     )
-    output = subprocess.check_output([sys.executable, "-c", code], env=os.environ | env)
+    output = subprocess.check_output(warm.python("-c", code), env=os.environ | env)
     faults = {Part.FLASH_ATTENTION: "it crashed Python (exit code -6)"}
     assert json.loads(output) == [faults, False, False]
 

@@ -12,6 +12,11 @@ ROWS = tiny.examples(2)
 TRUE_SPEED = sum(map(len, ROWS)) / 2
 
 
+@pytest.fixture
+def hasty_timing() -> None:
+    """In place of conftest.py's, so that these tests get the real rules."""
+
+
 class Machine:
     """A step takes two seconds, and the yardstick a millisecond, times `slowness(now)`."""
 
