@@ -1,4 +1,4 @@
-"""SIGKILL studies at seeded random moments, and check that nothing is lost or run twice."""
+"""SIGKILL studies with a goal at seeded random moments, and compare with calm ones."""
 
 import argparse
 import tempfile
@@ -12,7 +12,7 @@ from tests.nightly.kills import survive
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--studies", type=int, default=5)
+    parser.add_argument("--studies", type=int, default=6)
     parser.add_argument("--kills", type=int, default=10, help="for each study")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as top, ProcessPoolExecutor(2, get_context("spawn")) as pool:
@@ -21,8 +21,10 @@ def main() -> None:
         runs = [
             pool.submit(survive, it, model, seed, args.kills) for seed, it in enumerate(folders)
         ]
-        interrupted = sum(run.result() for run in runs)
-    print(f"{args.studies * args.kills} kills interrupted {interrupted} trials. Every check held.")
+        kills = sum(run.result() for run in runs)
+    print(
+        f"{kills} kills. Nothing was lost or repeated, and every study ended on the same weights."
+    )
 
 
 if __name__ == "__main__":

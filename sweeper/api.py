@@ -11,12 +11,13 @@ from sweeper.core.output import surviving_lost_output
 from sweeper.core.units import parse_size
 from sweeper.data.in_memory import with_tables_saved
 from sweeper.reporting import reasons
-from sweeper.search.launch import launch, study_folder
+from sweeper.search.run import run_study, study_folder
 from sweeper.spec.load import load_spec, spec_from_dict
+from sweeper.study.folder import open_study
 from sweeper.study.pick import Pick
 from sweeper.study.study import Study
-from sweeper.study.tables import open_study
-from sweeper.study.trial import COLUMNS, Trial
+from sweeper.study.tables import COLUMNS, row
+from sweeper.study.trial import Trial
 from sweeper.workers.command import run_command
 
 if TYPE_CHECKING:
@@ -55,9 +56,7 @@ class Result:
             limit = parse_size(max_memory) if isinstance(max_memory, str) else max_memory
         except ValueError as error:
             raise InputError(f"max_memory {error}") from None
-        study, pick = self._study, Pick(trial, prefer, limit, max_loss)
-        row, found = study.row(pick.of(study)), pick.recommendation(study)
-        return pd.Series(row | (reasons.as_json(study, found) if found else {}))
+        return pd.Series(reasons.pick_row(self._study, Pick(trial, prefer, limit, max_loss)))
 
     def train(
         self,
@@ -98,11 +97,11 @@ def run(space: str | Path | Mapping[str, Any], out: str | Path | None = None) ->
     else:
         spec = load_spec(Path(space))
     with surviving_lost_output():
-        folder, ending = launch(spec, Path(out) if out else None)
+        ending = run_study(spec, Path(out) if out else None)
     if ending.signal:
         signal.raise_signal(ending.signal)  # The results are safe, so the caller's handler is next.
     ending.raise_failure()
-    return Result(folder.path)
+    return Result(ending.folder.path)
 
 
 def plan(space: str | Path | Mapping[str, Any], gpu: str | Sequence[str] = ()) -> "pd.DataFrame":
@@ -131,4 +130,4 @@ def load(dir: str | Path) -> Result:
 def _table(study: Study, trials: list[Trial]) -> "pd.DataFrame":
     import pandas as pd
 
-    return pd.DataFrame([study.row(trial) for trial in trials], columns=list(COLUMNS))
+    return pd.DataFrame([row(study, trial) for trial in trials], columns=list(COLUMNS))

@@ -6,7 +6,7 @@ from sweeper.spec.load import spec_from_dict
 from sweeper.spec.rules import Rules
 from sweeper.workers.handler import Handler
 from sweeper.workers.job import Job
-from sweeper.workers.messages import PrepareSample, RunTrial
+from sweeper.workers.messages import PrepareSample, ReadExamples, RunTrial
 from tests import tiny
 
 
@@ -33,14 +33,19 @@ class Bench:
         self.facts, self.sample = self.handler.handle(
             PrepareSample(self.spec.tokenization(self.spec.sources[0]), self.spec.sample_sizes())
         ).value
+        summary = self.sample.summary
+        wanted = (
+            self.spec.tokenization(self.spec.sources[0]),
+            summary.digest,
+            summary.train_examples,
+        )
+        self.examples = self.handler.handle(ReadExamples(*wanted, budget["train_examples"])).value
         self.rules = Rules(device, {str(model): self.facts})
 
     def job(self, limit=2**33, **knobs):
         point = dict(batch_size=4, effective_batch_size=8, precision="fp32", learning_rate=0.003)
         config = self.rules.resolve({"model": self.facts.source.name} | point | knobs)
-        return Job(
-            config, self.facts.source, self.sample, self.spec.budget.train_examples, 0, limit
-        )
+        return Job(config, self.facts.source, self.sample, 0, limit, self.examples)
 
     def run(self, **knobs):
         return self.handler.handle(RunTrial(self.job(**knobs))).value

@@ -1,5 +1,6 @@
 """Run the real command on a tiny model, and read what it leaves."""
 
+import operator
 import os
 import subprocess
 import sys
@@ -100,10 +101,16 @@ def assert_all_agree(folder, mlflow_uri=None, optuna_url=None):
     table, study = trials(folder), optuna_study(folder, optuna_url)
     _, parent, runs = mlflow_runs(mlflow_uri or f"sqlite:///{folder}/mlflow.db")
     assert parent.info.status != "RUNNING"
-    assert list(table.trial) == list(range(len(table)))
+    # A kill between asking for a trial and storing it leaves a failed one that stands for nothing.
+    told = [it for it in study.trials if it.user_attrs or it.state.name != "FAIL"]
+    longer = [it for it in told if it.user_attrs.get("trial", {}).get("parent") is not None]
+    short = [it for it in told if it not in longer]
+    assert list(table.trial) == [it.number for it in short]
+    listed = set(trials(folder, "finalists.csv").get("optuna_trial", ()))
+    assert {it.number for it in longer if it.state.name != "FAIL"} <= listed
     states = {"complete": "COMPLETE", "failed": "FAIL", "interrupted": "FAIL"}
     numbers = ["tokens_per_second", "peak_memory_bytes", "eval_loss"]
-    for row, trial, run in zip(table.to_dict("records"), study.trials, runs, strict=True):
+    for row, trial, run in zip(table.to_dict("records"), short, runs, strict=True):
         assert trial.state.name == states.get(row["state"], "PRUNED")
         assert (trial.constraints.get("memory", 0) > 0) == row["state"].endswith("oom")
         assert run.info.status != "RUNNING"
@@ -118,7 +125,18 @@ def assert_all_agree(folder, mlflow_uri=None, optuna_url=None):
                 n: pytest.approx(row[n], rel=1e-14, abs=0) for n in (*numbers, "bits_per_byte")
             }
             assert [run.data.metrics[name] for name in numbers] == [exact[n] for n in numbers]
-            assert trial.values[:2] == [exact[name] for name in numbers[:2]]
+            # Optuna keeps the speed that it was told, though a later trial may time it better.
+            told_speed = trial.user_attrs.get("trial", {}).get("outcome", row)["tokens_per_second"]
+            assert trial.values[:2] == [pytest.approx(told_speed), exact["peak_memory_bytes"]]
             assert trial.values[2] in (exact["eval_loss"], exact["bits_per_byte"])
-    best = [trial.number for trial in study.best_trials]
+    complete = table[table.state == "complete"]
+    points = {
+        row["trial"]: (-row[numbers[0]], row[numbers[1]], row[study.metric_names[2]])
+        for row in complete.to_dict("records")
+    }
+    best = [
+        number
+        for number, own in points.items()
+        if not any(other != own and all(map(operator.le, other, own)) for other in points.values())
+    ]
     assert list(trials(folder, "frontier.csv").trial) == list(table[table.pareto].trial) == best

@@ -9,10 +9,10 @@ import pytest
 from sweeper.core.errors import InputError
 from sweeper.core.knob import Affects, label
 from sweeper.core.knobs import KNOBS, TrialConfig
-from sweeper.core.measures import MEASURES, Cost, Loss
+from sweeper.core.measures import MEASURES, Cost
 from sweeper.exporting.recipes import Recipe
-from sweeper.study.folder import StudyFolder
-from sweeper.study.tables import open_study, write_tables
+from sweeper.study.folder import open_study
+from sweeper.study.tables import write_tables
 from tests.spec.test_rules import LLAMA
 
 LINEAR = replace(LLAMA, linear_layers=("layers.0.self_attn.q_proj", "layers.0.mlp.up_proj"))
@@ -46,19 +46,15 @@ def test_each_value_of_a_knob_is_exported_or_named_as_left_out(name, tool):
             silent.append(settings)
 
 
-def test_each_number_that_a_trial_measures_has_its_row():
-    bookkeeping = {"speed_from_trial", "loss_from_trial", "train_losses"}
-    bookkeeping |= {"example_nats", "example_scores"}
-    halves = {Affects.COST: Cost, Affects.LOSS: Loss}
-    measured = {(part.name, kind) for kind, half in halves.items() for part in fields(half)}
-    rows = {(measure.name, measure.depends_on) for measure in MEASURES}
-    assert {pair for pair in measured if pair[0] not in bookkeeping} == rows
+def test_each_number_of_a_trials_cost_is_declared():
+    declared = {measure.name for measure in MEASURES if measure.depends_on is Affects.COST}
+    assert {part.name for part in fields(Cost)} - {"speed_from_trial"} == declared
 
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_stored_table_reads_and_writes_back_as_it_was(tmp_path, version):
     stored = Path(__file__).parent / f"stored/format-{version}/reports/space"
-    write_tables(StudyFolder(tmp_path), open_study(stored))
+    write_tables(open_study(stored), tmp_path)
     for name in ("trials.csv", "frontier.csv", "finalists.csv"):
         old, new = (pd.read_csv(folder / name) for folder in (stored, tmp_path))
         pd.testing.assert_frame_equal(new[old.columns], old, check_dtype=False, check_exact=True)

@@ -15,7 +15,6 @@ from benchmarks.goal import searches
 from benchmarks.goal.curves import Curves
 from benchmarks.goal.searches import Found
 from benchmarks.goal.tasks import DEVELOPMENT, RANKS, RATES, REPORTED
-from sweeper.search.goal import suggestions
 from sweeper.study import loss_model
 
 Search = Callable[[Curves, float, int], Found]
@@ -28,8 +27,7 @@ SEARCHES: dict[str, Search] = {
 }
 # Each takes one rule out of the search.
 WITHOUT = {
-    "the ranking of Optuna's suggestions": (suggestions, "ASKED", 1),
-    "the bowl in the rate": (loss_model, "BOWL", (0.0, 0.0)),
+    "the quadratic in the rate": (loss_model, "CURVATURE", (0.0, 0.0)),
     "the gain from rank": (loss_model, "LOW_RANK", (0.0, 0.0)),
 }
 
@@ -102,7 +100,9 @@ def main() -> None:
         settings = tasks, budget, args.seeds
         for name, search in SEARCHES.items():
             report(name, search, *settings)
-        report("a goal, random for TPE", partial(searches.sweeper, sampler="random"), *settings)
+        report(
+            "a goal, short trials at random", partial(searches.sweeper, sampler="random"), *settings
+        )
         for name, change in WITHOUT.items():
             with changed(*change):
                 report(f"a goal, without {name}", searches.sweeper, *settings)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING
 from benchmarks.goal.tasks import Task
 from sweeper.core.files import Json
 from sweeper.core.knobs import TrialConfig
+from sweeper.core.stopping import StopSwitch
 from sweeper.data.example import Sample
 from sweeper.spec.load import spec_from_dict
 from sweeper.spec.rules import Rules
@@ -65,7 +67,8 @@ class Curves:
 
     def _measure(self, rank: int, rate: float, share: float, seed: int) -> Json:
         from sweeper.models.adapters import make_trainable
-        from sweeper.training.loop import Diverged, count_steps, train
+        from sweeper.training.run import Diverged, Schedule, TrainingRun
+        from sweeper.training.state import TrainingState
         from sweeper.training.trainer import Trainer
 
         (data, base), (rules, sample), task = self._prepared, self._study, self.task
@@ -76,13 +79,16 @@ class Curves:
         part = data.train.first(0, round(share * len(data.train)))
         examples = task.epochs * len(part)
         trainer = Trainer(make_trainable(base, config, seed), config, device, task.max_length)
-        steps, start = count_steps(examples, config), time.perf_counter()
-        looks = [round(place * steps) for place in CHECKPOINTS if share == 1 and not seed]
-        found: Json = {"rows": len(part), "train_losses": [], "checkpoints": []}
+        schedule = Schedule(
+            lambda done: part.stream(seed, done, examples), examples, len(part), seed, []
+        )
+        run = TrainingRun(trainer, schedule, TrainingState(), Path(os.devnull))
+        looks = [round(place * run.total_steps) for place in CHECKPOINTS if share == 1 and not seed]
+        found: Json = {"rows": len(part), "train_losses": run.state.train_losses, "checkpoints": []}
+        start = time.perf_counter()
         try:
-            for loss, _ in train(trainer, part.stream(seed, 0, examples), steps, seed):
-                found["train_losses"].append(loss)
-                if len(found["train_losses"]) in looks:
+            for _ in run.steps(StopSwitch(None), math.inf):
+                if run.state.step in looks:
                     found["checkpoints"].append(trainer.evaluate(sample.eval).loss)
         except Diverged:
             return found | {"loss": math.inf}

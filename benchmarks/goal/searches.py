@@ -19,10 +19,11 @@ from sweeper.reporting.terminal import Terminal
 from sweeper.search.identity import new_manifest
 from sweeper.search.loop import TrialLoop
 from sweeper.search.setup import Setup
-from sweeper.search.store import StudyStore
 from sweeper.spec.load import spec_from_dict
+from sweeper.study.folder import StudyFolder
 from sweeper.study.forecast import Estimate
 from sweeper.study.pick import Pick
+from sweeper.study.store import StudyStore
 from sweeper.workers.messages import Predict, RunTrial
 from sweeper.workers.pool import WorkerPool
 
@@ -38,7 +39,7 @@ class Found:
 
 
 def sweeper(curves: Curves, budget: float, seed: int, prefer: str = "goal", **search: str) -> Found:
-    """The product's own loop, planner, Optuna study and pick. Only the worker is replayed."""
+    """The product's own loop, sampler, Optuna study and pick. Only the worker is replayed."""
     task, written = curves.task, curves.space | {"seed": seed, "search": search}
     if prefer == "goal":
         written |= {"goal": {"epochs": task.epochs}, "budget": {"full_trainings": budget}}
@@ -49,12 +50,12 @@ def sweeper(curves: Curves, budget: float, seed: int, prefer: str = "goal", **se
     manifest = new_manifest(spec, rules, samples)
     for name in rules.models:
         manifest.baselines[name] = {"eval_loss": curves.training(1, 0, _SHORT)["loss"]}
-    worker = _ReplayedWorker(curves)
-    settings = spec.domains, spec.budget, spec.search, seed, rules, samples, manifest
-    setup = Setup(*settings, spec.most_trials, read_examples=worker.read_examples)
-    store = StudyStore(InMemoryStorage(), task.name, spec.domains, manifest)
+    worker = _ReplayedWorker(curves, prefer == "goal")
     pool = WorkerPool(Path(os.devnull), StopSwitch(None))
     pool.add(worker)
+    known = spec, rules, samples, manifest, StudyFolder(Path(os.devnull))
+    setup = Setup(*known, worker.read_examples, pool.switch.check)
+    store = StudyStore(InMemoryStorage(), task.name, manifest)
     TrialLoop(setup, store, pool, Terminal(quiet=True), publish=lambda: None).run()
     study, pick = store.snapshot(), Pick(prefer=prefer)
     config, found = pick.of(study).config, pick.recommendation(study)
@@ -67,11 +68,13 @@ class _ReplayedWorker:
 
     alive = True
 
-    def __init__(self, curves: Curves) -> None:
-        self._curves, self._share = curves, _SHORT
+    def __init__(self, curves: Curves, has_goal: bool) -> None:
+        self._curves = curves
+        self._has_goal = has_goal
+        self._share = _SHORT
 
     def read_examples(self, config: TrialConfig, share: float, worker: object) -> list[Example]:
-        self._share = share
+        self._share = share if self._has_goal else _SHORT
         return []
 
     def call(self, request: Predict | RunTrial, on_progress: object) -> object:
@@ -84,7 +87,7 @@ class _ReplayedWorker:
         cost = Cost(
             tokens_per_second=1, tokens_per_second_error=0, peak_memory_bytes=config.lora_rank
         )
-        loss = Loss(eval_loss=found["loss"], bits_per_byte=0, example_nats=found["example_nats"])
+        loss = Loss(metrics={"eval_loss": found["loss"]}, example_nats=found["example_nats"])
         return Completed.of(request.job.cost or cost, loss)
 
 

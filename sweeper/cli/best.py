@@ -8,7 +8,7 @@ from sweeper.reporting.cautions import cautions, loss_given_up
 from sweeper.reporting.summary import print_recommendation
 from sweeper.reporting.terminal import Terminal
 from sweeper.reporting.words import command, labelled_numbers, settings
-from sweeper.study.tables import open_study
+from sweeper.study.folder import open_study
 
 
 def best(
@@ -23,8 +23,7 @@ def best(
     pick, study = options.pick(trial, prefer, max_memory, max_loss), open_study(folder)
     chosen, found = pick.of(study), pick.recommendation(study)
     if as_json:
-        forecast = reasons.as_json(study, found) if found else {}
-        print(json.dumps(study.row(chosen) | forecast, indent=2))
+        print(json.dumps(reasons.pick_row(study, pick), indent=2))
         return
     if found:
         print_recommendation(study, found)

@@ -11,8 +11,9 @@ from sweeper.core.measures import BITS_PER_BYTE, EVAL_LOSS, MEMORY, PREFERENCE_E
 from sweeper.reporting import comparison
 from sweeper.reporting.comparison import Changes, key_of
 from sweeper.reporting.summary import new_table, print_table
+from sweeper.reporting.words import length
+from sweeper.study.folder import open_study
 from sweeper.study.study import Study
-from sweeper.study.tables import open_study
 
 _REGRESSION = 4
 
@@ -60,6 +61,9 @@ def compare(
             regressions.append(f"{measure.noun} {changes.overall}")
         elif count := sum(change.regression for change in changes.each.values()):
             regressions.append(f"{measure.noun}, in {count} of {len(changes.each)} configurations")
+    best = comparison.best_loss_change(old, new, loss_threshold / 100)
+    if best and best.regression:
+        regressions.append(f"the best loss at the goal's full length {best}")
     if not new.frontier:
         regressions.append("no trial completed")
     for regression in regressions:
@@ -70,7 +74,8 @@ def compare(
     if rescored and unjudged == [EVAL_LOSS.noun]:
         print("No regression in speed or memory.")
     elif unjudged:
-        print(f"Not judged, for want of a shared trial: {', '.join(unjudged)}. Use --warm-start.")
+        what = ", ".join(unjudged)
+        print(f"Not judged, for want of a shared trial of equal length: {what}. Use --warm-start.")
     else:
         print("No regression.")
 
@@ -89,14 +94,15 @@ def _print_machine(old: Study, new: Study) -> None:
 
 def _print_configurations(new: Study, found: dict[Measure, Changes], knobs: list[str]) -> None:
     table = new_table(["in both studies", *(measure.noun for measure in found)])
-    for trial in new.trials:
-        row = [changes.each.get(key_of(trial, measure)) for measure, changes in found.items()]
+    for trial in new.ended:
+        row = [changes.each.get(key_of(new, trial, measure)) for measure, changes in found.items()]
         if trial.is_complete and any(row):
             cells = [
                 f"{change} !" if change and change.regression else str(change or "")
                 for change in row
             ]
-            table.add_row(f"#{trial.number} {describe(trial.config, knobs)}", *cells)
+            longer = "" if trial.parent is None else f" on {length(new, trial)}"
+            table.add_row(f"#{trial.name} {describe(trial.config, knobs)}{longer}", *cells)
     if table.rows:
         table.add_section()
         table.add_row("mean", *(str(changes.overall or "") for changes in found.values()))

@@ -29,7 +29,7 @@ Trial = Annotated[
 Prefer = Annotated[
     str | None,
     typer.Option(
-        metavar="|".join(PREFERENCES), show_default="goal, or else balanced", rich_help_panel=_PANEL
+        metavar="|".join(PREFERENCES), show_default="goal, or else loss", rich_help_panel=_PANEL
     ),
 ]
 MaxMemory = Annotated[

@@ -1,8 +1,7 @@
 """`sweeper report`."""
 
 from sweeper.cli import options
-from sweeper.study.folder import StudyFolder
-from sweeper.study.tables import open_study
+from sweeper.study.folder import StudyFolder, open_study
 
 
 def report(folder: options.Study) -> None:

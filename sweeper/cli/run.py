@@ -11,7 +11,7 @@ from sweeper.core.units import parse_duration
 from sweeper.reporting.summary import print_summary
 from sweeper.reporting.terminal import Terminal
 from sweeper.reporting.words import command
-from sweeper.search.launch import launch
+from sweeper.search.run import run_study
 from sweeper.spec.load import load_spec
 from sweeper.spec.schema import Spec
 
@@ -30,7 +30,8 @@ def run(
 ) -> None:
     """Run the study, or go on with the one in its folder."""
     spec = _with_budget(load_spec(space), trials, time)
-    folder, ending = launch(spec, out, warm_start)
+    ending = run_study(spec, out, warm_start)
+    folder = ending.folder
     if ending.study and ending.study.complete:
         print_summary(ending.study)
         print(f"Report: {folder.report}")

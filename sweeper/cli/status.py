@@ -7,13 +7,11 @@ from sweeper.cli import options
 from sweeper.core.errors import InputError, NoResultError
 from sweeper.core.knobs import describe
 from sweeper.core.units import format_duration
-from sweeper.reporting.progress import counts, how_far
 from sweeper.reporting.reasons import reasons
-from sweeper.reporting.words import result
-from sweeper.study.folder import StudyFolder
+from sweeper.reporting.words import counts, how_far, result
+from sweeper.study.folder import StudyFolder, open_study
 from sweeper.study.pick import Pick
 from sweeper.study.status import Status
-from sweeper.study.tables import open_study
 
 
 def status(folder: options.LatestStudy = None) -> None:

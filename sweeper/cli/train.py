@@ -18,7 +18,7 @@ from sweeper.finetune import model_folder
 from sweeper.reporting.terminal import Terminal
 from sweeper.reporting.trained import print_trained
 from sweeper.study.picked import PickedTrial
-from sweeper.study.training_state import TrainingState
+from sweeper.training.state import TrainingState
 from sweeper.workers.local import trainer_environment
 
 _RANKS = ("RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK", "MV2_COMM_WORLD_RANK")
@@ -33,7 +33,7 @@ def train(
     ] = None,
     keep: Annotated[
         Literal["best", "last"] | None,
-        typer.Option(help="Which weights are saved.", show_default="best with a goal, or last"),
+        typer.Option(help="Which weights are saved.", show_default="best"),
     ] = None,
     changes: Annotated[
         list[str] | None, typer.Option("--set", metavar="KNOB=VALUE", help="Change the pick.")
@@ -56,17 +56,16 @@ def train(
     pick = options.pick(trial, prefer, max_memory, max_loss)
     picked = PickedTrial.open(folder, pick, trust_remote_code).with_changes(changes or [])
     epochs = epochs or picked.trial.config.epochs
-    keep = keep or ("best" if picked.spec.goal else "last")
     out, switch = out.expanduser(), StopSwitch(None)
     is_main = all(os.environ.get(name, "0") == "0" for name in _RANKS)
     TrainingState.read(out)  # before the lock makes a file there
 
     with locked(out) if is_main else nullcontext(), Terminal(quiet=not is_main) as terminal:
         state = TrainingState.read(out)
+        # A training that is under way goes on as it began.
+        kept = keep or (state.settings.get("--keep", "last") if state.step else "best")
         what = {"study": picked.study.manifest.id, "trial": picked.trial.number, "epochs": epochs}
-        if state.step:
-            state.settings.setdefault("--set", {})  # Format 1 had no such option.
-        state.require_same(what | {"--set": picked.changes, "--keep": keep}, out)
+        state.require_same(what | {"--set": picked.changes, "--keep": kept}, out)
         state.check_checkpoint(out)
         if state.saved and is_main and model_folder.restore(out):
             merge = True
@@ -86,7 +85,7 @@ def train(
         from sweeper.finetune.final import FinalTraining, TrainingOptions
 
         try:
-            training = TrainingOptions(picked, out, epochs, merge, seconds, keep == "best")
+            training = TrainingOptions(picked, out, epochs, merge, seconds, kept == "best")
             FinalTraining(training, state, group, device, terminal).run(switch)
         except Stop:
             terminal.say(f"Stopped at step {state.step:,}. The same command goes on from here.")

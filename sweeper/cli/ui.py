@@ -12,7 +12,6 @@ from sweeper.core.errors import InputError, SweeperError, first_line
 from sweeper.core.masking import redact
 from sweeper.core.stopping import StopSwitch
 from sweeper.study.folder import StudyFolder
-from sweeper.study.location import StudyLocation
 from sweeper.study.manifest import Manifest
 from sweeper.study.status import Status
 from sweeper.tracking.client import connect
@@ -39,8 +38,8 @@ def ui(
                 _print_links(uri, address, StudyFolder(folder).manifest())
             _wait(switch, process)
         return
-    study = StudyLocation.of(StudyFolder(folder)) if folder else None
-    manifest, uri = study.manifest if study else None, stored_uri(study)
+    study = StudyFolder(folder) if folder else None
+    manifest, uri = study.manifest() if study else None, stored_uri(study)
     if (path := sqlite_path(uri)) and not path.exists():
         raise InputError(f"There is no {path}. Name a study's folder, or set MLFLOW_TRACKING_URI.")
     if uri.startswith("http") or is_managed(uri):

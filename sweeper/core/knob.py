@@ -28,7 +28,6 @@ class Knob:
     affects: Affects
     help: str
     short: str = ""  # its name in narrow tables
-    formerly: Value | None = None  # how releases without this knob acted, if not by the default
     section: str = "space"  # of space.yaml, where it is written
 
     # The values that it takes.
@@ -49,9 +48,9 @@ class Knob:
     reloads_base: bool = False
     grows_memory: bool = False  # A larger value never needs less.
     last_resorts: tuple[Value, ...] = ()  # values that are seldom faster or smaller
-    thrift: Callable[[Value], float] | None = None  # grows as a value trades speed for memory
+    slowness: Callable[[Value], float] | None = None  # grows as a value trades speed for memory
     leanest: Value | None = None  # the value to suggest when nothing fits
-    sacrifice: int = 0  # Suggestions that give up less speed and quality come first.
+    advice_order: int = 0  # Suggestions that give up less speed and quality come first.
     saves_much: bool = False  # It is worth suggesting without a prediction.
 
     # Its name in each export. Without one, the export says that the knob is left out.
@@ -78,7 +77,7 @@ class Knob:
             number = math.nan
         in_range = (number > 0 if self.positive else number >= 0) and number < self.below
         if in_range and (self.number is float or number.is_integer()):
-            return int(number) if number.is_integer() else number
+            return int(number) if number.is_integer() and number < 2**31 else number
         rule = "a whole number" if self.number is int else "a number"
         rule += " above 0" if self.positive else " from 0"
         rule += f" and below {self.below:g}" if self.below < math.inf else ""

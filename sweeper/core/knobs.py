@@ -38,7 +38,7 @@ class TrialConfig:
     model: str
     batch_size: int = _count(
         4, _COST, "Examples per forward pass.", short="batch", grows_memory=True,
-        thrift=lambda size: -math.log2(size) / 3, leanest=1, sacrifice=1, saves_much=True,
+        slowness=lambda size: -math.log2(size) / 3, leanest=1, advice_order=1, saves_much=True,
         trl="per_device_train_batch_size", axolotl="micro_batch_size",
     )
     effective_batch_size: int = _count(
@@ -46,11 +46,11 @@ class TrialConfig:
     )
     method: str = _knob(
         "lora", _BOTH, "What is trained.", words=("lora", "dora", "full"),
-        leanest="lora", sacrifice=4, saves_much=True, trl="use_peft", axolotl="adapter",
+        leanest="lora", advice_order=4, saves_much=True, trl="use_peft", axolotl="adapter",
     )
     lora_rank: int = _count(
         16, _BOTH, "Rank of the adapters.", adapters_only=True, grows_memory=True,
-        leanest=4, sacrifice=6, both="lora_r",
+        leanest=4, advice_order=6, both="lora_r",
     )
     lora_alpha: float = _knob(
         32, _LOSS, "Adapters are scaled by alpha / rank.", adapters_only=True,
@@ -71,12 +71,12 @@ class TrialConfig:
     quantization: str = _knob(
         "none", _BOTH, "How the base is stored.", short="quant", words=("none", "int8", "nf4"),
         loss_follows_batch=lambda value: value == "int8", reloads_base=True,
-        leanest="nf4", sacrifice=5, saves_much=True, both="load_in_4bit",
+        leanest="nf4", advice_order=5, saves_much=True, both="load_in_4bit",
     )
     checkpointing: bool | str = _knob(
         False, _COST, "What is recomputed to save memory.", short="ckpt",
-        words=(False, True, "selective", "offload"), thrift=_RECOMPUTED.get,
-        leanest=True, sacrifice=2, saves_much=True, both="gradient_checkpointing",
+        words=(False, True, "selective", "offload"), slowness=_RECOMPUTED.get,
+        leanest=True, advice_order=2, saves_much=True, both="gradient_checkpointing",
     )
     learning_rate: float = _knob(
         2e-4, _LOSS, "The peak learning rate.", short="lr", number=float, both="learning_rate"
@@ -99,7 +99,7 @@ class TrialConfig:
     optimizer: str = _knob(
         "adamw", _BOTH, "The optimizer.",
         words=("adamw", "adamw_foreach", "adamw_8bit", "paged_adamw_8bit", "adafactor"),
-        leanest="adamw_8bit", sacrifice=3, trl="optim", axolotl="optimizer",
+        leanest="adamw_8bit", advice_order=3, trl="optim", axolotl="optimizer",
     )
     precision: str = _knob(
         "auto", _BOTH, "The type of weights and arithmetic.", reloads_base=True,
@@ -125,7 +125,7 @@ class TrialConfig:
     )
     share_prefix: bool | str = _knob(
         "auto", _COST, "Compute once what examples begin with.", short="share",
-        words=("auto", True, False), last_resorts=(False,), formerly=False,
+        words=("auto", True, False), last_resorts=(False,),
     )
     dpo_beta: float = _knob(
         0.1, _LOSS, "How closely preference training stays to its start.", short="beta",
@@ -140,6 +140,11 @@ class TrialConfig:
     def is_for_pairs(self) -> bool:
         """On pairs `auto` comes to `sigmoid`. On any other data it stays, and means nothing."""
         return self.dpo_loss != "auto"
+
+    @property
+    def task(self) -> str:
+        """The kind of training: a key of `TASK_METRICS`, and of `training.tasks.kinds.TASKS`."""
+        return "preference" if self.is_for_pairs else "supervised"
 
     def values(self) -> dict[str, Value | None]:
         """The model and every knob, with None for those that do not apply."""
@@ -157,14 +162,8 @@ ADAPTER_KNOBS = [name for name, knob in KNOBS.items() if knob.adapters_only]
 # The values that save memory, those that give up least first.
 LEANEST: dict[str, Value] = {
     name: knob.leanest
-    for name, knob in sorted(KNOBS.items(), key=lambda pair: pair[1].sacrifice)
+    for name, knob in sorted(KNOBS.items(), key=lambda pair: pair[1].advice_order)
     if knob.leanest is not None
-}
-
-
-# What a stored study or trial means by having no value for a knob.
-WHEN_ABSENT: dict[str, Any] = {
-    name: knob.default if knob.formerly is None else knob.formerly for name, knob in KNOBS.items()
 }
 
 

@@ -1,7 +1,7 @@
 """The numbers that a trial measures.
 
-Each is a field of `Cost` or `Loss`, and a row of `MEASURES`. The tables, MLflow, Optuna's
-objectives, the frontier, the picks and `compare` all go by that row.
+Each is a field of `Cost` or one of a task's metrics, and is declared as a `Measure`. The tables,
+MLflow, Optuna's objectives, the frontier, the picks and `compare` all go by that declaration.
 """
 
 from collections.abc import Callable
@@ -20,13 +20,16 @@ class Speed:
 
     tokens_per_second: float  # on the machine as it is when the yardstick takes `yardstick_seconds`
     tokens_per_second_error: float
-    # Studies of format 1 have neither of these.
     uncorrected_tokens_per_second: float | None = None
     yardstick_seconds: float | None = None
 
     @property
+    def relative_error(self) -> float:
+        return self.tokens_per_second_error / self.tokens_per_second
+
+    @property
     def is_reliable(self) -> bool:
-        return self.tokens_per_second_error <= _MOST_SHARED_ERROR * self.tokens_per_second
+        return self.relative_error <= _MOST_SHARED_ERROR
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,21 +45,16 @@ class Cost(Speed):
 class Loss:
     """What training and evaluating a configuration give."""
 
-    eval_loss: float
-    bits_per_byte: float
+    metrics: dict[str, float]  # the task's, `bits_per_byte`, and a scorer's `score`
     train_losses: list[float] = field(default_factory=list)
     loss_from_trial: int | None = None
-    # Studies of format 1 have none of these.
-    token_accuracy: float | None = None
-    exact_match: float | None = None
-    score: float | None = None  # the mean of the user's own scorer
-    # These three are of preference pairs.
-    preference_accuracy: float | None = None
-    preference_error: float | None = None  # the rest of the pairs
-    chosen_loss: float | None = None  # cross-entropy per token of the chosen answers
     # For each held-out example, so that two trainings can be compared in pairs.
     example_nats: list[float] = field(default_factory=list)
     example_scores: list[float] = field(default_factory=list)  # by the goal's metric
+
+    @property
+    def eval_loss(self) -> float:
+        return self.metrics["eval_loss"]
 
 
 @dataclass(frozen=True)
@@ -76,8 +74,16 @@ class Measure:
     changes: tuple[str, str] = ("lower loss", "higher loss")
     in_tables: bool = True
 
+    def get(self, result: Cost | Loss) -> float | None:
+        """None if the trial has not measured it."""
+        if isinstance(result, Loss) and self.depends_on is Affects.LOSS:
+            return result.metrics.get(self.name)
+        return getattr(result, self.name, None)
+
     def of(self, result: Cost | Loss) -> float:
-        return float(getattr(result, self.name))
+        value = self.get(result)
+        assert value is not None, self.name
+        return float(value)
 
     def badness(self, result: Cost | Loss) -> float:
         """The value, signed so that less is better."""
@@ -123,24 +129,21 @@ PREFERENCE_ERROR = Measure(
     heading="preference error", extreme="lowest preference error",
     changes=("fewer wrong pairs", "more wrong pairs"),
 )  # fmt: skip
-# What `goal.metric` can name. Anything else is the user's own scorer, which gives `SCORE`.
-METRICS = {
-    measure.name: measure
-    for measure in (EVAL_LOSS, TOKEN_ACCURACY, EXACT_MATCH, PREFERENCE_ACCURACY)
+# What each task in `training/tasks/` computes on the held-out rows.
+TASK_METRICS = {
+    "supervised": (EVAL_LOSS, TOKEN_ACCURACY, EXACT_MATCH),
+    "preference": (
+        *(EVAL_LOSS, TOKEN_ACCURACY, EXACT_MATCH),
+        *(PREFERENCE_ACCURACY, PREFERENCE_ERROR, _loss("chosen_loss")),
+    ),
 }
+_OF_TASKS = tuple(dict.fromkeys(each for metrics in TASK_METRICS.values() for each in metrics))
+# What `goal.metric` can name. Anything else is the user's own scorer, which gives `SCORE`.
+METRICS = {each.name: each for each in _OF_TASKS if each is EVAL_LOSS or each.better == HIGHER}
 MEASURES = (
-    SPEED,
-    MEMORY,
-    EVAL_LOSS,
-    BITS_PER_BYTE,
+    *(SPEED, MEMORY, BITS_PER_BYTE, SCORE, *_OF_TASKS),
     Measure("tokens_per_second_error", Affects.COST),
     Measure("uncorrected_tokens_per_second", Affects.COST, HIGHER),
     Measure("yardstick_seconds", Affects.COST),
     Measure("reserved_memory_bytes", Affects.COST, in_tables=False),
-    TOKEN_ACCURACY,
-    EXACT_MATCH,
-    SCORE,
-    PREFERENCE_ACCURACY,
-    PREFERENCE_ERROR,
-    _loss("chosen_loss"),
 )

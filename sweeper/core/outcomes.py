@@ -1,7 +1,7 @@
 """How a trial ends, and what else a worker reports. All are plain, picklable dataclasses."""
 
 from dataclasses import dataclass, field, fields, replace
-from typing import ClassVar, Literal, cast
+from typing import ClassVar, Literal
 
 from sweeper.core.measures import Cost, Loss
 
@@ -16,12 +16,24 @@ class Progress:
     done: float  # of the trial, from 0 to 1
     step: int = 0  # the last that it has finished, and that step's loss
     loss: float = 0
+    warning: str = ""  # for the user
+
+
+@dataclass
+class Running:
+    """A worker's thread updates it, and the watcher's reads it."""
+
+    progress: Progress = field(default_factory=lambda: Progress("load", 0))
+    losses: dict[int, float] = field(default_factory=dict)  # by step
+    state: ClassVar[str] = "running"
+    reason: ClassVar[str] = ""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Completed(Loss, Cost):
     """The trial fitted, and all its numbers are finite."""
 
+    state: ClassVar[str] = "complete"
     reason: ClassVar[str] = ""
 
     @classmethod
@@ -44,15 +56,11 @@ class OutOfMemory:
     phase: Phase
     detail: str
     external: bool = False  # the host's kill or another process, so it says little of the trial
+    state: ClassVar[str] = "oom"
 
     @property
     def reason(self) -> str:
         return f"out of memory in the {self.phase} phase: {self.detail}"
-
-    @classmethod
-    def from_reason(cls, reason: str) -> "OutOfMemory":
-        phase, _, detail = reason.removeprefix("out of memory in the ").partition(" phase: ")
-        return cls(cast(Phase, phase), detail)
 
 
 @dataclass(frozen=True)
@@ -60,18 +68,17 @@ class PredictedOutOfMemory:
     """The trial was clearly too large, and never ran."""
 
     reason: str
+    state: ClassVar[str] = "predicted_oom"
 
 
 @dataclass(frozen=True)
 class Stopped:
-    """The training diverged, or had no hope of catching up with a finished one."""
+    """The training diverged, or else had no hope of catching up with a finished one."""
 
     reason: str
     train_losses: list[float] = field(default_factory=list)
-
-    @property
-    def diverged(self) -> bool:
-        return self.reason.startswith("diverged")
+    diverged: bool = True
+    state: ClassVar[str] = "stopped"
 
 
 @dataclass(frozen=True)
@@ -79,32 +86,26 @@ class Failed:
     """The worker crashed or hung."""
 
     reason: str
+    state: ClassVar[str] = "failed"
 
 
 @dataclass(frozen=True)
 class Interrupted:
-    """Nothing was learnt, so this configuration is tried again."""
+    """It is tried again, from its last checkpoint."""
 
     reason: str = "the run was stopped"
+    state: ClassVar[str] = "interrupted"
 
 
 Fault = OutOfMemory | Failed | Interrupted  # what may happen to any request to a worker
-Outcome = Completed | PredictedOutOfMemory | Stopped | Fault
+Outcome = Running | Completed | PredictedOutOfMemory | Stopped | Fault
 
 
 @dataclass(frozen=True)
-class UntrainedLoss:
-    """The untrained model's loss."""
+class Untrained:
+    """What scoring the untrained model gives."""
 
-    eval_loss: float
-    bits_per_byte: float
-    quantization: str
-    token_accuracy: float
-    exact_match: float
-    score: float | None
-    preference_accuracy: float | None
-    preference_error: float | None
-    chosen_loss: float | None
+    loss: Loss
     path: str = ""  # for a model on the general path: in words, which of its parts are on
     flat: bool = True
 

@@ -92,7 +92,6 @@ class LongRows:
 class Sample:
     """All that a worker needs of the data, small enough to travel with each job."""
 
-    train: list[Example]  # enough for a finalist; a trial takes the first ones
     timed: list[Example]  # every trial's speed is measured on these
     eval: list[Example]
     eval_bytes: int  # of the text that the eval examples are scored on

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from itertools import chain, cycle, islice
+from itertools import chain, islice
 
 import numpy as np
 
@@ -21,14 +21,10 @@ _DISTINCT_FIRST = (
 )
 
 
-def draw_sample(
-    train: Part, held_out: Part, tokenizer: Tokenizer, sizes: SampleSizes, seed: int
-) -> Sample:
+def draw_sample(train: Part, held_out: Part, tokenizer: Tokenizer, sizes: SampleSizes) -> Sample:
     scored = list(held_out.examples(_DISTINCT_FIRST, sizes.held_out))
     texts = (tokenizer.decode(row.tokens[row.trained], skip_special_tokens=True) for row in scored)
-    distinct = min(sizes.train, len(train)) if train.corpus.spec.rules == "text" else sizes.train
     return Sample(
-        train=list(islice(cycle(train.stream(seed, 0, distinct)), sizes.train)),
         timed=_typical(train, sizes.timed),
         eval=scored,
         eval_bytes=max(1, sum(len(text.encode()) for text in texts)),

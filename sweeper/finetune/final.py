@@ -1,6 +1,7 @@
 """The final training from end to end: settle it, run it, save it, and try what was saved."""
 
 import gc
+import math
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -9,19 +10,17 @@ from pathlib import Path
 
 from transformers import PreTrainedModel
 
-from sweeper.core.errors import InputError, NoResultError
+from sweeper.core.errors import InputError, NoResultError, not_finite
 from sweeper.core.files import Json
 from sweeper.core.knob import label
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.scorer import Scorer
-from sweeper.core.sharing import setting
 from sweeper.core.stopping import Stop, StopSwitch
 from sweeper.core.units import format_size
 from sweeper.devices.device import Device
 from sweeper.devices.kinds import HOST
 from sweeper.devices.opening import backend_of
-from sweeper.finetune import checkpoints, merging, model_folder, saving
-from sweeper.finetune.loop import CheckpointedTraining, DataSchedule
+from sweeper.finetune import merging, model_folder, saving
 from sweeper.finetune.model_card import write_card
 from sweeper.finetune.trying import Tryout
 from sweeper.models.adapters import make_trainable
@@ -31,22 +30,23 @@ from sweeper.models.multimodal import is_multimodal
 from sweeper.models.out_of_memory import out_of_memory_message
 from sweeper.models.precision import weight_dtype
 from sweeper.reporting.terminal import Terminal
+from sweeper.reporting.trained import show_step
 from sweeper.spec.domains import Choice
 from sweeper.spec.rules import Rules
 from sweeper.study.picked import PickedTrial
-from sweeper.study.training_state import TrainingState
 from sweeper.tracking.background import BackgroundLogger
 from sweeper.tracking.training_run import deliver_training
-from sweeper.training.kept import KeptTraining
-from sweeper.training.loop import Diverged
+from sweeper.training import checkpoints
 from sweeper.training.memory import PeakMeter
 from sweeper.training.parallel.processes import ProcessGroup
 from sweeper.training.parallel.replicated import Replicated
 from sweeper.training.parallel.sharded import Sharded, sharding
 from sweeper.training.preparation import prepare
+from sweeper.training.run import Diverged, Schedule, TrainingRun
+from sweeper.training.state import TrainingState
 from sweeper.training.trainer import Trainer
 
-_MLFLOW_FAILED = "MLflow lacks this training until the same command runs again"
+_MLFLOW_FAILED = "it lacks this training until the same command runs again"
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,14 @@ class FinalTraining:
         scorer = Scorer.read(*spec.goal.scorer) if spec.goal and spec.goal.scorer else None
         self._longest, self._tryout = len(sample.longest[0]), Tryout(data.tokenizer, sample, scorer)
         examples = max(1, round(options.epochs * len(data.train)))
-        self._schedule = DataSchedule(data.train, sample.eval, examples, config, spec.seed)
+        self._schedule = Schedule(
+            lambda start: data.train.stream(spec.seed, start, examples),
+            examples,
+            len(data.train),
+            spec.seed,
+            sample.eval,
+            options.picked.study.manifest.metric.name if options.keep_best else None,
+        )
 
         for note in sample.notes:
             terminal.warn(note)
@@ -217,19 +224,10 @@ class FinalTraining:
         meter = None
         if self._device.counts_memory or not sharded:  # A CPU's meter cannot see into shards.
             meter = PeakMeter(trainer, peak_bytes=state.peak_memory_bytes, heaviest=state.heaviest)
-        schedule = self._schedule
-        metric = options.picked.study.manifest.metric.name if options.keep_best else None
-        loop = CheckpointedTraining(
-            trainer, schedule, state, meter, options.folder, self._terminal, publish, metric
-        )
-        if not self._adopt(loop):
-            self._terminal.say(
-                f"Training trial {options.picked.trial.number} on {schedule.examples:,} examples "
-                f"in {schedule.steps:,} steps, on {group.size} x {self._device.name}"
-            )
-            with switch.listening():
-                loop.run(switch, options.checkpoint_seconds)
-            loop.return_to_best()
+        run = TrainingRun(trainer, self._schedule, state, options.folder, meter)
+        if not self._adopt(run):
+            self._step_through(run, switch, publish)
+            run.return_to_best()
 
         weights = parallelism.weights(trainer)
         if group.is_main:
@@ -243,21 +241,45 @@ class FinalTraining:
             state.saved = True
             state.write(options.folder)
 
-    def _adopt(self, loop: CheckpointedTraining) -> bool:
+    def _step_through(
+        self, run: TrainingRun, switch: StopSwitch, publish: Callable[[], None]
+    ) -> None:
+        state = self._state
+        terminal = self._terminal
+        try:
+            run.verify_checkpoints()
+        except checkpoints.Damaged as fault:
+            terminal.warn(f"{fault} It is trained anew.")
+            state.take_progress(TrainingState())
+        terminal.say(
+            f"Training trial {self._options.picked.trial.number} on {self._schedule.examples:,} "
+            f"examples in {run.total_steps:,} steps, on {self._group.size} x {self._device.name}"
+        )
+        if state.step:
+            terminal.say(f"Going on from step {state.step:,} of {run.total_steps:,}")
+        with switch.listening():
+            for has_saved in run.steps(switch, self._options.checkpoint_seconds):
+                show_step(terminal, state, run.total_steps)
+                if not math.isfinite(loss := state.evaluations[0]["eval_loss"]):
+                    raise InputError(not_finite(self._config.model, self._config.precision, loss))
+                if has_saved:
+                    publish()
+
+    def _adopt(self, run: TrainingRun) -> bool:
         """Take the search's own weights, if it has run this very training."""
         picked = self._options.picked
-        if self._state.step or self._sharding or not self._is_as_studied:
+        if self._state.step or self._sharding or not self._is_as_studied or not picked.spec.goal:
             return False
-        wanted = setting(replace(self._config, epochs=self._options.epochs))
-        for training in picked.study.trainings:
-            folder = picked.folder.kept_training(training.number)
-            kept = KeptTraining.read(folder) if setting(training.config) == wanted else None
-            if kept and loop.adopt(kept, folder):
-                self._terminal.say(
-                    "The search has run this very training, so its weights are used."
-                )
-                return True
-        return False
+        picked.folder.migrate_trainings(picked.study)
+        folder = picked.folder.training(replace(self._config, epochs=self._options.epochs), 1)
+        try:
+            is_adopted = run.adopt(TrainingState.kept_in(folder), folder)
+        except (checkpoints.Damaged, InputError) as fault:
+            self._terminal.warn(f"{fault} It is trained anew.")
+            return False
+        if is_adopted:
+            self._terminal.say("The search has run this very training, so its weights are used.")
+        return is_adopted
 
     def _usage(self, model: PreTrainedModel) -> Json:
         data = self._options.picked.tokenization.data

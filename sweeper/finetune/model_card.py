@@ -7,7 +7,7 @@ from sweeper.core.files import Json, write_text
 from sweeper.core.knob import label
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.models import ModelSource
-from sweeper.study.training_state import TrainingState
+from sweeper.training.state import TrainingState
 
 _MARK = "<!-- Written by sweeper. Remove this line to keep your own changes. -->"
 

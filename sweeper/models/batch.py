@@ -29,6 +29,7 @@ class Batch:
     full_length: bool  # every row is just as long as the data's longest, so this shape will recur
     is_lean: bool = False  # What no loss depends on is left out, and need not be computed.
     is_filler: bool = False  # It counts for nothing, and keeps this process in step with others.
+    per_token: bool = False  # Its loss is wanted for each trained token, and not summed.
     gathers_anyway: bool = False  # It takes a shared batch's path, though it shares nothing.
 
     @classmethod
@@ -81,10 +82,6 @@ class Batch:
             set(lengths) == {longest - lean},
             lean,
         )
-
-    @property
-    def has_pairs(self) -> bool:
-        return len(self.sequences) > len(self.examples)
 
     @property
     def is_shared(self) -> bool:

@@ -56,5 +56,5 @@ class Head:
             ),
             widening=self._compute.widening,
             bias=bias,
-            per_token=batch.has_pairs,
+            per_token=batch.per_token,
         )

@@ -17,11 +17,11 @@ class StockLoss:
         forward.lay_flat(self.is_flat)
 
     def __call__(self, batch: Batch, tally: Tensor | None = None) -> Tensor:
-        """The trained tokens' losses, summed unless they are pairs'. See `Trainer.tally`."""
+        """The trained tokens' losses, summed unless `batch.per_token`. See `Trainer.tally`."""
         logits = self.forward(batch)
         labels = torch.full_like(batch.tokens, -100).index_copy_(0, batch.predictors, batch.targets)
         losses = F.cross_entropy(logits.float(), labels, reduction="none")
         if tally is not None:
             tally[0] = losses[batch.predictors]
             tally[1] = logits.argmax(-1)[batch.predictors] == batch.targets
-        return losses[batch.predictors] if batch.has_pairs else losses.sum()
+        return losses[batch.predictors] if batch.per_token else losses.sum()

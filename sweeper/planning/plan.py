@@ -174,7 +174,7 @@ class Plan:
         rows = [Example(np.zeros(length, np.int32), np.arange(length) > 0)]
         if ends(self.spec.domains["dpo_loss"]) != ("auto",):  # two answers, with no prompt to share
             rows = [Example.pair(rows[0], with_token(rows[0], 1, 1))]
-        return Sample([], rows, [], 1, rows, DataSummary(0, 0, 0, 0, 0, 0, ""))
+        return Sample(rows, [], 1, rows, DataSummary(0, 0, 0, 0, 0, 0, ""))
 
     def _enumerate(self) -> list[TrialConfig]:
         domains = self.spec.domains

@@ -10,7 +10,6 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from sweeper.core.errors import NoResultError
 from sweeper.core.files import Json
 from sweeper.core.knobs import KNOBS
-from sweeper.core.lengths import trial_share
 from sweeper.core.units import format_size
 from sweeper.data.long_rows import LongRowCost
 from sweeper.data.shapes import Shape
@@ -21,6 +20,7 @@ from sweeper.planning.plan import Entry, Plan
 from sweeper.planning.starter_data import hint_of_set, prompt_format, refuse_unused_beside_text
 from sweeper.spec.data import Entry as DataEntry
 from sweeper.spec.load import spec_from_dict
+from sweeper.study.manifest import trial_share
 from sweeper.workers.messages import Ask, DescribeDevice, ExamineModel, ReadShape, SurveyData
 
 _BATCHES = (1, 2, 4, 8, 16)

@@ -3,11 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from sweeper.core.evaluations import collapse_warning
 from sweeper.core.knob import Affects, short_value
 from sweeper.core.knobs import KNOBS
 from sweeper.core.measures import PREFERENCE_ERROR, SPEED
-from sweeper.core.sharing import setting
 from sweeper.data.split import SCORED_ON_TRAINED
 from sweeper.reporting.words import RANKED_BY_ACCURACY
 from sweeper.spec.domains import Choice, Domain, ends
@@ -16,6 +14,7 @@ from sweeper.study.study import Study
 from sweeper.study.trial import Trial
 
 _NOTABLE_LOSS = 0.01
+_COLLAPSE, _LEAST_COLLAPSE = 1.5, 0.25  # times the untrained loss, and nats above it
 
 
 def cautions(study: Study, picks: list[Trial]) -> Iterator[str]:
@@ -37,24 +36,31 @@ def cautions(study: Study, picks: list[Trial]) -> Iterator[str]:
 def _doubts(study: Study, trial: Trial) -> Iterator[str]:
     if trial.number in study.manifest.outside:
         yield "its settings lie outside the space as it now is."
-    for longer in study.finalists:
-        if longer.config == trial.config and longer.state in ("oom", "failed"):
-            yield f"a longer training of it did not end well ({longer.outcome.reason})."
+    longer = [each for each in study.finalists if each.parent == trial.number]
+    if longer and longer[-1].state in ("oom", "failed"):
+        yield f"a longer training of it did not end well ({longer[-1].outcome.reason})."
+
+
+def collapse_warning(before: float | None, after: float | None) -> str | None:
+    """Preference training can win by making both answers unlikely. These are `chosen_loss`."""
+    if before is None or after is None or after < max(_COLLAPSE * before, before + _LEAST_COLLAPSE):
+        return None
+    return (
+        f"the chosen answers have become far less likely: their loss per token rose from "
+        f"{before:.2f} to {after:.2f}. Try a lower learning_rate or a higher dpo_beta."
+    )
 
 
 def collapsed(study: Study, trial: Trial) -> Iterator[str]:
-    """By its longest training."""
-    own = (t for t in (trial, *study.finalists) if setting(t.config) == setting(trial.config))
-    longest = max((each for each in own if each.is_complete), key=study.examples_seen)
+    longest = (study.longest(trial.config) or trial).result
     before = study.manifest.baselines.get(trial.config.model, {}).get("chosen_loss")
-    if text := collapse_warning(before, longest.result.chosen_loss):
+    if text := collapse_warning(before, longest.metrics.get("chosen_loss")):
         yield text
 
 
 def loss_given_up(study: Study, pick: Pick) -> Iterator[str]:
     """A balanced pick trades loss for speed and memory, which the user may not need."""
-    is_balanced = pick.prefer == "balanced" or not (pick.prefer or study.manifest.goal)
-    if pick.trial is not None or not is_balanced or not study.frontier:
+    if pick.prefer != "balanced" or not study.frontier:
         return
     chosen, lowest, loss = (
         pick.of(study),
@@ -64,8 +70,7 @@ def loss_given_up(study: Study, pick: Pick) -> Iterator[str]:
     if (share := loss.of(chosen.result) / max(loss.of(lowest.result), 1e-9) - 1) > _NOTABLE_LOSS:
         yield (
             f"The balanced pick, trial {chosen.number}, has {share:.1%} more loss than trial "
-            f"{lowest.number}, which `--prefer loss` picks. To search for the best result of your "
-            "real training, add `goal: {}` to the space."
+            f"{lowest.number}, which `--prefer loss` picks."
         )
 
 

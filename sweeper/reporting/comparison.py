@@ -8,10 +8,10 @@ from statistics import fmean, median
 
 from sweeper.core.files import Json
 from sweeper.core.knob import Affects, label
-from sweeper.core.knobs import KNOBS
-from sweeper.core.measures import MEMORY, SPEED, Measure
+from sweeper.core.knobs import SPACE_KNOBS
+from sweeper.core.measures import EVAL_LOSS, MEMORY, SPEED, Measure
 from sweeper.core.sharing import Key, cost_key, loss_key
-from sweeper.reporting.words import length
+from sweeper.study.forecast import paired
 from sweeper.study.study import Study
 from sweeper.study.trial import Trial
 
@@ -25,9 +25,11 @@ _ERRORS_FOR_MEAN, _ERRORS_FOR_ONE = 2.5, 4
 _SURELY_FITS = 0.98
 
 
-def key_of(trial: Trial, measure: Measure) -> Key:
-    """Trials with equal keys measure the same thing."""
-    return (loss_key if measure.depends_on == Affects.LOSS else cost_key)(trial.config)
+def key_of(study: Study, trial: Trial, measure: Measure) -> Key:
+    """Trials with equal keys measure the same thing. Losses compare only at equal lengths."""
+    if measure.depends_on == Affects.COST:
+        return cost_key(trial.config)
+    return loss_key(trial.config), study.examples_seen(trial)
 
 
 @dataclass(frozen=True)
@@ -53,15 +55,16 @@ class Changes:
 
 def as_written(study: Study, other: Study) -> Study:
     """With `auto` put back where both spaces say so. What it comes to may be the regression."""
-    spaces = [each.manifest.space["space"] for each in (study, other)]
+    # A study that is older than a knob left the choice to sweeper too.
+    manifests = study.manifest, other.manifest
+    spaces = [(each.space["space"], each.defaults.get("space", {})) for each in manifests]
     auto: Json = {
         name: "auto"
-        for name, knob in KNOBS.items()
-        # A study that is older than a knob left the choice to sweeper too.
-        if all(space.get(name, knob.default) == "auto" for space in spaces)
+        for name in SPACE_KNOBS
+        if all(space[name] == "auto" or name in pinned for space, pinned in spaces)
     }
-    trials = [replace(trial, config=replace(trial.config, **auto)) for trial in study.trials]
-    return replace(study, trials=trials)
+    trials = [replace(trial, config=replace(trial.config, **auto)) for trial in study.ended]
+    return Study(study.manifest, trials)
 
 
 def machine_change(old: Study, new: Study) -> float | None:
@@ -88,7 +91,7 @@ def scored_differently(old: Study, new: Study) -> list[str]:
         models = [study.manifest.models[name] for study in (old, new)]
         if all("scored" in model for model in models):
             return bool(models[0]["scored"] == models[1]["scored"])
-        before, after = _facts(old), _facts(new)  # Format 1 has a digest of all the data only.
+        before, after = _facts(old), _facts(new)
         return all(
             before[key] == after[key] for key in (f"data for {name}", "eval_examples", "seed")
         )
@@ -112,7 +115,10 @@ def changes(old: Study, new: Study, measure: Measure, threshold: float) -> Chang
     # rounding makes the loss do, which the disagreement between configurations shows.
     errors, spread, floor = dict.fromkeys(pairs, 0.0), 0.0, 0.0
     if measure is SPEED:
-        errors = {key: math.hypot(*map(_speed_error, pair)) for key, pair in pairs.items()}
+        errors = {
+            key: math.hypot(*(trial.result.relative_error for trial in pair))
+            for key, pair in pairs.items()
+        }
         if same_yardstick(old, new):
             ratios = {key: ratios[key] + _log_slowing(*pair) for key, pair in pairs.items()}
     weights = [1 / math.hypot(error, _LEAST_ERROR) ** 2 for error in errors.values()]
@@ -134,11 +140,28 @@ def changes(old: Study, new: Study, measure: Measure, threshold: float) -> Chang
 
 
 def _by_key(study: Study, measure: Measure) -> dict[Key, Trial]:
-    """The first trial that measured each thing, or for a speed the one with the least error."""
-    trials = study.complete
-    if measure is SPEED:
-        trials.sort(key=_speed_error)
-    return {key_of(trial, measure): trial for trial in reversed(trials)}
+    """The first trial that measured each thing."""
+    trials = (trial for trial in reversed(study.ended) if trial.is_complete)
+    return {key_of(study, trial, measure): trial for trial in trials}
+
+
+def best_loss_change(old: Study, new: Study, threshold: float) -> Change | None:
+    """Of the goal's own training, whichever settings each night has found best."""
+    ends = [
+        [t for t in study.trainings if t.is_complete and t.fraction == 1] for study in (old, new)
+    ]
+    if not (old.manifest.goal and new.manifest.goal and all(ends)) or scored_differently(old, new):
+        return None
+    before, after = (min(each, key=lambda trial: trial.result.eval_loss) for each in ends)
+    if (
+        old.examples_seen(before) != new.examples_seen(after)
+        or before.config.model != after.config.model
+    ):
+        return None
+    nats = before.result.example_nats
+    noise = paired(after.result.example_nats, nats)[1] * len(nats) / sum(nats) if sum(nats) else 0
+    ratio = _log(after, EVAL_LOSS) - _log(before, EVAL_LOSS)
+    return Change(ratio, noise, ratio > max(math.log1p(threshold), _ERRORS_FOR_MEAN * noise))
 
 
 def _log_slowing(old: Trial, new: Trial) -> float:
@@ -156,21 +179,17 @@ def _log(trial: Trial, measure: Measure) -> float:
     return math.log(max(measure.of(trial.result), 1e-9))
 
 
-def _speed_error(trial: Trial) -> float:
-    return SPEED.error_of(trial.result) / SPEED.of(trial.result)
-
-
 def broken(old: Study, new: Study) -> list[Trial]:
     """Configurations that used to complete, and that now crash, diverge or outgrow the limit."""
     room = _SURELY_FITS * new.manifest.memory_limit_bytes
     fitted = {cost_key(trial.config) for trial in old.complete if MEMORY.of(trial.result) <= room}
     lost = fitted - {cost_key(trial.config) for trial in new.complete}
-    converged = {loss_key(trial.config) for trial in old.complete}
+    converged = _by_key(old, EVAL_LOSS)
     return [
         trial
-        for trial in new.trials
+        for trial in new.ended
         if (trial.state in ("oom", "predicted_oom", "failed") and cost_key(trial.config) in lost)
-        or (trial.outcome.reason.startswith("diverged") and loss_key(trial.config) in converged)
+        or (trial.has_diverged and key_of(new, trial, EVAL_LOSS) in converged)
     ]
 
 
@@ -189,7 +208,7 @@ def _facts(study: Study) -> Json:
     facts["memory_limit"] = manifest.space["device"].get("memory_limit", "what was free")
     facts["eval_examples"] = manifest.space["budget"]["eval_examples"]
     if manifest.trial_share:
-        facts["a trial's length"] = length(manifest.trial_share)
+        facts["a trial's length"] = f"{manifest.trial_share:.0%} of the rows"
     else:
         facts["train_examples"] = manifest.space["budget"]["train_examples"]
     facts |= manifest.data_settings

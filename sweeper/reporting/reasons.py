@@ -4,13 +4,15 @@ import math
 
 from sweeper.core.errors import NoResultError
 from sweeper.core.files import Json
+from sweeper.core.knob import Affects
 from sweeper.core.knobs import describe
+from sweeper.core.measures import MEASURES
 from sweeper.core.units import format_duration, format_size
 from sweeper.reporting.words import length
 from sweeper.study.forecast import Forecast
-from sweeper.study.pick import Pick
-from sweeper.study.recommendation import Recommendation, has_room
+from sweeper.study.pick import Pick, Recommendation, has_room
 from sweeper.study.study import Study
+from sweeper.study.tables import row
 from sweeper.study.trial import Trial
 
 
@@ -66,6 +68,20 @@ def gain_over_baseline(study: Study, pick: Trial) -> str | None:
     )
 
 
+def pick_row(study: Study, pick: Pick) -> Json:
+    """The trial's row, with the loss and the metrics of its longest training."""
+    trial = pick.of(study)
+    cells = row(study, trial)
+    if (longest := study.longest(trial.config)) and longest.fraction > trial.fraction:
+        longer = row(study, longest)
+        names = (measure.name for measure in MEASURES if measure.depends_on is Affects.LOSS)
+        cells |= {
+            k: longer[k] for k in (*names, "loss_from_trial", "share_of_goal", "optuna_trial")
+        }
+    found = pick.recommendation(study)
+    return cells | (as_json(study, found) if found else {})
+
+
 def as_json(study: Study, found: Recommendation) -> Json:
     return {
         "forecast": found.estimate.value,
@@ -84,8 +100,8 @@ def _ending(study: Study, found: Recommendation) -> str:
     before = "" if untrained is None else f"; untrained, {text(untrained)}"
     if estimate.is_measured:
         return f"{text(estimate.value)}, measured at the goal's full length{before}"
-    longest = Forecast(study).longest(config)
-    basis = length(longest.share_of_goal or 1) if longest else "other settings"
+    longest = study.longest(config)
+    basis = length(study, longest) if longest else "other settings"
     interval = f"likely {text(estimate.low)} to {text(estimate.high)}"
     return f"about {text(estimate.value)} ({interval}), forecast from {basis}{before}"
 

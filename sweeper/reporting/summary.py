@@ -13,12 +13,10 @@ from sweeper.core.measures import SPEED
 from sweeper.core.outcomes import OutOfMemory, Phase
 from sweeper.core.units import format_size
 from sweeper.reporting.cautions import cautions
-from sweeper.reporting.progress import counts
 from sweeper.reporting.reasons import for_goal, gain_over_baseline, headline, reasons
-from sweeper.reporting.words import length
+from sweeper.reporting.words import counts, length
 from sweeper.spec.domains import Domain, ends
-from sweeper.study.pick import Pick
-from sweeper.study.recommendation import Recommendation
+from sweeper.study.pick import Pick, Recommendation
 from sweeper.study.study import Study
 from sweeper.study.trial import Trial
 
@@ -61,10 +59,9 @@ def print_recommendation(study: Study, found: Recommendation) -> None:
 def print_frontier(study: Study) -> None:
     print(f"Pareto frontier: {len(study.frontier)} of {len(study.trials)} trials ({counts(study)})")
     _print_trials(study, study.frontier)
-    for share in sorted({trial.share_of_goal or 0 for trial in study.finalists}):
-        longer = [trial for trial in study.finalists if (trial.share_of_goal or 0) == share]
-        seen = length(share) if share else f"{study.examples_seen(longer[0]):,} examples"
-        print(f"Finalists, trained on {seen}")
+    for fraction in sorted({trial.fraction for trial in study.finalists}):
+        longer = [trial for trial in study.finalists if trial.fraction == fraction]
+        print(f"Finalists, trained on {length(study, longer[0])}")
         _print_trials(study, [trial for trial in longer if trial.is_complete])
     loss = study.manifest.loss
     for name, untrained in study.manifest.baselines.items():
@@ -82,7 +79,7 @@ def _print_trials(study: Study, trials: Sequence[Trial]) -> None:
     ):
         values = trial.config.values()
         knobs = (short_value(values[knob]) for knob in study.varied)
-        table.add_row(str(trial.number), *knobs, *(each.text(trial.result) for each in objectives))
+        table.add_row(str(trial.name), *knobs, *(each.text(trial.result) for each in objectives))
     print_table(table)
 
 

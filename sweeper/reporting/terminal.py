@@ -10,11 +10,9 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.table import Column
 
 from sweeper.core import outcomes
-from sweeper.core.knobs import TrialConfig, describe
 from sweeper.core.masking import redact
 from sweeper.core.units import format_duration
-from sweeper.reporting.words import length, result
-from sweeper.study.running import RunningTrial
+from sweeper.reporting.words import result, title
 from sweeper.study.study import Study
 from sweeper.study.trial import Trial
 
@@ -31,7 +29,6 @@ class Terminal:
             stderr=True, markup=False, highlight=False, emoji=False, quiet=quiet
         )
         self._next_line, self.last_line, self._status = 0.0, time.monotonic(), "Starting"
-        self.running: list[RunningTrial] = []
         self._bar = Progress(
             SpinnerColumn(),
             BarColumn(20),
@@ -46,9 +43,8 @@ class Terminal:
             disable=not self._console.is_terminal,
         )
         self._task = self._bar.add_task("", total=None, left="")
-        self._study: Study | None = None  # as it began
-        self._total = self._done = self._running = 0.0  # of the budget
-        self._seconds, self._deadline, self._trial_start = 0.0, float("inf"), 0.0
+        self._study: Study | None = None
+        self._deadline = float("inf")
 
     def __enter__(self) -> "Terminal":
         self._bar.start()
@@ -70,12 +66,13 @@ class Terminal:
     def doing(self) -> list[str]:
         """A line for each running trial, or else the latest status."""
         lines = []
-        for trial in list(self.running):
-            knobs = describe(trial.config, self._study.varied if self._study else ())
-            knobs += " (a longer training)" if trial.is_longer else ""
-            now, took = trial.progress, format_duration(time.time() - trial.started)
+        study = self._study
+        for trial in study.running if study else ():
+            assert study and isinstance(trial.outcome, outcomes.Running)
+            now = trial.outcome.progress
             stage = f"{now.done:.0%} done, loss {now.loss:.4f}" if now.step else "measuring"
-            lines.append(f"#{trial.number} {knobs}: {stage} after {took}")
+            took = format_duration(time.time() - trial.started)
+            lines.append(f"{title(study, trial)}: {stage} after {took}")
         return lines or [redact(self._status)]
 
     def repeat(self, lines: list[str]) -> None:
@@ -103,70 +100,49 @@ class Terminal:
             self._next_line = time.monotonic() + _LINE_SECONDS
             self.say(f"Step {done:,} of {total:,}: {text}")
 
-    def begin_study(self, study: Study, deadline: float) -> None:
+    def show_study(self, study: Study, deadline: float) -> None:
         """The bar counts trials, or under a goal full trainings."""
-        self._study, self._deadline, budget = study, deadline, study.manifest.space["budget"]
-        self._total = budget["full_trainings"] if study.manifest.goal else budget["trials"]
-        for trial in (*study.trials, *study.finalists):
-            self._count(trial, is_longer=trial in study.finalists)
-        self._bar.update(self._task, total=self._total, completed=self._done)
-        if self._done:
-            unit = "full trainings" if study.manifest.goal else "trials"
-            self.say(f"Going on with the study: {self._fraction(' of ')} {unit} are done")
+        self._study = study
+        self._deadline = deadline
+        spent, allowed, unit = study.budget
+        self._bar.update(self._task, total=allowed, completed=spent)
+        if spent:
+            self.say(f"Going on with the study: {round(spent, 2):g} of {allowed:g} {unit} are done")
 
-    def begin_trial(self, number: int, config: TrialConfig, longer: float | None = None) -> None:
-        """`longer` is the share of the goal that an earlier trial now trains on."""
-        assert self._study
-        self._trial_start, share = time.monotonic(), longer or self._study.manifest.trial_share
-        self._running = self._study.work(config, share) if share else 1
-        what = f"#{number} {describe(config, self._study.varied)}"
-        if longer:
-            self.status(f"Training {what} on {length(longer)}")
+    def follow(self, study: Study, trial: Trial) -> Callable[[outcomes.Progress], None]:
+        """Show a trial that starts. Returns what its worker reports to."""
+        self._study = study
+        running = trial.outcome
+        assert isinstance(running, outcomes.Running)
+        if trial.parent is None:
+            self._bar.update(self._task, description=title(study, trial))
         else:
-            self._bar.update(self._task, description=what)
-
-    def follow(self, trial: RunningTrial) -> Callable[[outcomes.Progress], None]:
-        """Returns what its worker reports to."""
-        self.running = [*self.running, trial]
+            self.status(f"Training {title(study, trial)}")
+        spent, allowed, _ = study.budget
+        work = (
+            study.work(trial.config, trial.fraction)
+            if study.manifest.goal
+            else trial.parent is None
+        )
+        seconds_before = sum(each.seconds for each in study.ended)
 
         def report(progress: outcomes.Progress) -> None:
-            trial.advance(progress)
-            if not trial.is_longer or trial.share_of_goal:  # A finalist is outside the budget.
-                self._advance(progress)
+            running.progress = progress
+            running.losses |= {progress.step: progress.loss} if progress.step else {}
+            if progress.warning:
+                self.warn(progress.warning)
+            left = f"{round(spent, 2):g}/{allowed:g}"
+            if done := spent + work * progress.done:
+                seconds = (seconds_before + time.time() - trial.started) / done * (allowed - done)
+                seconds = min(seconds, self._deadline - time.monotonic())
+                left += f", {format_duration(max(0, seconds))} left"
+            self._bar.update(self._task, completed=done, left=left)
 
         return report
 
-    def forget(self, started: float) -> None:
-        self.running = [trial for trial in self.running if trial.started != started]
-
-    def _advance(self, progress: outcomes.Progress) -> None:
-        done, now = self._done + self._running * progress.done, time.monotonic()
-        left = self._fraction("/")
-        if done:
-            spent = self._seconds + (now - self._trial_start if progress.done else 0)
-            seconds = min(spent / done * (self._total - done), self._deadline - now)
-            left += f", {format_duration(max(0, seconds))} left"
-        self._bar.update(self._task, completed=done, left=left)
-
-    def end_trial(self, trial: Trial, is_longer: bool = False) -> None:
-        assert self._study
+    def end_trial(self, study: Study, trial: Trial) -> None:
+        self._study = study
         self._status = "Choosing the next trial"
-        self._count(trial, is_longer)
-        what = f"#{trial.number:<2} {describe(trial.config, self._study.varied)}"
-        what += f" on {length(trial.share_of_goal or 1)}" if is_longer else ""
         took = f" in {format_duration(trial.seconds)}" if trial.seconds >= 0.5 else ""
-        line = f"{what} -> {result(trial, self._study.manifest.metric)}{took}"
+        line = f"{title(study, trial)} -> {result(trial, study.manifest.metric)}{took}"
         self.say(line, _STYLES.get(trial.state, "dim"))
-
-    def _count(self, trial: Trial, is_longer: bool) -> None:
-        assert self._study
-        if trial.share_of_goal:
-            self._done += self._study.work(trial.config, trial.share_of_goal) * trial.has_trained
-        elif trial.uses_budget and not is_longer:
-            self._done += 1
-        else:
-            return
-        self._seconds += trial.seconds
-
-    def _fraction(self, over: str) -> str:
-        return f"{round(self._done, 2):g}{over}{self._total:g}"

@@ -3,14 +3,27 @@
 import json
 from pathlib import Path
 
-from sweeper.core.evaluations import collapse_warning
+from sweeper.core.measures import METRICS
 from sweeper.core.units import format_duration, format_size
 from sweeper.data.split import SCORED_ON_TRAINED
+from sweeper.reporting.cautions import collapse_warning
+from sweeper.reporting.terminal import Terminal
 from sweeper.study.picked import PickedTrial
-from sweeper.study.training_state import TrainingState
+from sweeper.training.state import TrainingState
 
 _SHOWN = 300  # characters
 _NOTABLE_LOSS = 0.01
+
+
+def show_step(terminal: Terminal, state: TrainingState, steps: int) -> None:
+    if state.step:
+        left = format_duration(state.seconds / state.step * (steps - state.step))
+        pace = f"{state.tokens / state.seconds:,.0f} tokens/s, {left} left"
+        terminal.count(state.step, steps, f"loss {state.train_losses[-1]:.4f}, {pace}")
+    if (latest := state.evaluations[-1])["step"] == state.step:
+        shown = (measure for name, measure in METRICS.items() if name in latest)
+        numbers = (f"{each.label} {each.format(latest[each.name])}" for each in shown)
+        terminal.say(f"Step {state.step:,}: {', '.join(numbers)}")
 
 
 def print_trained(picked: PickedTrial, state: TrainingState, folder: Path) -> None:

@@ -1,14 +1,16 @@
 """Results in a few words."""
 
 import shlex
+from collections import Counter
 from collections.abc import Iterable
 
 from sweeper.core.knob import short_value
-from sweeper.core.knobs import TrialConfig
-from sweeper.core.measures import EVAL_LOSS, HIGHER, MEMORY, PREFERENCE_ACCURACY, SPEED, Measure
+from sweeper.core.knobs import TrialConfig, describe
+from sweeper.core.measures import EVAL_LOSS, HIGHER, MEMORY, METRICS, SPEED, TASK_METRICS, Measure
 from sweeper.core.outcomes import Completed
 from sweeper.core.sharing import loss_key
 from sweeper.core.units import format_duration
+from sweeper.study.status import State
 from sweeper.study.study import Study
 from sweeper.study.trial import Trial
 
@@ -17,14 +19,51 @@ RANKED_BY_ACCURACY = (
     "held-out preference accuracy. The preference error is the rest of the pairs."
 )
 
+_ENDINGS: dict[State, str] = {
+    "running": "is still running",
+    "finished": "has finished",
+    "stopped": "was stopped early",
+    "out of time": "ran out of time",
+    "failed": "was stopped by a fault",
+    "cut off": "was cut off, as by a kill or a lost machine",
+}
+
 
 def command(*arguments: object) -> str:
     """A sweeper command to paste into a shell."""
     return shlex.join(["sweeper", *map(str, arguments)])
 
 
-def length(share: float) -> str:
-    return "all the rows" if share == 1 else f"{share:.0%} of the rows"
+def length(study: Study, trial: Trial) -> str:
+    if not study.manifest.goal:
+        return f"{study.examples_seen(trial):,} examples"
+    return "all the rows" if trial.fraction == 1 else f"{trial.fraction:.0%} of the rows"
+
+
+def title(study: Study, trial: Trial) -> str:
+    """A longer training has the name of its short trial, and its length."""
+    longer = "" if trial.parent is None else f"on {length(study, trial)}"
+    return " ".join(filter(None, [f"#{trial.name}", describe(trial.config, study.varied), longer]))
+
+
+def how_far(study: Study, state: State | None) -> str:
+    spent, allowed, unit = study.budget
+    done = f"{spent:.{2 if study.manifest.goal else 0}f} of {allowed:g} {unit}"
+    if state is None:
+        return f"The study has used {done}."
+    advice = "" if state in ("running", "finished") else " The same command goes on with it."
+    return f"The study {_ENDINGS[state]}, after {done}.{advice}"
+
+
+def counts(study: Study) -> str:
+    states = Counter(trial.state for trial in study.trials)
+    return ", ".join(f"{count} {state}" for state, count in states.items())
+
+
+def own_metrics(config: TrialConfig) -> list[Measure]:
+    """Those of its task that a goal could name, and that supervised training lacks."""
+    special = (each for each in TASK_METRICS[config.task] if each not in TASK_METRICS["supervised"])
+    return [each for each in special if each.name in METRICS]
 
 
 def result(trial: Trial, metric: Measure = EVAL_LOSS) -> str:
@@ -33,10 +72,9 @@ def result(trial: Trial, metric: Measure = EVAL_LOSS) -> str:
         return outcome.reason if trial.state == "oom" else f"{trial.state}: {outcome.reason}"
     speed, memory, loss = (measure.text(outcome) for measure in (SPEED, MEMORY, EVAL_LOSS))
     shared = "" if outcome.loss_from_trial is None else f" (from #{outcome.loss_from_trial})"
-    if metric.better != HIGHER and outcome.preference_accuracy is not None:
-        metric = PREFERENCE_ACCURACY
-    if metric.better == HIGHER and getattr(outcome, metric.name) is not None:
-        loss += f", {metric.label} {metric.text(outcome)}"
+    for other in dict.fromkeys([metric, *own_metrics(trial.config)]):
+        if other.better == HIGHER and other.get(outcome) is not None:
+            loss += f", {other.label} {other.text(outcome)}"
     return f"{speed}{SPEED.unit}, {memory}, loss {loss}{shared}"
 
 
@@ -50,12 +88,11 @@ def labelled_numbers(study: Study, trial: Trial) -> dict[str, str]:
     lines = {each.label: each.text(trial.result) + each.unit for each in study.manifest.objectives}
     if untrained := study.manifest.baselines.get(trial.config.model):
         lines["untrained"] = loss.format(untrained[loss.name])
-    if trial.result.preference_accuracy is not None:
-        lines[PREFERENCE_ACCURACY.label] = PREFERENCE_ACCURACY.text(trial.result)
+    own = (each for each in own_metrics(trial.config) if each.get(trial.result) is not None)
+    lines |= {each.label: each.text(trial.result) for each in own}
     for finalist in study.finalists:
         if loss_key(finalist.config) == loss_key(trial.config):
-            share = finalist.share_of_goal
-            label = f"on {length(share)}" if share else "as a finalist"
+            label = f"on {length(study, finalist)}"
             lines[label] = loss.text(finalist.result) if finalist.is_complete else finalist.state
     seconds = study.expected_seconds(trial) / trial.config.epochs
     return lines | {"one epoch": f"about {format_duration(seconds)}"}

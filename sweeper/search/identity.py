@@ -7,16 +7,20 @@ from uuid import uuid4
 
 from sweeper.core.errors import InputError
 from sweeper.core.files import Json
-from sweeper.core.knobs import KNOBS, SPACE_KNOBS, WHEN_ABSENT
-from sweeper.core.lengths import trial_share
+from sweeper.core.knobs import SPACE_KNOBS
 from sweeper.core.measures import EVAL_LOSS
 from sweeper.core.scorer import Scorer
 from sweeper.data.example import Sample
 from sweeper.spec.data import Entry
-from sweeper.spec.domains import Choice, ends
+from sweeper.spec.domains import ends
 from sweeper.spec.rules import Rules
 from sweeper.spec.schema import Spec, dated
-from sweeper.study.manifest import Manifest
+from sweeper.study.manifest import Manifest, trial_share
+
+_OTHER_TOKENS = (
+    "the data gives different tokens: its rows or the tokenizer have changed, or an earlier "
+    "sweeper trained the wrong tokens of them (`sweeper data` shows the right ones)"
+)
 
 
 def resolved_space(spec: Spec) -> Json:
@@ -91,21 +95,6 @@ def _trial_share(spec: Spec, rows: int) -> float:
     return trial_share(rows * min(epochs) / int(max(ends(spec.domains["effective_batch_size"]))))
 
 
-def as_it_began(spec: Spec, old: Manifest) -> Spec:
-    """A knob that is newer than the study stays as it then was, unless the space sets it."""
-    stored = WHEN_ABSENT | old.space["space"]
-    former = {
-        name: Choice((knob.formerly,))
-        for name, knob in KNOBS.items()
-        if knob.formerly is not None and stored[name] == knob.formerly
-    }
-    spec = spec.model_copy(update={"space": former | spec.space})
-    if "max_length" not in spec.data.model_fields_set:
-        data = spec.data.model_copy(update={"max_length": old.space["data"]["max_length"]})
-        spec = spec.model_copy(update={"data": data})
-    return spec.under(old.split)
-
-
 def check_same_space(old: Manifest, spec: Spec, folder: Path) -> None:
     """The part of the check that needs no model or data, so that it can come first."""
 
@@ -146,18 +135,8 @@ def check_same_measurements(old: Manifest, new: Manifest, folder: Path) -> None:
             changes.append(f"{name} is a different revision")
         if model["data"]["digest"] != new.models[name]["data"]["digest"]:
             settings = list(_differences(old.data_settings, new.data_settings))
-            changes += settings or [_other_tokens(old)]
+            changes += settings or [_OTHER_TOKENS]
     _refuse(list(dict.fromkeys(changes)), folder)
-
-
-def _other_tokens(old: Manifest) -> str:
-    cause = "the data gives different tokens, as its rows or the tokenizer have changed"
-    if old.format_version == 1:
-        cause += (
-            ", or as the earlier sweeper that began this study trained the wrong tokens of them "
-            "(`sweeper data` shows the right ones)"
-        )
-    return cause
 
 
 def _differences(old: Mapping[str, object], new: Mapping[str, object]) -> Iterator[str]:

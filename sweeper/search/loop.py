@@ -1,24 +1,22 @@
-"""Keep every worker busy with trials until the budget or the space is used up."""
+"""Keep every worker busy with trials, until the budget or the space is used up."""
 
-import math
 import re
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
-from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import Path
+from concurrent.futures import Future, wait
+from dataclasses import replace
 from typing import cast
 
 from sweeper.core.errors import InputError
-from sweeper.core.knobs import TrialConfig
+from sweeper.core.knobs import PAIR_KNOBS, TrialConfig
 from sweeper.core.outcomes import Completed, Failed, Interrupted, Outcome, OutOfMemory, Prediction
+from sweeper.core.sharing import family
 from sweeper.reporting.terminal import Terminal
-from sweeper.search.goal.planner import GoalPlanner
-from sweeper.search.planner import Planner, Proposal
+from sweeper.search.execution import known_cost, known_loss
+from sweeper.search.sampler import RungSampler
 from sweeper.search.setup import Setup
-from sweeper.search.store import StudyStore
-from sweeper.study.running import RunningTrial
+from sweeper.study.store import StudyStore
+from sweeper.study.study import Study
 from sweeper.study.trial import Trial
 from sweeper.workers.job import Job
 from sweeper.workers.messages import Predict, RunTrial
@@ -26,25 +24,15 @@ from sweeper.workers.pool import Worker, WorkerPool
 
 _SAME_FAILURES = 3
 _SCORED_FROM = 0.25  # of the goal's rows, for a trial to be given to the user's scorer
+_SAME_CURVE = ("model", "effective_batch_size", *PAIR_KNOBS)  # for two losses to compare by step
+_SAVING_SECONDS = 25  # for a last checkpoint. Schedulers commonly kill 30 s after their signal.
 
 
 class RepeatedFailure(Exception):
     """More trials would only fail in the same way."""
 
 
-@dataclass(frozen=True)
-class _Running:
-    """A trial that a worker has."""
-
-    number: int
-    proposal: Proposal
-    worker: Worker
-    started: float
-
-
 class TrialLoop:
-    """Ask the planner for a trial, run it on a worker, tell the store, and publish."""
-
     def __init__(
         self,
         setup: Setup,
@@ -52,123 +40,135 @@ class TrialLoop:
         pool: WorkerPool,
         terminal: Terminal,
         publish: Callable[[], None],
-        keep_in: Callable[[int], Path] | None = None,
     ) -> None:
-        """`keep_in` gives the folder for the weights of a trial's full-length training."""
-        self._setup, self._store, self._pool = setup, store, pool
-        self._terminal, self._publish, self._keep_in = terminal, publish, keep_in
-        planner = Planner(setup, store, terminal.end_trial, pool.switch.check)
-        self._planner = GoalPlanner(setup, store, planner) if setup.manifest.goal else planner
-        self._running: dict[Future[Outcome], _Running] = {}
-        self._failures: list[str] = []
-        self._lost: set[TrialConfig] = set()
+        self._setup = setup
+        self._store = store
+        self._pool = pool
+        self._terminal = terminal
+        self._publish = publish
+        self._sampler = store.study.sampler = RungSampler(setup, self._predict)
+        self._running: dict[Future[Outcome], tuple[Trial, Worker]] = {}
+        self._failures: list[str] = []  # of the latest trials in a row
+        self._lost: set[tuple[TrialConfig, float]] = set()
 
     def run(self) -> None:
-        self._terminal.begin_study(before := self._store.snapshot(), self._pool.switch.deadline)
+        """Ask, run, tell."""
+        store = self._store
+        self._terminal.show_study(store.snapshot(), self._pool.switch.deadline)
         try:
-            while self._start_trials():
-                future = self._pool.switch.first_done(self._running)
-                outcome = self._outcome(future)
-                self._finish(self._running.pop(future), outcome)
-                self._publish()
-                self._notice_failures(outcome)
+            while True:
+                worker = self._idle_worker()
+                if worker and (planned := self._sampler.plan(store.snapshot())):
+                    self._start(store.ask(planned), worker)
+                elif self._running:
+                    future = self._pool.switch.first_done(self._running)
+                    trial = self._ended(future)
+                    store.tell(trial)
+                    self._terminal.end_trial(store.snapshot(), trial)
+                    self._publish()
+                    self._notice_failures(trial.outcome)
+                else:
+                    return
         finally:
-            for future, trial in self._running.items():
-                has_ended = future.done() and not future.exception()
-                self._finish(trial, future.result() if has_ended else Interrupted())
-        if not self._setup.manifest.goal and self._has_trials_left():
-            self._terminal.say("Every configuration that might fit has been tried.")
-        elif self._store.snapshot() == before:
-            key = "full_trainings" if self._has_trials_left() else "trials"
-            self._terminal.say(f"Nothing more fits in the budget. To go on, raise budget.{key}.")
+            self._stop_running()
 
-    def _has_trials_left(self) -> bool:
-        started = sum(not each.proposal.longer_than for each in self._running.values())
-        return self._store.used + started < (self._setup.most_trials or math.inf)
+    def _idle_worker(self) -> Worker | None:
+        """None while a trial that has ended waits to be told, since the next may depend on it."""
+        if any(future.done() for future in self._running):
+            return None
+        return self._free_worker()
 
-    def _start_trials(self) -> bool:
-        """False once nothing is running and nothing is left to start."""
-        while self._has_trials_left():
-            self._pool.switch.check()
-            taken = [each.worker for each in self._running.values()]
-            if not (idle := [worker for worker in self._pool.workers if worker not in taken]):
-                break
-            busy = [each.proposal for each in self._running.values()]
-            if not (proposal := self._planner.propose(busy, partial(self._predict, idle[0]))):
-                break
-            self._start(proposal, idle[0])
-        return bool(self._running)
+    def _free_worker(self) -> Worker | None:
+        busy = [worker for _, worker in self._running.values()]
+        return next((worker for worker in self._pool.workers if worker not in busy), None)
 
-    def _start(self, proposal: Proposal, worker: Worker) -> None:
-        job, shorter = self._with_examples(proposal, worker), proposal.longer_than
-        number = shorter.number if shorter else self._store.begin(proposal.point, job.config)
-        trial = _Running(number, proposal, worker, time.time())
-        self._terminal.begin_trial(number, job.config, proposal.share if shorter else None)
-        if job.cost and job.loss:
-            self._finish(trial, Completed.of(job.cost, job.loss))
-            self._publish()
-            return
-        if proposal.share == 1 and self._keep_in and not job.loss:
-            job = replace(job, keep_in=self._keep_in(number))
-        live = RunningTrial(number, job.config, trial.started, proposal.share, bool(shorter))
-        future = self._pool.send(RunTrial(job), worker, self._terminal.follow(live))
-        self._running[cast(Future[Outcome], future)] = trial
+    def _start(self, trial: Trial, worker: Worker) -> None:
+        """A trial whose outcome is known already needs no worker."""
+        future: Future[Outcome] = Future()
+        self._running[future] = trial, worker
+        study = self._store.snapshot()
+        job = self._job(study, trial, worker) if trial.state == "running" else None
+        if job is None:
+            future.set_result(trial.outcome)
+        elif job.cost and job.loss:
+            future.set_result(Completed.of(job.cost, job.loss))
+        else:
+            sent = self._pool.send(RunTrial(job), worker, self._terminal.follow(study, trial))
+            self._running[cast(Future[Outcome], sent)] = self._running.pop(future)
 
-    def _with_examples(self, proposal: Proposal, worker: Worker) -> Job:
-        """Under a goal, each length has examples of its own."""
-        job, read = proposal.job, self._setup.read_examples
-        if job.loss or not (proposal.share and read):
+    def _job(self, study: Study, trial: Trial, worker: Worker) -> Job:
+        spec = self._setup.spec
+        config = trial.config
+        is_long = trial.parent is not None
+        paces = (each.result.yardstick_seconds for each in study.complete)
+        job = replace(
+            self._setup.job(config),
+            cost=known_cost(study, config, is_long),
+            loss=None if is_long else known_loss(study, config),
+            # The first trial that is timed sets the pace that every later speed is stated at.
+            yardstick_seconds=next(filter(None, paces), None),
+        )
+        if job.loss:
             return job
-        examples = read(job.config, proposal.share, worker)
-        # Generating takes long, and the shortest trainings' answers say little.
-        is_scored = proposal.longer_than or proposal.share >= _SCORED_FROM
+        # Under a goal, a training that starts slowly may still end best.
+        may_stop = spec.search.stop_early and not spec.goal and not is_long
+        rivals = {
+            other.number: other.result
+            for other in study.complete
+            if other.number in study.frontier_numbers or family(other.config) == family(config)
+            if all(getattr(other.config, name) == getattr(config, name) for name in _SAME_CURVE)
+        }
+        folder = self._setup.folder.training
+        taken = [folder(t.config, t.fraction) for t in study.running if t.number != trial.number]
         return replace(
             job,
-            sample=replace(job.sample, train=examples),
-            train_examples=len(examples),
-            scorer=self._setup.scorer if is_scored else None,
+            examples=self._setup.read_examples(config, trial.fraction, worker),
+            rivals=rivals if may_stop else {},
+            # Generating takes long, and the shortest trainings' answers say little.
+            scorer=self._setup.scorer if is_long or trial.fraction >= _SCORED_FROM else None,
+            folder=None if (own := folder(config, trial.fraction)) in taken else own,
+            is_full_length=bool(spec.goal) and trial.fraction == 1,
         )
 
-    def _predict(self, worker: Worker, config: TrialConfig) -> int | None:
-        self._pool.switch.check()
-        job, device = self._setup.job(config), self._setup.rules.device
-        request = Predict(job.source, config, device, job.sample.longest, job.sample.eval)
-        prediction = self._pool.call(request, worker)
+    def _predict(self, config: TrialConfig) -> int | None:
+        job = self._setup.job(config)
+        rows = job.sample.longest, job.sample.eval
+        request = Predict(job.source, config, self._setup.rules.device, *rows)
+        prediction = self._pool.call(request, self._free_worker())
         return prediction.total_bytes if isinstance(prediction, Prediction) else None
 
-    def _outcome(self, future: Future[Outcome]) -> Outcome:
-        """Nothing here is retried for ever, or one configuration would block the study."""
-        if isinstance(error := future.exception(), InputError):
-            return Failed(str(error))
-        outcome, config = future.result(), self._running[future].proposal.job.config
-        if isinstance(outcome, Interrupted) and not self._pool.switch.is_set:
-            if config in self._lost:
-                return Failed(f"{outcome.reason}, twice")
-            self._lost.add(config)
-        return outcome
+    def _ended(self, future: Future[Outcome]) -> Trial:
+        """Nothing is retried for ever, or one configuration would block the study."""
+        outcome: Outcome = Interrupted()
+        if future.done() and isinstance(error := future.exception(), InputError):
+            outcome = Failed(str(error))
+        elif future.done():
+            outcome = future.result()
+        trial, _ = self._running.pop(future)
+        if isinstance(outcome, Interrupted) and future.done() and not self._pool.switch.is_set:
+            if (trial.config, trial.fraction) in self._lost:
+                outcome = Failed(f"{outcome.reason}, twice")
+            self._lost.add((trial.config, trial.fraction))
+        seconds = 0 if outcome.state == "predicted_oom" else time.time() - trial.started
+        return replace(trial, outcome=outcome, seconds=seconds)
 
-    def _finish(self, trial: _Running, outcome: Outcome) -> None:
-        self._terminal.forget(trial.started)
-        proposal, seconds = trial.proposal, time.time() - trial.started
-        facts = trial.started, seconds, proposal.predicted_bytes, proposal.share
-        finished = Trial(trial.number, proposal.job.config, outcome, *facts)
-        if not proposal.longer_than:
-            self._store.finish(finished)
-        elif not isinstance(outcome, Interrupted):
-            self._store.add_finalist(finished)
-        self._terminal.end_trial(finished, is_longer=bool(proposal.longer_than))
+    def _stop_running(self) -> None:
+        """Each worker gets the time to write a checkpoint."""
+        if sent := [future for future in self._running if future.running()]:
+            self._pool.interrupt()
+            wait(sent, _SAVING_SECONDS)
+        for future in list(self._running):
+            self._store.tell(trial := self._ended(future))
+            self._terminal.end_trial(self._store.snapshot(), trial)
 
     def _notice_failures(self, outcome: Outcome) -> None:
         if isinstance(outcome, Failed):
             self._failures.append(outcome.reason)
         elif isinstance(outcome, OutOfMemory) and outcome.external:
             self._failures.append(outcome.detail)
-        else:
+        elif outcome.state != "predicted_oom":
             self._failures.clear()
-        if len(self._failures) >= _SAME_FAILURES:
-            # Sizes and addresses differ from trial to trial.
-            kinds = {re.sub(r"\d+", "", reason) for reason in self._failures[-_SAME_FAILURES:]}
-            if len(kinds) == 1:
-                raise RepeatedFailure(
-                    f"{_SAME_FAILURES} trials in a row failed: {self._failures[-1]}"
-                )
+        latest = self._failures[-_SAME_FAILURES:]
+        kinds = {re.sub(r"\d+", "", reason) for reason in latest}  # Sizes and addresses differ.
+        if len(latest) == _SAME_FAILURES and len(kinds) == 1:
+            raise RepeatedFailure(f"{_SAME_FAILURES} trials in a row failed: {latest[-1]}")

@@ -1,181 +1,205 @@
-"""A whole run: set up, search, and publish the results."""
+"""A whole run: the quick checks and the lock, then the set-up, the search, and its results."""
 
-import shutil
+import re
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import cast
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from sweeper.core.errors import InputError, NoResultError, SweeperError
+from sweeper.core.files import locked
 from sweeper.core.masking import redact_url
-from sweeper.core.sharing import setting
 from sweeper.core.stopping import Stop, StopSwitch
-from sweeper.reporting.report.page import write_report
+from sweeper.data.texts import check_first_rows
 from sweeper.reporting.summary import why_no_result
 from sweeper.reporting.terminal import Terminal
-from sweeper.search.finalists import train_finalists
-from sweeper.search.identity import as_it_began, check_same_space
-from sweeper.search.loop import RepeatedFailure, TrialLoop
-from sweeper.search.setup import outside_the_space, set_up
-from sweeper.search.storage import explained_faults, open_storage
-from sweeper.search.store import StudyStore
-from sweeper.search.untrained import score_untrained
+from sweeper.search.identity import check_same_space
+from sweeper.search.setup import outside_the_space, score_untrained, set_up
 from sweeper.search.warm_start import WarmStart
 from sweeper.search.watcher import Watcher
-from sweeper.spec.schema import Spec
-from sweeper.study.folder import StudyFolder
+from sweeper.spec.schema import Spec, dated
+from sweeper.study.folder import StudyFolder, open_study
 from sweeper.study.manifest import Manifest
 from sweeper.study.pick import Pick
 from sweeper.study.status import State
 from sweeper.study.study import Study
-from sweeper.study.tables import read_trials, write_tables
 from sweeper.tracking.background import BackgroundLogger
 from sweeper.tracking.client import connect
 from sweeper.tracking.location import tracking_uri
 from sweeper.tracking.study_runs import StudyRuns
 from sweeper.workers.pool import WorkerPool
 
-_MLFLOW_FAILED = "MLflow is unreachable, and the study goes on without it"
+if TYPE_CHECKING:
+    from sweeper.study.store import StudyStore
 
 
 @dataclass
 class RunEnd:
     """How a run ended, and what it leaves."""
 
+    folder: StudyFolder
     study: Study | None = None  # None if it stopped before the study began
     signal: int | None = None
     failure: str | None = None
 
     def raise_failure(self) -> None:
-        has_result = bool(self.study and self.study.complete)
+        if not self.study or not self.study.complete:
+            raise NoResultError(self.failure or why_no_result(self.study))
         if self.failure:
-            raise (SweeperError if has_result else NoResultError)(self.failure)
-        if not has_result:
-            raise NoResultError(why_no_result(self.study))
+            raise SweeperError(self.failure)
+        Pick().of(self.study)  # It raises if every setting diverged, or none meets goal.time.
 
 
-def run_study(
-    spec: Spec,
-    folder: StudyFolder,
-    switch: StopSwitch,
-    terminal: Terminal,
-    watcher: Watcher,
-    warm_start: WarmStart,
-) -> RunEnd:
-    """The caller holds the folder's lock."""
-    failure, state = None, cast(State, "failed")
-    with explained_faults(folder), closing(WorkerPool(folder.log, switch)) as pool:
-        run = _Run(spec, folder, pool, terminal)
-        try:
-            watcher.on_beat = run.publish_live
-            run.search(warm_start)
-            state = "finished"
-        except Stop:
-            state = "stopped" if switch.signal else "out of time"
-            if not switch.signal:
-                text = "The time is up. The same command goes on from here."
-                if spec.search.finalists:
-                    text += " Finalists are trained once every trial is done."
-                terminal.say(text)
-        except RepeatedFailure as cause:
-            failure = f"{cause}\nThe study is stopped. See {folder.log}"
-        finally:
-            pool.close()
-            watcher.on_beat = lambda: None
-            study = run.finish(state)
-            watcher.status.state = state
-    return RunEnd(study, switch.signal, failure)
+def study_folder(name: str, out: Path | None) -> StudyFolder:
+    out = out or Path("reports", re.sub(r'[\\/:*?"<>|]|^\.', "_", name))
+    return StudyFolder(Path(dated(str(out))))
+
+
+def run_study(spec: Spec, out: Path | None, warm_start: Path | None = None) -> RunEnd:
+    folder = study_folder(spec.name, out)
+    folder.check_usable()
+    if manifest := folder.read_manifest():
+        spec = spec.as_stored(manifest.defaults, manifest.split)
+    check_first_rows(spec.data)
+    uri = tracking_uri(spec.tracking.uri)
+    passed_on = WarmStart.of(open_study(warm_start)) if warm_start else WarmStart()
+    switch = StopSwitch(spec.budget.time)
+    with (
+        switch.listening(),
+        locked(folder.path),
+        Terminal() as terminal,
+        Watcher(folder.path, terminal, redact_url(uri)).watching() as watcher,
+        closing(WorkerPool(folder.log, switch)) as pool,
+    ):
+        from sweeper.study.store import explained_faults  # Optuna takes a second to import.
+
+        with explained_faults(folder):
+            return _Run(spec, folder, uri, pool, terminal).to_its_end(watcher, passed_on)
 
 
 class _Run:
     """An existing study is opened first, so its results are shown however early the run stops."""
 
     def __init__(
-        self, spec: Spec, folder: StudyFolder, pool: WorkerPool, terminal: Terminal
+        self, spec: Spec, folder: StudyFolder, uri: str, pool: WorkerPool, terminal: Terminal
     ) -> None:
-        self._folder, self._pool, self._terminal = folder, pool, terminal
+        from sweeper.study.store import open_storage
+
+        self._spec = spec
+        self._folder = folder
+        self._pool = pool
+        self._terminal = terminal
+        self._tracking = {"uri": redact_url(uri), "experiment": spec.experiment}
         if manifest := folder.read_manifest():
-            spec = as_it_began(spec, manifest)
             check_same_space(manifest, spec, folder.path)
-        self._spec, self._uri = spec, tracking_uri(spec.tracking.uri)
         self._storage = open_storage(spec.storage, folder)
         self._store = self._open_store(manifest) if manifest else None
-        self._published: Study | None = None
-        self._runs = StudyRuns(self._uri, folder)
-        self._logger = BackgroundLogger(terminal.warn, _MLFLOW_FAILED)
-        self._logger.send(partial(connect, self._uri))  # The worker's own start hides its seconds.
+        self._runs = StudyRuns(uri, folder)
+        self._logger = BackgroundLogger(terminal.warn, "the study goes on without it")
+        self._logger.send(partial(connect, uri))  # The worker's own start hides its seconds.
 
-    def search(self, warm_start: WarmStart) -> None:
-        spec, pool, terminal = self._spec, self._pool, self._terminal
-        setup = set_up(spec, self._folder, pool, terminal, warm_start)
-        setup.manifest.tracking = self._tracking()
+    def to_its_end(self, watcher: Watcher, warm_start: WarmStart) -> RunEnd:
+        from sweeper.search.loop import RepeatedFailure
+
+        switch = self._pool.switch
+        failure = None
+        state: State = "failed"
+        watcher.on_beat = self._publish_live
+        try:
+            self._search(warm_start)
+            state = "finished"
+        except Stop:
+            state = "stopped" if switch.signal else "out of time"
+            if not switch.signal:
+                self._terminal.say("The time is up. The same command goes on from here.")
+        except RepeatedFailure as cause:
+            failure = f"{cause}\nThe study is stopped. See {self._folder.log}"
+        finally:
+            self._pool.close()
+            watcher.on_beat = lambda: None
+            study = self._finish(state)
+            watcher.status.state = state
+        return RunEnd(self._folder, study, switch.signal, failure)
+
+    def _search(self, warm_start: WarmStart) -> None:
+        from sweeper.search.loop import TrialLoop
+
+        setup = set_up(self._spec, self._folder, self._pool, self._terminal, warm_start)
+        setup.manifest.tracking = self._tracking
         if self._store:
-            setup.manifest.outside = outside_the_space(self._store.trials, setup)
-        score_untrained(setup, pool, self._folder, terminal)
+            setup.manifest.outside = outside_the_space(self._store.snapshot().trials, setup)
+        score_untrained(setup, self._pool, self._terminal)
+        self._folder.write_manifest(setup.manifest)
         store = self._store = self._store or self._open_store(setup.manifest)
         store.manifest = setup.manifest
         self._publish(seconds=60)
-        # A cluster's nodes may not share this disk.
-        keep_in = None if spec.cluster.ray else self._folder.kept_training
-        TrialLoop(setup, store, pool, terminal, self._publish, keep_in).run()
-        train_finalists(setup, store, pool, terminal, self._publish)
+        before = len(store.snapshot().ended)
+        TrialLoop(setup, store, self._pool, self._terminal, self._publish).run()
+        study = store.snapshot()
+        has_trials_left = sum(t.uses_budget for t in study.trials) < self._spec.most_trials
+        if has_trials_left and not self._spec.goal:
+            self._terminal.say("Every configuration that might fit has been tried.")
+        elif len(study.ended) == before:
+            key = "full_trainings" if has_trials_left else "trials"
+            self._terminal.say(f"Nothing more fits in the budget. To go on, raise budget.{key}.")
 
-    def finish(self, state: State) -> Study | None:
-        switch, study = self._pool.switch, self._store.snapshot() if self._store else None
-        if study:
-            write_tables(self._folder, study)
-            self._forget_beaten(study, state)
-            write_report(self._folder, state, with_picture=not switch.signal)  # A stop is quick.
-            self._logger.send(
-                partial(self._runs.deliver, study, "KILLED" if switch.signal else "FINISHED")
-            )
-            if not self._logger.close(switch):
-                path = self._folder.path
-                self._terminal.warn(
-                    f"MLflow lacks some runs. The next run on {path} delivers them."
-                )
+    def _finish(self, state: State) -> Study | None:
+        from sweeper.reporting.report.page import write_report
+
+        if not self._store:
+            return None
+        switch = self._pool.switch
+        study = self._store.snapshot()
+        self._folder.write(study)
+        self._delete_beaten_weights(study, keep_unfinished=state != "finished")
+        write_report(self._folder, state, with_picture=not switch.signal)  # A stop is quick.
+        status = "KILLED" if switch.signal else "FINISHED"
+        self._logger.send(partial(self._runs.deliver, study, status))
+        if not self._logger.close(switch):
+            path = self._folder.path
+            self._terminal.warn(f"MLflow lacks some runs. The next run on {path} delivers them.")
         return study
 
-    def _forget_beaten(self, study: Study, state: State) -> None:
-        """Only the pick's weights are worth their room, and those of a training that may go on."""
-        ended = {trial.number for trial in study.trainings if trial.share_of_goal == 1}
-        with suppress(NoResultError):
-            picked = setting(Pick().of(study).config) if study.manifest.goal else None
-            for trial in study.trials:
-                if setting(trial.config) != picked and (
-                    trial.number in ended or state == "finished"
-                ):
-                    shutil.rmtree(self._folder.kept_training(trial.number), ignore_errors=True)
+    def _delete_beaten_weights(self, study: Study, keep_unfinished: bool = True) -> None:
+        """The pick's are kept, and the best of all, which a narrowed space may leave outside."""
+        finished = {(trial.config, trial.fraction) for trial in study.trainings}
+        kept = [t for t in (*study.ended, *study.running) if (t.config, t.fraction) not in finished]
+        kept = [trial for trial in kept if keep_unfinished and not trial.is_complete]
+        full = [trial for trial in study.trainings if trial.is_complete and trial.fraction == 1]
+        if study.manifest.goal and full:
+            kept.append(min(full, key=lambda trial: study.manifest.loss.of(trial.result)))
+            with suppress(NoResultError):
+                kept.append(replace(Pick().of(study), fraction=1))
+        self._folder.delete_trainings_but(kept)
 
-    def _tracking(self) -> dict[str, str]:
-        return {"uri": redact_url(self._uri), "experiment": self._spec.experiment}
+    def _open_store(self, manifest: Manifest) -> "StudyStore":
+        from sweeper.study.store import StudyStore
 
-    def _open_store(self, manifest: Manifest) -> StudyStore:
         # A shared database holds many studies, some of one name.
         name = f"{manifest.name}-{manifest.id[:8]}" if self._spec.storage else manifest.name
-        manifest = replace(manifest, tracking=self._tracking())
-        store = StudyStore(self._storage, name, self._spec.domains, manifest)
-        if len(read_trials(self._folder.trials, {})) > len(store.trials):
+        store = StudyStore(self._storage, name, replace(manifest, tracking=self._tracking))
+        listed = 0
+        with suppress(InputError):  # Files that are lost or damaged are written anew.
+            listed = len(self._folder.open().trials)
+        if listed > len(store.snapshot().trials):
             raise InputError(
                 f"{self._folder.path} lists trials that Optuna's database lacks. Restore its "
                 "optuna.db or the `storage` that the study began with, or start afresh with "
                 "another --out."
             )
+        self._folder.migrate_trainings(store.snapshot())
         return store
 
-    def publish_live(self) -> None:
-        """From the watcher's thread."""
-        if self._published and self._terminal.running:
-            self._logger.send(self._deliver_live)
-
-    def _deliver_live(self) -> None:
-        """It looks at the study when it runs, so it can take the place of any earlier delivery."""
-        assert self._published
-        self._runs.deliver(self._published, running=self._terminal.running)
+    def _publish_live(self) -> None:
+        """From the watcher's thread. It looks at the study only when the delivery runs."""
+        if (store := self._store) and store.snapshot().running:
+            self._logger.send(lambda: self._runs.deliver(store.snapshot()))
 
     def _publish(self, seconds: float = 5) -> None:
         assert self._store
-        write_tables(self._folder, study := self._store.snapshot())
-        self._published = study
+        study = self._store.snapshot()
+        self._folder.write(study)
+        self._delete_beaten_weights(study)
         self._logger.send(partial(self._runs.deliver, study))
         self._logger.wait(self._pool.switch, seconds)

@@ -1,14 +1,19 @@
-"""Everything that is settled before the first trial: the device, the models and the data."""
+"""Everything that is settled before the first trial: the device, the models, the data, and
+each untrained model's loss, which is what a trial has to beat.
+"""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import product
 
-from sweeper.core.errors import InputError, NoResultError
+from sweeper.core.errors import InputError, NoResultError, not_finite
+from sweeper.core.files import Json
 from sweeper.core.knob import Point
-from sweeper.core.knobs import TrialConfig
-from sweeper.core.lengths import goal_size
-from sweeper.core.measures import BITS_PER_BYTE, PREFERENCE_ACCURACY, PREFERENCE_ERROR
+from sweeper.core.knobs import PAIR_KNOBS, TrialConfig
+from sweeper.core.measures import BITS_PER_BYTE, METRICS, PREFERENCE_ERROR, TASK_METRICS
+from sweeper.core.outcomes import OutOfMemory, Untrained
 from sweeper.core.scorer import Scorer
 from sweeper.core.sharing import EXECUTION, setting
 from sweeper.core.units import format_size
@@ -17,16 +22,16 @@ from sweeper.reporting.terminal import Terminal
 from sweeper.reporting.words import RANKED_BY_ACCURACY
 from sweeper.search.identity import check_same_measurements, new_manifest
 from sweeper.search.warm_start import WarmStart, points_of
-from sweeper.spec.domains import Choice, Domain
-from sweeper.spec.rules import Rules
-from sweeper.spec.schema import Budget, Search, Spec
+from sweeper.spec.domains import Choice, ends
+from sweeper.spec.rules import Rules, ruled_points
+from sweeper.spec.schema import Spec
 from sweeper.study.folder import StudyFolder
 from sweeper.study.manifest import Manifest
 from sweeper.study.trial import Trial
 from sweeper.workers.group import start_workers
 from sweeper.workers.job import Job
 from sweeper.workers.long_rows import long_row_costs
-from sweeper.workers.messages import PrepareSample, ReadExamples
+from sweeper.workers.messages import PrepareSample, ReadExamples, ScoreUntrained
 from sweeper.workers.pool import Worker, WorkerPool
 
 Variant = tuple[str, str]  # a model's name, and a prompt template if those are searched
@@ -36,25 +41,27 @@ Variant = tuple[str, str]  # a model's name, and a prompt template if those are 
 class Setup:
     """What the search goes by."""
 
-    domains: dict[str, Domain]
-    budget: Budget
-    search: Search
-    seed: int
+    spec: Spec
     rules: Rules
     samples: dict[Variant, Sample]
     manifest: Manifest
-    most_trials: int | None = None
-    first: Sequence[Point] = ()  # to try before any other
+    folder: StudyFolder
+    # The examples of a training of that length, read by the idle worker if it can.
+    read_examples: Callable[[TrialConfig, float, Worker], list[Example]]
+    check_stop: Callable[[], None]
     scorer: Scorer | None = None
-    # For a goal: the examples of a training on that share of its rows.
-    read_examples: Callable[[TrialConfig, float, Worker], list[Example]] | None = None
     warm_start: WarmStart = field(default_factory=WarmStart)
 
+    @cached_property
+    def warm_points(self) -> list[Point]:
+        return list(points_of(self.warm_start.best, self.spec.domains, self.rules))
+
     def job(self, config: TrialConfig) -> Job:
-        source, limit = self.rules.models[config.model].source, self.manifest.memory_limit_bytes
+        manifest = self.manifest
+        source = self.rules.models[config.model].source
         sample = self.samples[config.model, config.prompt_template]
-        job = Job(config, source, sample, self.budget.train_examples, self.seed, limit)
-        return replace(job, metric=self.manifest.metric.name)
+        job = Job(config, source, sample, self.spec.seed, manifest.memory_limit_bytes)
+        return replace(job, metric=manifest.metric.name, study_id=manifest.id)
 
 
 def set_up(
@@ -86,14 +93,12 @@ def set_up(
         request = PrepareSample(tokenizations[variant], sizes)
         models[source.name], samples[variant] = pool.ask(request, workers.reader)
         _check_same_answers(samples[source.name, spec.templates[0]], samples[variant], template)
-    if spec.cluster.ray and not spec.goal:
-        workers.reader.close()
     rules = Rules(device, models, pairs=any(sample.has_pairs for sample in samples.values()))
-    if spec.goal and spec.goal.metric == PREFERENCE_ACCURACY.name and not rules.pairs:
-        raise InputError(
-            "goal.metric preference_accuracy is for preference pairs, and the data has none."
-        )
     notes = rules.review(spec.domains)
+    metric = METRICS.get(spec.goal.metric) if spec.goal else None
+    for config in filter(None, map(rules.resolve, ruled_points(spec.domains))):
+        if metric and metric not in TASK_METRICS[config.task]:
+            raise InputError(f"goal.metric {metric.name} is not one of {config.task} training.")
     if spec.baseline:
         point = {name: Choice((value,)) for name, value in spec.baseline_point.items()}
         notes += rules.review(point, refusal="The baseline cannot run here")
@@ -107,8 +112,8 @@ def set_up(
             for name, version in manifest.versions.items()
             if old.versions.get(name) != version
         ]
-        # Its files may have moved, and new trials are stored in the present format.
-        renewed = ("space", "models", "baseline", "format_version")
+        # Its files may have moved, and its space may be wider.
+        renewed = ("space", "models", "baseline")
         manifest = replace(old, **{name: getattr(manifest, name) for name in renewed})
     manifest.home = folder.home()
     for cost in long_row_costs(spec, rules, samples, manifest.memory_limit_bytes, pool.ask):
@@ -130,29 +135,74 @@ def set_up(
         terminal.say(RANKED_BY_ACCURACY)
     if manifest.loss is BITS_PER_BYTE:
         terminal.say("The models tokenize differently, so their losses compare in bits per byte.")
-    first = list(points_of(warm_start.best, spec.domains, rules))
-    if outside := len(warm_start.best) - len(first):
+
+    def read_examples(config: TrialConfig, fraction: float, idle: Worker) -> list[Example]:
+        tokenization = tokenizations[config.model, config.prompt_template]
+        size = manifest.size(config, fraction)
+        request = ReadExamples(tokenization, manifest.data(config)["digest"], *size)
+        return pool.ask(request, workers.reader if spec.cluster.ray else idle)
+
+    warm_start = warm_start.under(manifest.memory_limit_bytes, has_goal=bool(spec.goal))
+    check_stop = pool.switch.check
+    setup = Setup(
+        spec, rules, samples, manifest, folder, read_examples, check_stop, scorer, warm_start
+    )
+    if outside := len(warm_start.best) - len(setup.warm_points):
         notes.append(f"{outside} warm-start trials lie outside this space.")
-    if spec.baseline:
-        first.insert(0, spec.baseline_point)
     for note in dict.fromkeys(notes):
         terminal.warn(note)
+    return setup
 
-    def read_examples(config: TrialConfig, share: float, idle: Worker) -> list[Example]:
-        size = goal_size(manifest.data(config)["train_examples"], share, config.epochs)
-        tokenization = tokenizations[config.model, config.prompt_template]
-        reader = workers.reader if spec.cluster.ray else idle
-        return pool.ask(ReadExamples(tokenization, *size), reader)
 
-    settings = spec.domains, spec.budget, spec.search, spec.seed, rules, samples, manifest
-    return Setup(
-        *settings,
-        spec.most_trials,
-        first,
-        scorer,
-        read_examples,
-        warm_start.under(manifest.memory_limit_bytes),
-    )
+def score_untrained(setup: Setup, pool: WorkerPool, terminal: Terminal) -> None:
+    """This is also each model's first load, so a broken one is refused before any trial."""
+    baselines = setup.manifest.baselines
+    for name in reversed(list(setup.rules.models)):  # The first model then stays loaded.
+        if name in baselines:
+            continue
+        terminal.status(f"Loading {name} and scoring it untrained")
+        overflows = []
+        for config in _least_quantized_first(setup, name):
+            result = pool.call(ScoreUntrained(replace(setup.job(config), scorer=setup.scorer)))
+            if isinstance(result, Untrained) and not math.isfinite(result.loss.eval_loss):
+                overflows.append(not_finite(name, config.precision, result.loss.eval_loss))
+                continue
+            if isinstance(result, Untrained):
+                facts = {
+                    "quantization": config.quantization,
+                    "path": result.path,
+                    "flat": result.flat,
+                }
+                baselines[name] = result.loss.metrics | facts
+                terminal.say(f"Untrained {name}: eval loss {result.loss.eval_loss:.4f}")
+            if not isinstance(result, OutOfMemory):
+                break
+        if overflows and name not in baselines:
+            raise InputError(overflows[0])
+        for overflow in dict.fromkeys(overflows):
+            terminal.warn(overflow)
+        if name not in baselines:
+            terminal.warn(f"{name} could not be scored untrained. See {pool.log}")
+    for name, untrained in baselines.items():
+        if untrained.get("path"):
+            terminal.say(f"{name} trains on the general path. {untrained['path']}")
+        if not untrained.get("flat", True):  # so that the tables show what really runs
+            setup.rules.models[name] = replace(setup.rules.models[name], flat=False)
+
+
+def _least_quantized_first(setup: Setup, model: str) -> list[TrialConfig]:
+    domains = setup.spec.domains
+    quantizations = [q for q in ("none", "int8", "nf4") if q in ends(domains["quantization"])]
+    configs = []
+    for quantization, precision in product(quantizations, ends(domains["precision"])):
+        # A new adapter changes nothing, and unlike `full` it leaves the base loaded for the trials.
+        point: Json = {"model": model, "method": "lora", "lora_rank": 1}
+        point |= {name: ends(domains[name])[0] for name in ("prompt_template", *PAIR_KNOBS)}
+        point |= {"quantization": quantization, "precision": precision}
+        point |= {"batch_size": min(ends(domains["batch_size"])), "effective_batch_size": 2**16}
+        if config := setup.rules.resolve(point):
+            configs.append(config)
+    return configs
 
 
 def outside_the_space(trials: Sequence[Trial], setup: Setup) -> list[int]:
@@ -160,7 +210,7 @@ def outside_the_space(trials: Sequence[Trial], setup: Setup) -> list[int]:
 
     def is_allowed(config: TrialConfig) -> bool:
         own = {name: Choice((getattr(config, name),)) for name in EXECUTION}
-        points = points_of([config], setup.domains | own, setup.rules)
+        points = points_of([config], setup.spec.domains | own, setup.rules)
         allowed = [*map(setup.rules.resolve, points), setup.manifest.baseline_config]
         return setting(config) in map(setting, filter(None, allowed))
 

@@ -8,7 +8,6 @@ from itertools import product
 from sweeper.core.errors import NoResultError
 from sweeper.core.knob import Point
 from sweeper.core.knobs import TrialConfig
-from sweeper.core.outcomes import Stopped
 from sweeper.core.sharing import needs_as_much_memory, setting
 from sweeper.spec.domains import Choice, Domain, searched
 from sweeper.spec.rules import Rules
@@ -31,19 +30,17 @@ class WarmStart:
         if study.manifest.goal:
             with suppress(NoResultError):
                 best.insert(0, Pick().of(study).config)
-        trials = [*study.trials, *(each for each in study.finalists if each.state == "stopped")]
+        trials = [trial for trial in study.ended if trial.state in ("stopped", "oom")]
         return cls(list(dict.fromkeys(best)), trials, study.manifest.memory_limit_bytes)
 
-    def under(self, limit_bytes: int) -> "WarmStart":
-        """With clearly more memory than the other study had, what it ran out on may now fit."""
-        if limit_bytes <= _SAME_LIMIT * self.memory_limit_bytes:
-            return self
-        return replace(self, trials=[t for t in self.trials if not t.state.endswith("oom")])
-
-    def for_a_goal(self) -> "WarmStart":
-        """A training that was stopped only for starting slowly may still end best."""
-        slow = [t for t in self.trials if isinstance(t.outcome, Stopped) and not t.outcome.diverged]
-        return replace(self, trials=[trial for trial in self.trials if trial not in slow])
+    def under(self, limit_bytes: int, has_goal: bool) -> "WarmStart":
+        """Without what may not hold in the new study."""
+        trials = list(self.trials)
+        if limit_bytes > _SAME_LIMIT * self.memory_limit_bytes:  # What ran out may now fit.
+            trials = [trial for trial in trials if trial.state != "oom"]
+        if has_goal:  # A training that was stopped only for starting slowly may still end best.
+            trials = [trial for trial in trials if trial.state != "stopped" or trial.has_diverged]
+        return replace(self, trials=trials)
 
     def found_bad(self, config: TrialConfig | None) -> bool:
         """Its training was stopped there, or it needs as much memory as one that ran out."""

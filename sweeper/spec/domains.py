@@ -1,7 +1,10 @@
 """The values that a space allows each knob."""
 
-from collections.abc import Mapping
+import math
+import random
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 from sweeper.core.knob import Knob, Point, Value
 from sweeper.core.knobs import KNOBS
@@ -37,6 +40,7 @@ class Range:
 
 
 Domain = Choice | Range
+_STEPS = 8  # in a continuous range, or in each of its factors of ten
 STANDING_IN = (("auto",), ("r",), ("2r",))  # fixed values that come to others, trial by trial
 
 
@@ -55,6 +59,50 @@ def landmarks(domain: Domain) -> tuple[Value, ...]:
         return ends(domain)
     inside = (2**n for n in range(17) if domain.low < 2**n < domain.high)
     return (domain.low, *inside, domain.high)
+
+
+def steps(domain: Domain) -> Choice:
+    """A range in a few steps, or trainings would be spent on telling 1.45e-3 from 1.5e-3."""
+    if isinstance(domain, Choice) or domain.whole:
+        return Choice(landmarks(domain))
+    decades = math.log10(domain.high / domain.low) if domain.log else 0
+    parts = max(_STEPS, round(_STEPS * decades))
+    inside = (float(f"{_along(domain, n / parts):.2g}") for n in range(1, parts))
+    return Choice(tuple(sorted({domain.low, domain.high, *filter(domain.holds, inside)})))
+
+
+def count(domain: Domain) -> float:
+    return len(domain.values) if isinstance(domain, Choice) else domain.high - domain.low + 1
+
+
+def draw(domains: Mapping[str, Domain], rng: random.Random) -> Point:
+    return {name: _random_value(domain, rng) for name, domain in domains.items()}
+
+
+def every_point(domains: Mapping[str, Domain], rng: random.Random) -> Iterator[Point]:
+    """A continuous range gives one value. The knobs that reload the base change most slowly."""
+    values: dict[str, Sequence[Value]] = {}
+    for name in sorted(domains, key=lambda name: name != "model" and not KNOBS[name].reloads_base):
+        if isinstance(domain := domains[name], Choice):
+            values[name] = domain.values
+        elif domain.whole:
+            values[name] = range(int(domain.low), int(domain.high) + 1)
+        else:
+            values[name] = [_random_value(domain, rng)]
+    return (dict(zip(values, each, strict=True)) for each in product(*values.values()))
+
+
+def _random_value(domain: Domain, rng: random.Random) -> Value:
+    if isinstance(domain, Choice):
+        return rng.choice(domain.values)
+    value = min(max(_along(domain, rng.random()), domain.low), domain.high)
+    return round(value) if domain.whole else value
+
+
+def _along(domain: Range, position: float) -> float:
+    if domain.log:
+        return domain.low * (domain.high / domain.low) ** position
+    return domain.low + (domain.high - domain.low) * position
 
 
 def parse_domain(name: str, written: object) -> Domain:

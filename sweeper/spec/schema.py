@@ -1,5 +1,6 @@
 """The sections of space.yaml. A validator's message completes "<section>.<key> ..."."""
 
+import math
 import re
 from dataclasses import dataclass
 from datetime import date
@@ -64,11 +65,15 @@ class Budget(Section):
 
 
 class Search(Section):
-    sampler: Annotated[Literal["tpe", "random", "grid"], ANY_CASE] = "tpe"
+    sampler: Annotated[Literal["auto", "tpe", "random", "grid"], ANY_CASE] = "auto"
     predict_memory: bool = True
     share_training: bool = True
     stop_early: bool = True
     finalists: Annotated[int, Field(ge=0), NOT_A_FLAG] = 0
+
+    @property
+    def is_guided(self) -> bool:
+        return self.sampler not in ("random", "grid")
 
 
 class Tracking(Section):
@@ -98,7 +103,6 @@ class Tokenization:
 class SampleSizes:
     """How many examples a study's trials need."""
 
-    train: int
     timed: int
     held_out: int
     longest: int
@@ -125,9 +129,16 @@ class Spec(Section):
     storage: PostgresUrl | None = None
     cluster: Cluster = Cluster()
 
-    def under(self, rules: SplitRules) -> "Spec":
-        """This space, reading and holding out its rows as a stored study does."""
-        return self.model_copy(update={"data": self.data.under(rules)})
+    def as_stored(self, defaults: Json, rules: SplitRules) -> "Spec":
+        """With the defaults that a study began under, for what the space leaves unset."""
+        knobs = {name: Choice((value,)) for name, value in defaults.get("space", {}).items()}
+        changes: Json = {"space": knobs | self.space}
+        for name in ("data", "budget"):
+            section = getattr(self, name)
+            unset = defaults.get(name, {}).items()
+            values = {key: value for key, value in unset if key not in section.model_fields_set}
+            changes[name] = section.model_copy(update=values)
+        return self.model_copy(update=changes | {"data": changes["data"].under(rules)})
 
     @property
     def experiment(self) -> str:
@@ -136,10 +147,10 @@ class Spec(Section):
         return self.tracking.experiment or undated or "sweeper"
 
     @property
-    def most_trials(self) -> int | None:
+    def most_trials(self) -> float:
         """With a goal, `budget.trials` is a limit only if it is given."""
         is_given = "trials" in self.budget.model_fields_set
-        return self.budget.trials if is_given or not self.goal else None
+        return self.budget.trials if is_given or not self.goal else math.inf
 
     @property
     def baseline_point(self) -> Json:
@@ -172,7 +183,6 @@ class Spec(Section):
         examples = self.budget.train_examples
         step = self.largest("effective_batch_size")
         return SampleSizes(
-            train=0 if self.goal else examples * (FINALIST_LENGTH if self.search.finalists else 1),
             timed=step * max(1, min(timed_steps, examples // step)),
             held_out=self.budget.eval_examples,
             longest=self.largest("batch_size"),

@@ -17,15 +17,16 @@ from sweeper.study.study import Study
 from sweeper.study.trial import Trial
 
 _INTERVAL = 1.28  # standard deviations to each side, which hold 8 outcomes in 10
-# The doubt about an extrapolation of the log loss: this share of it, and this much for each
-# e-fold of the length.
-_TREND_DOUBT, _LENGTH_DOUBT = 0.5, 0.015
+# The standard deviation of an extrapolation of the log loss: this share of it, and this much for
+# each e-fold of the length.
+_TREND_DEVIATION, _LENGTH_DEVIATION = 0.5, 0.015
 _UNTRAINED_LENGTH = 1 / 30  # of a trial's. With one length only, the trend starts from there.
 # Gaps above a length's best log loss count in full up to about this many median gaps, or this
 # much if that is more. Beyond it they count only by their logarithm.
 _USUAL_MEDIANS, _USUAL_GAP = 3, 0.3
 _CLEARLY = 2  # standard errors by which a task's metric must differ to overrule the loss
 _LEAST = {"preference_error": 0.005}  # A few held-out pairs that are all right prove no less.
+_MOST_SEEN = 150  # trainings, the longest and latest. Fitting takes the cube of their number.
 _NEAREST = 4  # trainings, the lowest in loss, from which a metric is related to the loss
 
 
@@ -41,24 +42,19 @@ class Estimate:
 
 
 class Forecast:
-    """It is made anew from each state of a study, so the tables alone are enough to make it."""
+    """It is made anew from each state of a study."""
 
     def __init__(self, study: Study) -> None:
         self._study, self._loss = study, study.manifest.loss
-        self._by_share: dict[float, dict[Key, Trial]] = defaultdict(dict)
-        for training in sorted(study.trainings, key=lambda each: each.share_of_goal or 0):
-            self._by_share[training.share_of_goal or 1][setting(training.config)] = training
-        self.diverged = {setting(each.config) for each in study.trainings if not each.is_complete}
-        seen = [found for share in self._by_share for found in self._observations(share)]
-        self.model = LossModel(study.domains | study.varied, seen)
-
-    def longest(self, config: TrialConfig) -> Trial | None:
-        """Its longest training that ended well."""
-        found = (at.get(setting(config)) for at in reversed(self._by_share.values()))
-        return next((each for each in found if each and each.is_complete), None)
+        self._by_length: dict[float, dict[Key, Trial]] = defaultdict(dict)
+        for training in sorted(study.trainings, key=lambda each: each.fraction):
+            self._by_length[training.fraction][setting(training.config)] = training
+        self.diverged = {setting(each.config) for each in study.trainings if each.has_diverged}
+        seen = [found for share in self._by_length for found in self._observations(share)]
+        self.model = LossModel(study.domains | study.varied, seen[-_MOST_SEEN:])
 
     def log_losses(self, configs: Sequence[TrialConfig]) -> tuple[Array, Array]:
-        """At the goal's length, and the doubt about each, apart from the doubt that all share."""
+        """At the goal's length, and the standard deviation of each, less what all share."""
         if not self._anchors:
             gaps, covariance = self.model.gaps(configs)
             return gaps, np.sqrt(covariance.diagonal())
@@ -66,22 +62,22 @@ class Forecast:
         gaps, covariance = self.model.gaps([anchor.config, *configs])
         variances = covariance[0, 0] + covariance.diagonal() - 2 * covariance[0]
         means = (self._log_loss(anchor) + self._trend + gaps - gaps[0])[1:]
-        doubts = np.sqrt(variances.clip(0))[1:]
+        deviations = np.sqrt(variances.clip(0))[1:]
         for place, config in enumerate(configs):
-            if (own := self.longest(config)) and own.share_of_goal == 1:
-                means[place], doubts[place] = self._log_loss(own), 0
-        return means, doubts
+            if (own := self._study.longest(config)) and own.fraction == 1:
+                means[place], deviations[place] = self._log_loss(own), 0
+        return means, deviations
 
     def estimate(self, config: TrialConfig) -> Estimate:
         """Of the goal's metric, or of the loss while too few trainings have that metric."""
-        metric, own = self._study.manifest.metric, self.longest(config)
-        if own and own.share_of_goal == 1 and getattr(own.result, metric.name) is not None:
+        metric, own = self._study.manifest.metric, self._study.longest(config)
+        if own and own.fraction == 1 and metric.get(own.result) is not None:
             value = metric.of(own.result)
             return Estimate(metric, value, value, value, is_measured=True)
-        (mean,), (doubt,) = self.log_losses([config])
-        left = -math.log(self._anchors[-1].share_of_goal or 1)
-        doubt = math.hypot(doubt, _TREND_DOUBT * self._trend, _LENGTH_DOUBT * left)
-        losses = mean + _INTERVAL * doubt * np.array([0, -1, 1])
+        (mean,), (deviation,) = self.log_losses([config])
+        left = -math.log(self._anchors[-1].fraction)
+        deviation = math.hypot(deviation, _TREND_DEVIATION * self._trend, _LENGTH_DEVIATION * left)
+        losses = mean + _INTERVAL * deviation * np.array([0, -1, 1])
         found = None if metric is self._loss else self._in_metric(metric, losses)
         return found or Estimate(self._loss, *np.exp(losses).tolist())
 
@@ -89,18 +85,18 @@ class Forecast:
         """By the goal's own metric, if that can tell them apart."""
         if not (pair := self._longest_of_both(config, other)):
             return False
-        gain, error = _paired(pair[0].example_scores, pair[1].example_scores)
+        gain, error = paired(pair[0].example_scores, pair[1].example_scores)
         return gain > _CLEARLY * error
 
     def noise(self, config: TrialConfig, other: TrialConfig) -> float:
         """The standard error of the gap in log loss that other held-out rows would give."""
         if not (pair := self._longest_of_both(config, other)):
             return 0
-        _, error = _paired(nats := pair[0].example_nats, pair[1].example_nats)
+        _, error = paired(nats := pair[0].example_nats, pair[1].example_nats)
         return error * len(nats) / sum(nats) if sum(nats) else 0
 
     def _longest_of_both(self, *configs: TrialConfig) -> list[Completed]:
-        for at in reversed(self._by_share.values()):
+        for at in reversed(self._by_length.values()):
             found = [at.get(setting(config)) for config in configs]
             results = [each.result for each in found if each and each.is_complete]
             if len(results) == len(configs):
@@ -112,33 +108,33 @@ class Forecast:
 
     def _observations(self, share: float) -> list[Observation]:
         """A wild or diverged loss is cut down to size, or it would bend the whole model."""
-        trainings = self._by_share[share].values()
+        trainings = self._by_length[share].values()
         losses = [self._log_loss(each) for each in trainings if each.is_complete]
         if not losses:
             return []
         best = min(losses)
         usual = max(_USUAL_GAP, _USUAL_MEDIANS * (float(np.median(losses)) - best))
 
-        def tamed(training: Trial) -> float:
+        def clipped(training: Trial) -> float:
             loss = self._log_loss(training) if training.is_complete else max(losses) + usual
             return best + usual * math.asinh((loss - best) / usual)
 
-        return [Observation(each.config, share, tamed(each)) for each in trainings]
+        return [Observation(each.config, share, clipped(each)) for each in trainings]
 
     @cached_property
     def _anchors(self) -> list[Trial]:
         """The best training of each length, the shortest first."""
-        lengths = ([t for t in at.values() if t.is_complete] for at in self._by_share.values())
+        lengths = ([t for t in at.values() if t.is_complete] for at in self._by_length.values())
         return [min(trainings, key=self._log_loss) for trainings in lengths if trainings]
 
     @cached_property
     def _trend(self) -> float:
         """How far the log loss moves from the longest length to the goal's, as a power law."""
         last = self._anchors[-1]
-        length = math.log(last.share_of_goal or 1)
+        length = math.log(last.fraction)
         if len(self._anchors) > 1:
             before = self._anchors[-2]
-            earlier, earlier_length = self._log_loss(before), math.log(before.share_of_goal or 1)
+            earlier, earlier_length = self._log_loss(before), math.log(before.fraction)
         elif untrained := self._study.manifest.baselines.get(last.config.model):
             earlier = math.log(max(untrained[self._loss.name], 1e-6))
             earlier_length = length + math.log(_UNTRAINED_LENGTH)
@@ -149,7 +145,7 @@ class Forecast:
     def _in_metric(self, metric: Measure, log_losses: Array) -> Estimate | None:
         """By the line that relates the metric to the log loss in the best trainings so far."""
         complete = (each for each in self._study.trainings if each.is_complete)
-        scored = [each for each in complete if getattr(each.result, metric.name) is not None]
+        scored = [each for each in complete if metric.get(each.result) is not None]
         nearest = sorted(scored, key=self._log_loss)[:_NEAREST]
         xs = np.array([self._log_loss(each) for each in nearest])
         ys = np.array([metric.of(each.result) for each in nearest])
@@ -158,13 +154,13 @@ class Forecast:
         slope = min(0.0, np.polyfit(xs, ys, 1)[0])
         value, high, low = ys[0] + slope * (log_losses - xs[0])
         scores = nearest[0].result.example_scores
-        _, sampling = _paired(scores, [0] * len(scores))
+        _, sampling = paired(scores, [0] * len(scores))
         margin = math.hypot((high - low) / 2, _INTERVAL * max(sampling, np.std(ys - slope * xs)))
         found = np.array([value, value - margin, value + margin])
         return Estimate(metric, *(found if metric is SCORE else found.clip(0, 1)).tolist())
 
 
-def _paired(these: Sequence[float], those: Sequence[float]) -> tuple[float, float]:
+def paired(these: Sequence[float], those: Sequence[float]) -> tuple[float, float]:
     """The mean difference over the held-out examples, and its standard error."""
     if len(these) != len(those) or len(these) < 2:
         return 0, 0

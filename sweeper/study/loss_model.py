@@ -3,7 +3,7 @@
 It models the logarithm of the loss. Each length has a level of its own, and a setting's gap from
 that level is the sum of three parts:
 
-- a bowl in the logarithm of the learning rate;
+- a quadratic in the logarithm of the learning rate;
 - a gain from a higher rank;
 - a smooth function of all the knobs, which changes slowly with the length.
 
@@ -27,10 +27,10 @@ Array = NDArray[np.float64]
 
 FULL_RATE_FACTOR = 10  # Adapters want about this many times the rate of a full fine-tuning.
 # The mean and the standard deviation of each term's weight, in units of the size of the gaps.
-BOWL, TILT, LOW_RANK = (0.4, 0.2), (0.0, 0.8), (1.0, 1.0)
-# The distances over which the smooth part changes: in the natural logarithm of these two knobs, in
+CURVATURE, TILT, LOW_RANK = (0.4, 0.2), (0.0, 0.8), (1.0, 1.0)
+# The length scales of the smooth part: in the natural logarithm of these two knobs, in
 # any other knob's whole range, and in the logarithm of the length.
-_REACH, _OTHER_REACH, _LENGTH_REACH = {"learning_rate": 1.2, "lora_rank": 3.0}, 1.0, 5.0
+_LENGTH_SCALES, _OTHER_SCALE, _LENGTH_SCALE = {"learning_rate": 1.2, "lora_rank": 3.0}, 1.0, 5.0
 _SMOOTH, _NOISE = 0.7, 0.07  # their standard deviations, in units of the size of the gaps
 _GAP_SIZES = np.geomspace(0.005, 1, 9)
 _WIDENINGS = (0.0, 0.25, 0.5)  # Gaps grow as the length to one of these powers.
@@ -97,7 +97,7 @@ class LossModel:
             config.learning_rate * (FULL_RATE_FACTOR if mixed and config.method == "full" else 1)
             for config in configs
         ]
-        return np.log(np.maximum(rates, 1e-9)) - self._middle_rate
+        return np.log(np.maximum(np.array(rates, float), 1e-9)) - self._middle_rate
 
     def _terms(self, configs: Sequence[TrialConfig]) -> Array:
         rates = self._rates(configs) * ("learning_rate" in self._domains)
@@ -107,7 +107,7 @@ class LossModel:
     def _covariance(
         self, these: Sequence[TrialConfig], at: Array, those: Sequence[TrialConfig], to: Array
     ) -> Array:
-        squared = np.subtract.outer(at, to) ** 2 / _LENGTH_REACH**2
+        squared = np.subtract.outer(at, to) ** 2 / _LENGTH_SCALE**2
         for name in self._domains:
             squared += self._distances(name, these, those) ** 2
         shaped = (self._terms(these) * _weights()[1] ** 2) @ self._terms(those).T
@@ -117,7 +117,7 @@ class LossModel:
         self, name: str, these: Sequence[TrialConfig], those: Sequence[TrialConfig]
     ) -> Array:
         if name == "learning_rate":
-            return np.subtract.outer(self._rates(these), self._rates(those)) / _REACH[name]
+            return np.subtract.outer(self._rates(these), self._rates(those)) / _LENGTH_SCALES[name]
         ours, theirs = ([getattr(each, name) for each in side] for side in (these, those))
         if name == "lora_alpha" and any(isinstance(v, str) for v in ends(self._domains[name])):
             # The space ties it to the rank, so the adapters' scale is what differs.
@@ -125,12 +125,12 @@ class LossModel:
             return np.subtract.outer(np.log(ours), np.log(theirs))
         if name not in KNOBS or not KNOBS[name].number:
             differ = [[value != other for other in theirs] for value in ours]
-            return np.array(differ, float).reshape(len(ours), len(theirs)) / _OTHER_REACH
+            return np.array(differ, float).reshape(len(ours), len(theirs)) / _OTHER_SCALE
         values = np.array(ends(self._domains[name]), float)
         scale = np.log if KNOBS[name].positive else np.asarray
-        reach = _REACH.get(name) or _OTHER_REACH * np.ptp(scale(values))
-        return np.subtract.outer(scale(ours), scale(theirs)) / reach
+        length_scale = _LENGTH_SCALES.get(name) or _OTHER_SCALE * np.ptp(scale(values))
+        return np.subtract.outer(scale(ours), scale(theirs)) / length_scale
 
 
 def _weights() -> Array:
-    return np.array([BOWL, TILT, LOW_RANK]).T
+    return np.array([CURVATURE, TILT, LOW_RANK]).T

@@ -6,7 +6,7 @@ from itertools import product
 from pathlib import PurePath
 
 from sweeper.core.files import Json
-from sweeper.core.knobs import PAIR_KNOBS, WHEN_ABSENT, TrialConfig
+from sweeper.core.knobs import PAIR_KNOBS, TrialConfig
 from sweeper.core.measures import (
     BITS_PER_BYTE,
     EVAL_LOSS,
@@ -19,11 +19,19 @@ from sweeper.core.measures import (
     Measure,
 )
 from sweeper.spec.data import DataSpec, SplitRules
-from sweeper.spec.domains import ends, parse_domain
+from sweeper.spec.domains import Choice, Domain, ends, parse_domain
 
-# Version 1 lacks goals, the yardstick, `split`, `home`, and each model's `scored`. Version 2 lacks
-# groups of rows, and entries with their own columns.
 FORMAT_VERSION = 3
+_SHORTEST = 1 / 16  # of the goal's rows
+_FEWEST_STEPS = 4  # A shorter trial says nothing about the learning rate.
+
+
+def trial_share(goal_steps: float) -> float:
+    """The least power of two, from `_SHORTEST` on, that leaves a trial enough steps."""
+    share = _SHORTEST
+    while share < 1 and share * goal_steps < _FEWEST_STEPS:
+        share *= 2
+    return share
 
 
 @dataclass
@@ -39,7 +47,8 @@ class Manifest:
     models: dict[str, Json]  # by name: revision, architecture, data, scored
     baselines: dict[str, Json] = field(default_factory=dict)
     tracking: dict[str, str] = field(default_factory=dict)  # MLflow's uri, masked, and experiment
-    split: SplitRules = "text"
+    split: SplitRules = "group"
+    defaults: Json = field(default_factory=dict)  # that it began under, if they are not today's
     home: Json = field(default_factory=dict)  # the folder's path and inode
     trial_share: float | None = None  # With a goal: the share of its rows that a trial trains on.
     scorer_digest: str | None = None
@@ -53,13 +62,33 @@ class Manifest:
         return self.tracking.get("experiment", self.name)
 
     @property
+    def domains(self) -> dict[str, Domain]:
+        written = self.space["space"] | {"epochs": (self.goal or {}).get("epochs", 1)}
+        templates = self.space["data"].get("prompt_template")
+        written["prompt_template"] = templates if isinstance(templates, list) else ""
+        knobs = {name: parse_domain(name, value) for name, value in written.items()}
+        return {"model": Choice(tuple(self.models)), **knobs}
+
+    @property
+    def first_fraction(self) -> float:
+        return self.trial_share or 1
+
+    def size(self, config: TrialConfig, fraction: float) -> tuple[int, int]:
+        """The rows and the examples of a training of that length."""
+        rows: int = self.data(config)["train_examples"]
+        if not self.goal:
+            return rows, round(fraction * self.space["budget"]["train_examples"])
+        taken = max(1, round(fraction * rows))
+        return taken, max(1, round(config.epochs * taken))
+
+    @property
     def data_settings(self) -> dict[str, object]:
         """What is under `data`, in a form that is short and that a move leaves alone."""
         defaults = {name: setting.default for name, setting in DataSpec.model_fields.items()}
         settings = defaults | self.space["data"]
         for key in ("train", "eval"):
             if not isinstance(written := settings[key], float):
-                names = written if isinstance(written, list) else [written]
+                names = written if isinstance(written, list | tuple) else [written]
                 settings[key] = ", ".join(map(_short_entry, names))
         for key in ("new_tokens", "ignore"):
             settings[key] = settings[key] or None
@@ -90,7 +119,7 @@ class Manifest:
 
     @property
     def baseline_config(self) -> TrialConfig | None:
-        return TrialConfig(**WHEN_ABSENT | self.baseline) if self.baseline else None
+        return TrialConfig(**self.baseline) if self.baseline else None
 
     @property
     def goal(self) -> Json | None:

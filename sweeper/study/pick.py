@@ -1,17 +1,37 @@
-"""Choose one trial from a study's frontier."""
+"""Choose one trial of a study.
+
+For a goal it is the best forecast, and among those that are equal within noise the fastest.
+Otherwise it is the lowest loss on the fastest settings that fit, or what the user prefers.
+"""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from sweeper.core.errors import InputError, NoResultError, suggest
 from sweeper.core.measures import EVAL_LOSS, MEMORY, SPEED, Measure
-from sweeper.core.sharing import loss_key
-from sweeper.core.units import format_size
-from sweeper.study.recommendation import Recommendation, recommend
+from sweeper.core.sharing import Key, loss_key, setting
+from sweeper.core.units import format_duration, format_size, parse_duration
+from sweeper.study.forecast import Estimate, Forecast
 from sweeper.study.study import Study
 from sweeper.study.trial import Trial
 
 PREFERENCES = ("goal", "balanced", "speed", "memory", "loss")
+_ROOM = 0.05  # of the memory limit, left free for fragmentation and for other programs
+_CAUTION = 0.5  # standard deviations that count against a forecast, so that evidence wins a tie
+_MOST_NOISE = 0.01  # A larger share of the loss is never given up, however noisy it is.
+_LEAST_SAVING = 0.05  # of the training's time, beyond its error, to count as faster
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    trial: Trial
+    estimate: Estimate
+    runner_up: Trial | None
+    runner_up_gap: float  # the share by which its loss is forecast to be higher
+    in_place_of: Trial | None  # a slower trial with a better forecast, but only within noise
 
 
 @dataclass(frozen=True)
@@ -36,15 +56,23 @@ class Pick:
             raise NoResultError("No trial of this study has completed.")
         if found := self.recommendation(study):
             return found.trial
-        scores = {each.noun: _scores(study, each) for each in study.manifest.objectives}
+        if self.prefer == "balanced":
+            scores = [_scores(study, measure) for measure in study.manifest.objectives]
+            frontier = self._within_limits(study, study.frontier)
+            return min(frontier, key=lambda t: sorted((s[t.number] for s in scores), reverse=True))
+        candidates = self._within_limits(study, study.frontier if self.prefer else _inside(study))
+        losses = _losses_ranked_by_finalists(study)
 
         def rank(trial: Trial) -> tuple[float, ...]:
-            """By the preferred objective, then by the worst one, then by the next worst."""
-            own = {noun: by_trial[trial.number] for noun, by_trial in scores.items()}
-            worst_first = sorted(own.values(), reverse=True)
-            return own.get(self.prefer or "", 0), *worst_first, SPEED.badness(trial.result)
+            speed = SPEED.badness(trial.result)
+            memory = MEMORY.of(trial.result)
+            loss = losses[trial.number]
+            by_loss = loss, not has_room(study, trial), speed, memory
+            return {"speed": (speed, loss), "memory": (memory, loss, speed)}.get(
+                self.prefer or "", by_loss
+            )
 
-        return min(self._within_limits(study, study.frontier), key=rank)
+        return min(candidates, key=rank)
 
     def recommendation(self, study: Study) -> Recommendation | None:
         """The pick with its reasons, if it is made for the study's goal."""
@@ -55,7 +83,7 @@ class Pick:
         is_for_goal = study.manifest.goal and self.trial is None and self.prefer in (None, "goal")
         if not (is_for_goal and study.complete):
             return None
-        return recommend(study, self._within_limits(study, _inside(study, study.complete)))
+        return recommend(study, self._within_limits(study, _inside(study)))
 
     def _within_limits(self, study: Study, trials: list[Trial]) -> list[Trial]:
         loss = EVAL_LOSS if study.manifest.pairs else study.manifest.loss
@@ -68,8 +96,13 @@ class Pick:
                     f"The smallest needs {format_size(least)}."
                 )
         if self.max_loss is not None:
-            lowest = min(loss.of(trial.result) for trial in trials)
-            trials = [trial for trial in trials if loss.of(trial.result) <= self.max_loss]
+            losses = [loss.of((study.longest(t.config) or t).result) for t in trials]
+            if study.manifest.goal and loss is study.manifest.loss:  # At the goal's length.
+                losses = np.exp(Forecast(study).log_losses([t.config for t in trials])[0]).tolist()
+            lowest = min(losses)
+            trials = [
+                t for t, own in zip(trials, losses, strict=True) if own <= self.max_loss + 1e-12
+            ]
             if not trials:
                 which = "trial" if self.max_memory is None else "trial that fits"
                 raise NoResultError(
@@ -79,12 +112,78 @@ class Pick:
         return trials
 
 
-def _inside(study: Study, trials: list[Trial]) -> list[Trial]:
-    """Those that the present space allows, if there are any."""
-    return [trial for trial in trials if trial.number not in study.manifest.outside] or trials
+def recommend(study: Study, trials: Sequence[Trial]) -> Recommendation:
+    """Among these complete trials of the study."""
+    forecast = Forecast(study)
+    options = _fastest_of_each_setting(study, _usable(study, forecast, trials))
+    means, deviations = forecast.log_losses([trial.config for trial in options])
+    expected = {trial.number: float(mean) for trial, mean in zip(options, means, strict=True)}
+    risk = {t.number: m + _CAUTION * d for t, m, d in zip(options, means, deviations, strict=True)}
+    best = leader(forecast, sorted(options, key=lambda trial: risk[trial.number]))
+
+    def is_equal_and_faster(trial: Trial) -> bool:
+        noise = min(_MOST_NOISE, forecast.noise(trial.config, best.config))
+        error = sum(each.result.relative_error for each in (trial, best))
+        saving = 1 - study.training_seconds(trial) / study.training_seconds(best)
+        is_equal = risk[trial.number] - risk[best.number] <= noise
+        is_worse = forecast.clearly_better(best.config, trial.config)
+        return is_equal and not is_worse and saving > _LEAST_SAVING + error
+
+    chosen = min(filter(is_equal_and_faster, options), key=study.training_seconds, default=best)
+    others = [trial for trial in options if trial is not chosen]
+    second = min(others, key=lambda trial: risk[trial.number], default=None)
+    gap = math.expm1(expected[second.number] - expected[chosen.number]) if second else 0
+    in_place_of = None if chosen is best else best
+    return Recommendation(chosen, forecast.estimate(chosen.config), second, gap, in_place_of)
+
+
+def leader(forecast: Forecast, by_loss: Sequence[Trial]) -> Trial:
+    """The first, unless the goal's own metric clearly prefers a later one."""
+    best = by_loss[0]
+    for trial in by_loss[1:]:
+        if forecast.clearly_better(trial.config, best.config):
+            best = trial
+    return best
+
+
+def has_room(study: Study, trial: Trial) -> bool:
+    return trial.result.peak_memory_bytes <= (1 - _ROOM) * study.manifest.memory_limit_bytes
+
+
+def is_in_time(study: Study, trial: Trial) -> bool:
+    limit = (study.manifest.goal or {}).get("time")
+    return not limit or study.training_seconds(trial) <= parse_duration(limit)
+
+
+def _usable(study: Study, forecast: Forecast, trials: Sequence[Trial]) -> list[Trial]:
+    sound = [trial for trial in trials if setting(trial.config) not in forecast.diverged]
+    if not sound:
+        raise NoResultError(
+            "Every setting diverged in a longer training. Try lower learning rates."
+        )
+    if not (in_time := [trial for trial in sound if is_in_time(study, trial)]):
+        fastest = min(sound, key=study.training_seconds)
+        raise NoResultError(
+            f"No training would end within goal.time. The fastest is trial {fastest.number}, "
+            f"at about {format_duration(study.training_seconds(fastest))}."
+        )
+    return [trial for trial in in_time if has_room(study, trial)] or in_time
+
+
+def _fastest_of_each_setting(study: Study, trials: Sequence[Trial]) -> list[Trial]:
+    fastest: dict[Key, Trial] = {}
+    for trial in sorted(trials, key=study.training_seconds):
+        fastest.setdefault(setting(trial.config), trial)
+    return list(fastest.values())
+
+
+def _inside(study: Study) -> list[Trial]:
+    """The complete trials that the present space allows, if there are any."""
+    return [t for t in study.complete if t.number not in study.manifest.outside] or study.complete
 
 
 def _numbered(study: Study, number: int) -> Trial:
+    number = next((trial.name for trial in study.ended if trial.number == number), number)
     found = next((trial for trial in study.trials if trial.number == number), None)
     if found and found.is_complete:
         return found
@@ -96,7 +195,8 @@ def _numbered(study: Study, number: int) -> Trial:
 def _scores(study: Study, measure: Measure) -> dict[int, float]:
     """By trial, from 0 for the frontier's best to 1 for its worst."""
     if measure is study.manifest.loss:
-        values = _losses_ranked_by_finalists(study)
+        losses = _losses_ranked_by_finalists(study)
+        values = {trial.number: losses[trial.number] for trial in study.frontier}
     else:
         values = _levelled_within_error(study.frontier, measure)
     best, worst = min(values.values()), max(values.values())
@@ -120,12 +220,12 @@ def _losses_ranked_by_finalists(study: Study) -> dict[int, float]:
     They exchange their short losses to that end, so that every loss stays on one scale.
     """
     loss = study.manifest.loss
-    short = {loss_key(trial.config): loss.of(trial.result) for trial in study.frontier}
-    longest = max((trial.share_of_goal or 0 for trial in study.finalists), default=0)
+    short = {loss_key(trial.config): loss.of(trial.result) for trial in study.complete}
+    longest = max((trial.fraction for trial in study.finalists), default=0)
     longer = {
         loss_key(trial.config): loss.of(trial.result) if trial.is_complete else math.inf
         for trial in study.finalists
-        if (trial.share_of_goal or 0) == longest
+        if trial.fraction == longest
         if loss_key(trial.config) in short and trial.state in ("complete", "stopped")
     }
     places = sorted(short[key] for key in longer)
@@ -134,5 +234,5 @@ def _losses_ranked_by_finalists(study: Study) -> dict[int, float]:
     ranked |= {key: 2 * max(short.values()) for key in longer if longer[key] == math.inf}
     return {
         trial.number: ranked.get(loss_key(trial.config), loss.of(trial.result))
-        for trial in study.frontier
+        for trial in study.complete
     }

@@ -14,10 +14,9 @@ from sweeper.spec.load import load_spec, spec_from_dict
 from sweeper.spec.rules import contradiction
 from sweeper.spec.schema import Spec, Tokenization
 from sweeper.study.folder import StudyFolder
-from sweeper.study.location import StudyLocation
+from sweeper.study.manifest import Manifest
 from sweeper.study.pick import Pick
 from sweeper.study.study import Study
-from sweeper.study.tables import open_study
 from sweeper.study.trial import Trial
 
 
@@ -30,18 +29,18 @@ class PickedTrial:
     trial: Trial
     spec: Spec
     source: ModelSource  # at the revision that the study measured
-    location: StudyLocation
     moves: list[str]  # a sentence for each file that was found in a new place
     changes: Json = field(default_factory=dict)  # knobs that the user has set otherwise
 
     @classmethod
     def open(cls, path: Path, pick: Pick, trust_remote_code: bool = False) -> "PickedTrial":
-        study, folder = open_study(path), StudyFolder(path.expanduser())
-        trial, location = pick.of(study), StudyLocation.of(folder)
-        spec, moves = _stored_spec(folder, location)
+        folder = StudyFolder(path)
+        study = folder.open()
+        trial = pick.of(study)
+        spec, moves = _stored_spec(folder, study.manifest)
         code = [source.location for source in spec.model if spec.trust_remote_code]
         code += [str(spec.goal.scorer[0])] if spec.goal and spec.goal.scorer else []
-        if code and not (trust_remote_code or location.is_where_made):
+        if code and not (trust_remote_code or study.manifest.home == folder.home()):
             raise InputError(
                 f"The study in {path} was not made here, and would run code from "
                 f"{', '.join(code)}. If you have read that code and trust it, pass "
@@ -50,7 +49,7 @@ class PickedTrial:
         name, models = trial.config.model, study.manifest.models
         source = spec.sources[list(models).index(name)]
         source = replace(source, name=name, revision=models[name]["revision"])
-        return cls(folder, study, trial, spec, source, location, moves)
+        return cls(folder, study, trial, spec, source, moves)
 
     @property
     def data(self) -> Json:
@@ -91,14 +90,14 @@ class PickedTrial:
         return vars(self.trial.config) | dict.fromkeys(auto, "auto") | self.changes
 
 
-def _stored_spec(folder: StudyFolder, location: StudyLocation) -> tuple[Spec, list[str]]:
+def _stored_spec(folder: StudyFolder, manifest: Manifest) -> tuple[Spec, list[str]]:
     """The study's space, with its files where they are now."""
     moves = []
 
     def moved(name: str) -> str:
         if not Path(name).is_absolute():  # a hub id, or a share to hold out
             return name
-        if found := location.find(Path(name)):
+        if found := folder.find(Path(name)):
             if found != Path(name):
                 moves.append(f"Using {found}, which the study knew as {name}")
             return str(found)
@@ -131,6 +130,6 @@ def _stored_spec(folder: StudyFolder, location: StudyLocation) -> tuple[Spec, li
     if folder.space.exists():
         spec = load_spec(folder.space, edit=follow_move)
     else:
-        follow_move(written := deepcopy(location.manifest.space))
+        follow_move(written := deepcopy(manifest.space))
         spec = spec_from_dict(written)
-    return spec.under(location.manifest.split), moves
+    return spec.as_stored(manifest.defaults, manifest.split), moves

@@ -1,58 +1,73 @@
-"""A study's trials, whether it is running or was read from its folder."""
+"""A study's trials at one moment, and what follows from them."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
+from itertools import compress
 
-from sweeper.core.files import Json
-from sweeper.core.knobs import WHEN_ABSENT, TrialConfig
-from sweeper.core.lengths import goal_size
-from sweeper.spec.domains import STANDING_IN, Choice, Domain, ends, parse_domain, searched
-from sweeper.spec.schema import FINALIST_LENGTH
-from sweeper.study.frontier import frontier
+import numpy as np
+
+from sweeper.core.knobs import TrialConfig
+from sweeper.core.measures import Measure
+from sweeper.core.outcomes import Completed
+from sweeper.core.sharing import Key, cost_key, loss_key, setting
+from sweeper.spec.domains import STANDING_IN, Choice, Domain, ends, searched
 from sweeper.study.manifest import Manifest
 from sweeper.study.trial import Trial
 
 
-@dataclass(frozen=True)
 class Study:
-    """A study as it stands at one moment."""
+    """`trials` are the short ones, and `finalists` those that train a short one for longer."""
 
-    manifest: Manifest
-    trials: list[Trial]  # in order of number
-    finalists: list[Trial] = field(default_factory=list)  # longer trainings of some trials
+    def __init__(self, manifest: Manifest, trials: Iterable[Trial]) -> None:
+        in_order = sorted(trials, key=lambda trial: trial.number)
+        self.manifest = manifest
+        self.domains = manifest.domains
+        self.searched = searched(self.domains)
+        self.running = [trial for trial in in_order if trial.state == "running"]
+        # By `cost_key`, the trial that timed it with the least error.
+        self.costs: dict[Key, Trial] = {}
+        timed = (t for t in in_order if t.is_complete and t.result.speed_from_trial is None)
+        for trial in sorted(timed, key=lambda trial: trial.result.relative_error):
+            self.costs.setdefault(cost_key(trial.config), trial)
+        self.ended = [self._at_best_speed(trial) for trial in in_order if trial.state != "running"]
+        self.trials = [trial for trial in self.ended if trial.parent is None]
+        longer = (trial for trial in self.ended if trial.parent is not None)
+        self.finalists = [trial for trial in longer if trial.state != "interrupted"]
+        self.complete = [trial for trial in self.trials if trial.is_complete]
+        self.trainings = [trial for trial in self.ended if trial.has_trained]
 
-    @property
-    def complete(self) -> list[Trial]:
-        return [trial for trial in self.trials if trial.is_complete]
+    def _at_best_speed(self, trial: Trial) -> Trial:
+        """One configuration has one speed, or noise would put its trials on the frontier."""
+        source = self.costs.get(cost_key(trial.config))
+        if not trial.is_complete or not source or source is trial:
+            return trial
+        return replace(
+            trial, outcome=replace(trial.result, **vars(source.result.cost(source.number)))
+        )
+
+    @cached_property
+    def losses(self) -> dict[Key, Trial]:
+        """By `loss_key`, the short trial that measured it."""
+        return {loss_key(t.config): t for t in reversed(self.complete) if t.has_trained}
 
     @cached_property
     def frontier(self) -> list[Trial]:
-        return frontier(self.trials, self.manifest.objectives)
+        """The short trials that no other beats in every objective."""
+        results = [trial.result for trial in self.complete]
+        return list(compress(self.complete, undominated(results, self.manifest.objectives)))
 
     @cached_property
     def frontier_numbers(self) -> set[int]:
         return {trial.number for trial in self.frontier}
 
     @cached_property
-    def domains(self) -> dict[str, Domain]:
-        space = self.manifest.space
-        written = WHEN_ABSENT | space["space"]
-        written["epochs"] = space.get("goal", {}).get("epochs", 1)
-        if isinstance(templates := space["data"].get("prompt_template"), list):
-            written["prompt_template"] = templates
-        knobs = {name: parse_domain(name, value) for name, value in written.items()}
-        return {"model": Choice(tuple(self.manifest.models)), **knobs}
-
-    @property
-    def searched(self) -> dict[str, Domain]:
-        return searched(self.domains)
-
-    @cached_property
     def varied(self) -> dict[str, Domain]:
         """The searched knobs, and those in which a baseline or an earlier space differs."""
         configs = [trial.config for trial in self.trials]
         configs += [baseline] if (baseline := self.manifest.baseline_config) else []
-        rows, varied = [config.values() for config in configs], {}
+        rows = [config.values() for config in configs]
+        varied = {}
         for name, domain in self.domains.items():
             taken = dict.fromkeys(row[name] for row in rows if row[name] is not None)
             if name in self.searched:
@@ -67,33 +82,39 @@ class Study:
         own = (t for t in reversed(self.trials) if t.config == self.manifest.baseline_config)
         return next(own, None)
 
-    @property
-    def trainings(self) -> list[Trial]:
-        return [trial for trial in (*self.trials, *self.finalists) if trial.has_trained]
+    def longest(self, config: TrialConfig) -> Trial | None:
+        """The longest training of those settings that ended well."""
+        return self._longest.get(setting(config))
+
+    @cached_property
+    def _longest(self) -> dict[Key, Trial]:
+        by_length = sorted(self.trainings, key=lambda trial: trial.fraction)
+        return {setting(trial.config): trial for trial in by_length if trial.is_complete}
 
     def examples_seen(self, trial: Trial) -> int:
-        """By that trial or longer training, if it ran to its end."""
-        if not trial.share_of_goal:
-            times = FINALIST_LENGTH if trial in self.finalists else 1
-            return times * int(self.manifest.space["budget"]["train_examples"])
-        rows = self.manifest.data(trial.config)["train_examples"]
-        return goal_size(rows, trial.share_of_goal, trial.config.epochs)[1]
+        """If it ran to its end."""
+        return self.manifest.size(trial.config, trial.fraction)[1]
 
-    def work(self, config: TrialConfig, share: float) -> float:
+    def work(self, config: TrialConfig, fraction: float) -> float:
         """In trainings of the goal's length, which is the longest if epochs are searched.
 
         What was spent on an earlier goal, of other epochs, does not count.
         """
         if not self.domains["epochs"].holds(config.epochs):
             return 0
-        return share * config.epochs / float(max(ends(self.domains["epochs"])))
+        return fraction * config.epochs / float(max(ends(self.domains["epochs"])))
 
     @property
     def work_done(self) -> float:
-        return sum(self.work(each.config, each.share_of_goal or 0) for each in self.trainings)
+        return sum(self.work(trial.config, trial.fraction) for trial in self.trainings)
 
-    def row(self, trial: Trial) -> Json:
-        return trial.to_row(pareto=trial.number in self.frontier_numbers)
+    @property
+    def budget(self) -> tuple[float, float, str]:
+        """What is spent, what may be, and the unit."""
+        allowed = self.manifest.space["budget"]
+        if self.manifest.goal:
+            return self.work_done, allowed["full_trainings"], "full trainings"
+        return sum(trial.uses_budget for trial in self.trials), allowed["trials"], "trials"
 
     def training_seconds(self, trial: Trial) -> float:
         tokens: int = self.manifest.data(trial.config)["tokens"]
@@ -101,6 +122,15 @@ class Study:
 
     def expected_seconds(self, trial: Trial) -> float:
         """The training's time, lengthened by as much as the full-length ones outran their own."""
-        full = [each for each in self.finalists if each.is_complete and each.share_of_goal == 1]
+        full = [each for each in self.finalists if each.is_complete and each.fraction == 1]
         overrun = min((each.seconds / self.training_seconds(each) for each in full), default=1)
         return self.training_seconds(trial) * max(1, overrun)
+
+
+def undominated(results: Sequence[Completed], objectives: Sequence[Measure]) -> list[bool]:
+    points = np.array([[each.badness(result) for each in objectives] for result in results])
+    kept = np.ones(len(points), dtype=bool)
+    for index, point in enumerate(points):
+        if kept[index]:  # Whatever a beaten point beats, its conqueror beats too.
+            kept &= ~((point <= points).all(1) & (point < points).any(1))
+    return list(kept.tolist())

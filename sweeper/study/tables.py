@@ -1,94 +1,78 @@
-"""Write and read trials.csv, frontier.csv and finalists.csv, and the loss curves beside them."""
+"""The tables and the loss curves of a study's folder. They are views: nothing reads them back."""
 
 import csv
 import io
 import json
 import re
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from pathlib import Path
 
-from sweeper.core.errors import InputError
 from sweeper.core.files import Json, write_text
 from sweeper.core.knob import label
 from sweeper.core.knobs import KNOBS
-from sweeper.study.folder import StudyFolder
+from sweeper.core.measures import MEASURES
 from sweeper.study.study import Study
-from sweeper.study.trial import COLUMNS, Trial
+from sweeper.study.trial import Trial
 
-_FORMULA = re.compile(r"'*[-=+@\t\r]")  # A spreadsheet would run a cell that starts so.
-_TEXT_COLUMNS = ("state", "model", "reason")
-
-
-def write_tables(folder: StudyFolder, study: Study) -> None:
-    _write(folder.trials, map(study.row, study.trials))
-    _write(folder.frontier, map(study.row, study.frontier))
-    if study.finalists:
-        _write(folder.finalists, (trial.to_row(pareto=False) for trial in study.finalists))
-    curves = {"trials": _curves(study.trials), "finalists": _curves(study.finalists)}
-    write_text(folder.curves, json.dumps(curves))
-
-
-def open_study(path: Path) -> Study:
-    """From the folder's plain files alone, with neither Optuna nor its database."""
-    folder = StudyFolder(path.expanduser())
-    manifest, curves = folder.manifest(), {}
-    with suppress(OSError, ValueError):  # The tables can do without them.
-        curves = json.loads(folder.curves.read_text(encoding="utf-8"))
-    tables = {"trials": folder.trials, "finalists": folder.finalists}
-    for name, table in tables.items():
-        if not table.exists() and (name == "trials" or curves.get(name)):
-            raise InputError(
-                f"{table} is missing. `sweeper run` with the study's space and --out {path} "
-                "writes it again from Optuna's database."
-            )
-    return Study(manifest, *(read_trials(tables[name], curves.get(name, {})) for name in tables))
+FORMULA = re.compile(r"'*[-=+@\t\r]")  # A spreadsheet would run a cell that starts so.
+# People find columns by their place too, so a knob or a measure that is not named here goes last.
+_ORDER = """
+    trial state model batch_size effective_batch_size method lora_rank lora_alpha lora_dropout
+    lora_targets lora_init quantization checkpointing learning_rate schedule warmup weight_decay
+    max_grad_norm optimizer precision attention kernels padding_free tokens_per_second
+    peak_memory_bytes eval_loss pareto tokens_per_second_error bits_per_byte
+    predicted_peak_memory_bytes loss_from_trial seconds reason speed_from_trial
+    uncorrected_tokens_per_second yardstick_seconds epochs prompt_template share_prefix dpo_beta
+    dpo_loss token_accuracy exact_match score preference_accuracy preference_error chosen_loss
+    share_of_goal optuna_trial external
+"""
+_MEASURED = [measure.name for measure in MEASURES if measure.in_tables]
+COLUMNS = tuple(dict.fromkeys([*_ORDER.split(), *KNOBS, *_MEASURED]))
 
 
-def read_trials(path: Path, curves: Json) -> list[Trial]:
-    if not path.exists():
-        return []
-    try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            rows = csv.DictReader(file)
-            return [Trial.from_row(_parsed(row), curves) for row in rows]
-    except (KeyError, ValueError, TypeError) as error:
-        raise InputError(
-            f"{path} is damaged ({error}). Delete it, and `sweeper run` writes it again."
-        ) from None
+def row(study: Study, trial: Trial) -> Json:
+    cells = vars(trial) | vars(trial.outcome) | trial.config.values()
+    cells |= trial.result.metrics if trial.is_complete else {}
+    cells |= {
+        "trial": trial.name,
+        "optuna_trial": trial.number,
+        "state": trial.state,
+        "pareto": trial.number in study.frontier_numbers,
+        "seconds": round(trial.seconds, 2),
+        "reason": trial.outcome.reason or None,
+        "share_of_goal": trial.fraction if study.manifest.goal else None,
+    }
+    return {column: cells.get(column) for column in COLUMNS}
 
 
-def _curves(trials: Sequence[Trial]) -> Json:
-    return {trial.key: trial.curves for trial in trials if trial.curves}
+def write_tables(study: Study, folder: Path) -> None:
+    tables = {"trials": study.trials, "frontier": study.frontier}
+    tables |= {"finalists": study.finalists} if study.finalists else {}
+    for name, trials in tables.items():
+        write_csv(folder / f"{name}.csv", COLUMNS, (row(study, trial).values() for trial in trials))
+    curves = {"trials": _curves(study, study.trials), "finalists": _curves(study, study.finalists)}
+    write_text(folder / "curves.json", json.dumps(curves))
 
 
-def _write(path: Path, rows: Iterable[Json]) -> None:
+def write_csv(path: Path, header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(COLUMNS)
-    writer.writerows([_cell(row[column]) for column in COLUMNS] for row in rows)
+    writer.writerows([_cell(value) for value in each] for each in (header, *rows))
     write_text(path, text.getvalue())
 
 
 def _cell(value: object) -> str:
-    if isinstance(value, str) and _FORMULA.match(value):
+    if isinstance(value, str) and FORMULA.match(value):
         return f"'{value}"
     return "" if value is None else label(value)
 
 
-def _parsed(cells: dict[str, str]) -> Json:
-    """The filled cells, each in its own type. `pareto` follows from the numbers."""
-    row: Json = {}
-    for column in COLUMNS:
-        if not (cell := cells.get(column)) or column == "pareto":
-            continue
-        cell = cell.removeprefix("'") if _FORMULA.match(cell) else cell
-        if column in KNOBS:
-            row[column] = KNOBS[column].check(cell)
-        elif column in _TEXT_COLUMNS:
-            row[column] = cell
-        else:
-            row[column] = (
-                round(float(cell)) if column.endswith(("trial", "_bytes")) else float(cell)
-            )
-    return row
+def _curves(study: Study, trials: Sequence[Trial]) -> Json:
+    curves = {}
+    for trial in (trial for trial in trials if trial.train_losses):
+        key = f"{trial.name} {float(trial.fraction)}" if study.manifest.goal else str(trial.name)
+        names = "train_losses", "example_nats", "example_scores"
+        curves[key] = {
+            name: found for name in names if (found := getattr(trial.outcome, name, None))
+        }
+    return curves

@@ -1,58 +1,45 @@
-"""A finished trial, and its two stored forms: JSON in Optuna's database, and a row of a table."""
+"""A trial, whether it is planned, running or over, and its stored form."""
 
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field
+from typing import get_args
 
 from sweeper.core.files import Json
-from sweeper.core.knobs import KNOBS, WHEN_ABSENT, TrialConfig
-from sweeper.core.measures import MEASURES
+from sweeper.core.knobs import TrialConfig
 from sweeper.core.outcomes import (
     Completed,
-    Failed,
     Interrupted,
     Outcome,
-    OutOfMemory,
     PredictedOutOfMemory,
+    Running,
     Stopped,
 )
 
-_STATES: dict[type[Outcome], str] = {
-    Completed: "complete",
-    OutOfMemory: "oom",
-    PredictedOutOfMemory: "predicted_oom",
-    Stopped: "stopped",
-    Failed: "failed",
-    Interrupted: "interrupted",
-}
-_OUTCOMES = {state: kind for kind, state in _STATES.items()}
-# Released columns keep their places, so a new knob or measure goes after them.
-_RELEASED_COLUMNS = """
-    trial state model batch_size effective_batch_size method lora_rank lora_alpha lora_dropout
-    lora_targets lora_init quantization checkpointing learning_rate schedule warmup weight_decay
-    max_grad_norm optimizer precision attention kernels padding_free tokens_per_second
-    peak_memory_bytes eval_loss pareto tokens_per_second_error bits_per_byte
-    predicted_peak_memory_bytes loss_from_trial seconds reason speed_from_trial
-    uncorrected_tokens_per_second yardstick_seconds
-"""
-_MEASURED = [measure.name for measure in MEASURES if measure.in_tables]
-COLUMNS = tuple(dict.fromkeys([*_RELEASED_COLUMNS.split(), *KNOBS, *_MEASURED, "share_of_goal"]))
-_CURVES = ("train_losses", "example_nats", "example_scores")  # which the tables do not keep
+OUTCOMES = {kind.state: kind for kind in get_args(Outcome)}
 
 
 @dataclass(frozen=True)
 class Trial:
-    """A configuration that was tried, and how that ended."""
+    """One training of one configuration, at one length. Each is a trial of the Optuna study."""
 
     number: int
     config: TrialConfig
-    outcome: Outcome
-    started: float = 0  # seconds since the epoch, which the tables do not keep
+    outcome: Outcome = field(default_factory=Running)
+    started: float = 0  # seconds since the epoch
     seconds: float = 0
     predicted_peak_memory_bytes: int | None = None
-    share_of_goal: float | None = None  # of its rows, in a study that has a goal
+    # Of the goal's rows. Without a goal it is a multiple of `budget.train_examples`.
+    fraction: float = 1
+    parent: int | None = None  # the short trial whose settings it trains for longer
+    point: Json = field(default_factory=dict)  # its knobs as the space writes them, such as `auto`
 
     @property
     def state(self) -> str:
-        return _STATES[type(self.outcome)]
+        return self.outcome.state
+
+    @property
+    def name(self) -> int:
+        """People know a longer training by the number of its short trial."""
+        return self.number if self.parent is None else self.parent
 
     @property
     def is_complete(self) -> bool:
@@ -69,12 +56,8 @@ class Trial:
         return self.outcome.train_losses if isinstance(self.outcome, Completed | Stopped) else []
 
     @property
-    def curves(self) -> dict[str, list[float]]:
-        return {name: found for name in _CURVES if (found := getattr(self.outcome, name, None))}
-
-    @property
-    def key(self) -> str:
-        return key_of(self.number, self.share_of_goal)
+    def has_diverged(self) -> bool:
+        return isinstance(self.outcome, Stopped) and self.outcome.diverged
 
     @property
     def has_trained(self) -> bool:
@@ -85,42 +68,15 @@ class Trial:
     def uses_budget(self) -> bool:
         return not isinstance(self.outcome, Interrupted | PredictedOutOfMemory)
 
-    def to_row(self, pareto: bool) -> Json:
-        cells = vars(self) | vars(self.outcome) | self.config.values()
-        cells |= {"trial": self.number, "state": self.state, "pareto": pareto}
-        cells |= {"seconds": round(self.seconds, 2), "reason": self.outcome.reason or None}
-        return {column: cells.get(column) for column in COLUMNS}
-
-    @classmethod
-    def from_row(cls, row: Json, curves: Json) -> "Trial":
-        """`row` holds only the cells that are filled."""
-        kind, cells = _OUTCOMES[row["state"]], {"reason": ""} | row
-        outcome: Outcome
-        if kind is OutOfMemory:
-            outcome = OutOfMemory.from_reason(row.get("reason", ""))
-        else:
-            outcome = kind(**_among(cells, kind))
-        config = TrialConfig(**WHEN_ABSENT | _among(row, TrialConfig))
-        trial = cls(row["trial"], config, outcome, **_among(row, cls))
-        own = curves.get(trial.key, {})
-        own = {"train_losses": own} if isinstance(own, list) else own  # as format 1 has it
-        return replace(trial, outcome=replace(outcome, **_among(own, kind)))
-
     def to_json(self) -> Json:
-        return asdict(self) | {"state": self.state}
+        """If it is read back while it says that it runs, whatever ran it is dead."""
+        outcome = Interrupted() if isinstance(self.outcome, Running) else self.outcome
+        parts = {"config": asdict(self.config), "outcome": asdict(outcome), "state": outcome.state}
+        return vars(self) | parts
 
     @classmethod
     def from_json(cls, stored: Json) -> "Trial":
-        outcome = _OUTCOMES[stored["state"]](**stored["outcome"])
-        parts: Json = {"config": TrialConfig(**WHEN_ABSENT | stored["config"]), "outcome": outcome}
-        return cls(**_among(stored, cls) | parts)
-
-
-def key_of(number: int, share_of_goal: float | None) -> str:
-    """It tells the longer trainings of one trial apart."""
-    return f"{number} {float(share_of_goal)}" if share_of_goal else str(number)
-
-
-def _among(values: Json, kind: type) -> Json:
-    """Those that are fields of that dataclass."""
-    return {part.name: values[part.name] for part in fields(kind) if part.name in values}
+        values = dict(stored)
+        values["outcome"] = OUTCOMES[values.pop("state")](**stored["outcome"])
+        values["config"] = TrialConfig(**stored["config"])
+        return cls(**values)

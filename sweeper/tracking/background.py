@@ -66,6 +66,9 @@ class BackgroundLogger:
             self._failing = False
         except Exception as error:  # noqa: BLE001 - whatever MLflow's stores raise
             if not self._failing:
-                self._warn(f"{self._on_failure}: {first_line(error)}")
+                # MLflow's own errors carry the status that its server would answer with.
+                status = getattr(error, "get_http_status_code", lambda: 500)()
+                fault = "has refused a request" if 400 <= status < 500 else "is unreachable"
+                self._warn(f"MLflow {fault}, and {self._on_failure}: {first_line(error)}")
             self._failing = True
         self._attempted = delivery

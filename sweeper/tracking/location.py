@@ -8,7 +8,7 @@ from urllib.parse import unquote
 from sweeper.core.errors import InputError
 from sweeper.core.files import sqlite_url
 from sweeper.core.masking import MASK, redact_url
-from sweeper.study.location import StudyLocation
+from sweeper.study.folder import StudyFolder
 
 _DEFAULT = "sqlite:///mlflow.db"
 _SQLITE = re.compile(r"sqlite(?:\+\w+)?:///(?P<path>[^?]*)(?P<query>.*)")
@@ -44,10 +44,10 @@ def _with_path(uri: str, path: Path) -> str:
     return sqlite_url(path) + mark + query
 
 
-def stored_uri(study: StudyLocation | None) -> str:
+def stored_uri(study: StudyFolder | None) -> str:
     """Where a study's runs went. A password was never stored, so the environment must give it."""
     given = os.environ.get("MLFLOW_TRACKING_URI")
-    uri = study.manifest.tracking.get("uri") if study else None
+    uri = study.manifest().tracking.get("uri") if study else None
     if study and uri and (path := sqlite_path(uri)):
         found = study.find(path)
         uri = _with_path(uri, found) if found else None

@@ -2,21 +2,20 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sweeper.core.errors import NoResultError
-from sweeper.core.knob import label
-from sweeper.core.knobs import describe
-from sweeper.core.measures import BITS_PER_BYTE, EVAL_LOSS, MEASURES
+from sweeper.core.measures import BITS_PER_BYTE, EVAL_LOSS, MEASURES, SPEED
+from sweeper.core.outcomes import Running
 from sweeper.reporting.reasons import as_json, gain_over_baseline, headline, reasons
-from sweeper.reporting.words import labelled_numbers
+from sweeper.reporting.words import labelled_numbers, title
 from sweeper.study.folder import StudyFolder
 from sweeper.study.pick import Pick
-from sweeper.study.running import RunningTrial
 from sweeper.study.study import Study
-from sweeper.study.trial import Trial, key_of
+from sweeper.study.tables import row
+from sweeper.study.trial import Trial
 from sweeper.tracking.client import connect, experiment_id, log, run_name
 from sweeper.tracking.view import save_view, search_filter
 
@@ -28,31 +27,29 @@ _STATUS = {"complete": "FINISHED", "failed": "FAILED"}
 _METRICS = [*(measure.name for measure in MEASURES), "predicted_peak_memory_bytes"]
 _TAGS = ("state", "pareto", "reason", "loss_from_trial", "speed_from_trial")
 _ALL_RUNS = 3  # mlflow.entities.ViewType.ALL: a run that the user deleted is not sent again
-_RunKey = tuple[str, str]  # the tag that marks a child run, and its trial's `key`
+_RunKey = tuple[int, int | None]  # a trial's name, and for a longer training when it started
 
 
 class StudyRuns:
     """It remembers what MLflow has, and reads that back after any delivery that failed."""
 
     def __init__(self, uri: str, folder: StudyFolder) -> None:
-        self._uri, self._folder, self._is_current = uri, folder, False
+        self._uri = uri
+        self._folder = folder
+        self._is_current = False
 
-    def deliver(
-        self, study: Study, status: str | None = None, running: Sequence[RunningTrial] = ()
-    ) -> None:
+    def deliver(self, study: Study, status: str | None = None) -> None:
         """`status` is the parent run's, once the study has stopped."""
-        is_current, self._is_current = self._is_current, False
-        if not is_current:
+        was_current = self._is_current
+        self._is_current = False
+        if not was_current:
             self._open(study)
-        for trial in study.trials:
-            self._deliver(("trial", trial.key), trial, trial.number in study.frontier_numbers)
-        for trial in study.finalists:
-            if trial.state != "failed":  # It is tried again, and a run's results cannot change.
-                self._deliver(("finalist_of", trial.key), trial, pareto=False)
-        for live in running:
-            self._log_live(live)
+        for trial in (*study.ended, *study.running):
+            if _key(trial) not in self._deleted:
+                self._log_trial(study, trial)
         if status:
-            self._abandon_unfinished()
+            for key in self._runs.keys() - self._logged.keys() - self._deleted:
+                self._client.set_terminated(self._runs[key], "KILLED")
             self._mark_pick(study)
             self._client.set_terminated(self._parent, status)
             for path in filter(Path.exists, self._folder.artifacts):
@@ -65,11 +62,11 @@ class StudyRuns:
             pick, found = Pick().of(study), Pick().recommendation(study)
         except NoResultError:
             return
-        title = headline(study, found) if found else f"The balanced pick is trial {pick.number}"
+        heading = headline(study, found) if found else f"The pick is trial {pick.number}"
         facts = reasons(study, found) if found else labelled_numbers(study, pick)
         lines = [
             *filter(None, [gain_over_baseline(study, pick)]),
-            title,
+            heading,
             "",
             *(f"{name}: {text}" for name, text in facts.items()),
         ]
@@ -80,52 +77,42 @@ class StudyRuns:
         numbers |= {f"pick_{each.name}": each.of(pick.result) for each in study.manifest.objectives}
         metrics = [(name, n, 0) for name, n in numbers.items() if not isinstance(n, str)]
         log(self._client, self._parent, int(time.time() * 1000), {}, metrics, tags)
-        picked = self._runs.get(("trial", pick.key))
+        picked = self._runs.get(_key(pick))
         for run in self._client.search_runs(
             [self._experiment], f"{search_filter(self._manifest)} and tags.pick = 'true'"
         ):
             if run.info.run_id != picked:
                 self._client.delete_tag(run.info.run_id, "pick")
-        if picked and ("trial", pick.key) not in self._deleted:
+        if picked and _key(pick) not in self._deleted:
             self._client.set_tag(picked, "pick", "true")
 
     def _open(self, study: Study) -> None:
-        self._client, self._manifest = connect(self._uri), study.manifest
-        self._searched = list(study.varied)
+        self._client = connect(self._uri)
+        self._manifest = study.manifest
         self._experiment = experiment_id(self._client, self._uri, study.manifest.experiment)
         self._runs: dict[_RunKey, str] = {}
-        self._pareto: dict[_RunKey, bool] = {}  # of the trials that MLflow has whole
         self._deleted: set[_RunKey] = set()
+        # Of each trial that MLflow has whole, what can still change: `pareto` and its speed.
+        self._logged: dict[_RunKey, tuple[bool, float | None]] = {}
         self._live_steps: dict[_RunKey, set[int]] = defaultdict(set)  # whose losses MLflow has
         self._parent = self._find_runs() or self._create(study.manifest.name, {})
         self._log_study()
-        save_view(self._client, self._experiment, study.manifest, self._searched, self._parent)
-
-    def _deliver(self, key: _RunKey, trial: Trial, pareto: bool) -> None:
-        if key in self._deleted:
-            return
-        if key not in self._pareto:
-            self._log_trial(key, trial, pareto)
-        elif self._pareto[key] != pareto:
-            self._client.set_tag(self._runs[key], "pareto", label(pareto))
-        self._pareto[key] = pareto
+        save_view(self._client, self._experiment, study.manifest, list(study.varied), self._parent)
 
     def _find_runs(self) -> str | None:
         parent = None
         for run in self._search():
-            deleted = run.info.lifecycle_stage == "deleted"
+            is_deleted = run.info.lifecycle_stage == "deleted"
             tags = run.data.tags
-            share = f" {tags['share_of_goal']}" if "share_of_goal" in tags else ""
-            kinds = (tag for tag in ("trial", "finalist_of") if tag in tags)
-            key = next(((tag, tags[tag] + share) for tag in kinds), None)
-            if key is None:
-                parent = parent if deleted or "state" in tags else run.info.run_id
+            if not (name := tags.get("trial") or tags.get("finalist_of")):
+                parent = parent if is_deleted or "state" in tags else run.info.run_id
                 continue
+            key = int(name), run.info.start_time if "finalist_of" in tags else None
             self._runs[key] = run.info.run_id
-            if deleted:
+            if is_deleted:
                 self._deleted.add(key)
             elif run.info.status != "RUNNING":
-                self._pareto[key] = tags["pareto"] == "true"
+                self._logged[key] = tags["pareto"] == "true", run.data.metrics.get(SPEED.name)
         return parent
 
     def _search(self) -> Iterator["Run"]:
@@ -141,63 +128,61 @@ class StudyRuns:
         return self._client.create_run(self._experiment, start_ms, tags, run_name(name)).info.run_id
 
     def _log_study(self) -> None:
+        """A param can never change, so a model keeps the number that it was first given."""
         manifest = self._manifest
+        known = self._client.get_run(self._parent).data.params
+        models = [known[key] for n in range(len(known)) if (key := f"model.{n}") in known]
+        models += [name for name in manifest.models if name not in models]
         params = {"device": manifest.device["name"], "seed": manifest.space["seed"]}
         params |= {"memory_limit_bytes": manifest.memory_limit_bytes}
-        params |= {f"model.{step}": name for step, name in enumerate(manifest.models)}
+        params |= {f"model.{step}": name for step, name in enumerate(models)}
         params |= {f"version.{name}": version for name, version in manifest.versions.items()}
         metrics = [
-            (f"baseline_{loss.name}", baseline[loss.name], step)
-            for step, name in enumerate(manifest.models)
-            if (baseline := manifest.baselines.get(name))
+            (f"baseline_{loss.name}", untrained[loss.name], step)
+            for step, name in enumerate(models)
+            if (untrained := manifest.baselines.get(name))
             for loss in (EVAL_LOSS, BITS_PER_BYTE)
         ]
         self._client.update_run(self._parent, "RUNNING")
         log(self._client, self._parent, 0, params, metrics)
 
-    def _run_of(self, key: _RunKey, trial: Trial | RunningTrial) -> str:
-        if key not in self._runs:
-            name = f"#{trial.number} {describe(trial.config, self._searched)}"
-            tags = {"mlflow.parentRunId": self._parent, key[0]: str(trial.number)}
-            tags |= (
-                {"share_of_goal": str(float(trial.share_of_goal))} if trial.share_of_goal else {}
-            )
-            is_finalist = key[0] == "finalist_of"
-            tags |= {"state": "finalist" if is_finalist else "running", "pareto": "false"}
-            name = f"finalist {name}" if is_finalist else name
+    def _run_of(self, study: Study, trial: Trial) -> str:
+        if (key := _key(trial)) not in self._runs:
+            is_long = trial.parent is not None
+            tags = {"mlflow.parentRunId": self._parent, "pareto": "false"}
+            tags["finalist_of" if is_long else "trial"] = str(trial.name)
+            tags["state"] = "finalist" if is_long else "running"
+            tags |= {"share_of_goal": str(float(trial.fraction))} if study.manifest.goal else {}
+            name = f"finalist {title(study, trial)}" if is_long else title(study, trial)
             self._runs[key] = self._create(name, tags, int(trial.started * 1000))
         return self._runs[key]
 
-    def _log_live(self, trial: RunningTrial) -> None:
-        key = (
-            "finalist_of" if trial.is_longer else "trial",
-            key_of(trial.number, trial.share_of_goal),
+    def _log_trial(self, study: Study, trial: Trial) -> None:
+        key = _key(trial)
+        speed = trial.result.tokens_per_second if trial.is_complete else None
+        changeable = trial.number in study.frontier_numbers, speed
+        if self._logged.get(key) == changeable:
+            return
+        run = self._run_of(study, trial)
+        outcome = trial.outcome
+        losses = dict(
+            outcome.losses if isinstance(outcome, Running) else enumerate(trial.train_losses, 1)
         )
-        if key not in self._pareto and key not in self._deleted:
-            new = {
-                s: loss for s, loss in dict(trial.losses).items() if s not in self._live_steps[key]
-            }
-            metrics = [("train_loss", loss, step) for step, loss in new.items()]
-            now = int(time.time() * 1000)
-            log(self._client, self._run_of(key, trial), now, trial.config.values(), metrics)
-            self._live_steps[key].update(new)
+        new = () if key in self._logged else losses.keys() - self._live_steps[key]
+        metrics = [("train_loss", losses[step], step) for step in new]
+        tags = {}
+        if not isinstance(outcome, Running):
+            cells = vars(outcome) | row(study, trial)
+            metrics += [(name, cells[name], 0) for name in _METRICS if cells.get(name) is not None]
+            tags = {name: cells[name] for name in _TAGS}
+            tags |= {} if trial.parent is None else {"state": "finalist"}
+        log(self._client, run, int(time.time() * 1000), trial.config.values(), metrics, tags)
+        self._live_steps[key].update(new)
+        if not isinstance(outcome, Running):
+            end_ms = int((trial.started + trial.seconds) * 1000)
+            self._client.set_terminated(run, _STATUS.get(trial.state, "KILLED"), end_ms)
+            self._logged[key] = changeable
 
-    def _abandon_unfinished(self) -> None:
-        """A longer training that was cut short starts anew, so its run stands for it no more."""
-        for key in self._runs.keys() - self._pareto.keys() - self._deleted:
-            if key[0] == "finalist_of":
-                self._client.delete_tag(run := self._runs.pop(key), key[0])
-                self._client.set_terminated(run, "KILLED")
 
-    def _log_trial(self, key: _RunKey, trial: Trial, pareto: bool) -> None:
-        is_finalist, end_ms = key[0] == "finalist_of", int((trial.started + trial.seconds) * 1000)
-        self._run_of(key, trial)
-        results = vars(trial.outcome) | trial.to_row(pareto)
-        metrics = [(name, results[name], 0) for name in _METRICS if results.get(name) is not None]
-        losses, sent = enumerate(trial.train_losses, 1), self._live_steps.pop(key, set())
-        metrics += [("train_loss", loss, step) for step, loss in losses if step not in sent]
-        tags = {name: results[name] for name in _TAGS} | (
-            {"state": "finalist"} if is_finalist else {}
-        )
-        log(self._client, self._runs[key], end_ms, trial.config.values(), metrics, tags)
-        self._client.set_terminated(self._runs[key], _STATUS.get(trial.state, "KILLED"), end_ms)
+def _key(trial: Trial) -> _RunKey:
+    return trial.name, None if trial.parent is None else int(trial.started * 1000)

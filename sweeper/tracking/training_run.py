@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 from sweeper.core.knobs import describe
 from sweeper.core.measures import MEMORY, SPEED
 from sweeper.study.picked import PickedTrial
-from sweeper.study.training_state import TrainingState
 from sweeper.tracking.client import Metric, connect, experiment_id, log, run_name
 from sweeper.tracking.location import stored_uri
+from sweeper.training.state import TrainingState
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def deliver_training(picked: PickedTrial, state: TrainingState, status: str) -> None:
-    uri = stored_uri(picked.location)
+    uri = stored_uri(picked.folder)
     client = connect(uri)
     run = _run(client, experiment_id(client, uri, picked.study.manifest.experiment), picked, state)
     sent = int(run.data.metrics.get("step", -1))

@@ -28,7 +28,7 @@ class Prepared:
     seed: int
 
     def sample(self, sizes: SampleSizes) -> Sample:
-        return draw_sample(self.train, self.held_out, self.tokenizer, sizes, self.seed)
+        return draw_sample(self.train, self.held_out, self.tokenizer, sizes)
 
 
 def prepare(wanted: Tokenization) -> Prepared:

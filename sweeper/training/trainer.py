@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from transformers import PreTrainedModel
 
 from sweeper.core.internals import set_attention
 from sweeper.core.knobs import TrialConfig
+from sweeper.core.measures import TASK_METRICS
 from sweeper.core.models import ModelSource
 from sweeper.core.outcomes import Phase
 from sweeper.data.example import Example
@@ -26,10 +28,8 @@ from sweeper.training.optimizers import build_optimizer
 from sweeper.training.parallel.interface import Parallelism
 from sweeper.training.parallel.processes import ProcessGroup
 from sweeper.training.parallel.replicated import Replicated
-from sweeper.training.tasks.preference import Preference
-from sweeper.training.tasks.references import References
-from sweeper.training.tasks.supervised import Supervised
-from sweeper.training.tasks.task import Score, Tallies, Tally, Task
+from sweeper.training.tasks.kinds import TASKS
+from sweeper.training.tasks.task import Score, Tallies, Tally
 
 
 class Trainer:
@@ -62,9 +62,7 @@ class Trainer:
         self._stock_attention = "eager" if config.attention == "eager" else "sdpa"
         self._dropouts = [m for name, m in model.named_modules() if "lora_dropout" in name]
         self._rope_switch = rope_switch(model.config)
-        self.task: Task = Supervised()
-        if config.is_for_pairs:
-            self.task = Preference(config, References(source, config))
+        self.task = TASKS[config.task](config, source)
         with self._evaluating():
             self.loss = choose_loss(model, config, device, self.backend, longest, traced)
         is_flat = config.padding_free and self.loss.is_flat
@@ -107,7 +105,8 @@ class Trainer:
 
     def batch(self, examples: Sequence[Example]) -> Batch:
         is_flat = self.config.padding_free and self.loss.is_flat
-        return Batch.of(examples, not is_flat, self._longest, self._is_lean, self.shares_prefixes)
+        batch = Batch.of(examples, not is_flat, self._longest, self._is_lean, self.shares_prefixes)
+        return replace(batch, per_token=self.task.needs_token_losses)
 
     def step(self, examples: Sequence[Example], rate: float) -> float:
         """One optimizer step on the examples of all processes. Returns its mean loss."""
@@ -150,10 +149,11 @@ class Trainer:
 
     def evaluate(self, examples: Sequence[Example]) -> Score:
         """One micro-batch at a time, so that memory does not grow with the examples."""
-        group, names = self.parallelism.group, self.task.metrics
+        group = self.parallelism.group
+        names = [measure.name for measure in TASK_METRICS[self.config.task]]
         own = group.share(examples)
         tallies = self._tallies(own, self.parallelism.batches(self, examples, len(examples)))
-        shares = list(map(self.task.shares, own, tallies))
+        shares = list(map(self.task.ratios, own, tallies))
         sums = [sum(each[name][side] for each in shares) for name in names for side in (0, 1)]
         nats, *totals = group.sum(sum(part.nats for each in tallies for part in each), *sums)
         metrics = {name: totals[2 * n] / totals[2 * n + 1] for n, name in enumerate(names)}

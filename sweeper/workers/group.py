@@ -69,7 +69,7 @@ def start_workers(
             f"Another process holds about {format_size(taken)} of the GPU, and may skew the speeds."
         )
     if ray_address:
-        return WorkerGroup(device, len(kept), pool.add(LocalWorker(HOST, pool.log)))
+        return WorkerGroup(device, len(kept), pool.add(LocalWorker(HOST, pool.log), trains=False))
     if not device.own_memory:  # They share the machine's memory.
         device = replace(device, free_bytes=device.free_bytes // len(kept))
     return WorkerGroup(device, len(kept), kept[0][0])

@@ -5,11 +5,13 @@ import traceback
 from functools import singledispatchmethod
 from typing import cast
 
+from sweeper.core.errors import InputError
 from sweeper.core.models import ModelFacts
-from sweeper.core.outcomes import Outcome, Prediction, UntrainedLoss
+from sweeper.core.outcomes import Outcome, Prediction, Untrained
 from sweeper.data.example import Example, Sample
 from sweeper.data.pretokenized import write_pretokenized
 from sweeper.data.shapes import Shape
+from sweeper.data.split import summarise
 from sweeper.data.survey import Survey, survey, write_dump
 from sweeper.data.texts import open_files
 from sweeper.devices.device import Device, Rates
@@ -77,6 +79,11 @@ class Handler:
     @_answer.register
     def _read_examples(self, request: ReadExamples) -> list[Example]:
         data = self._prepared(request.tokenization)
+        if summarise(data.train, data.held_out).digest != request.digest:
+            raise InputError(
+                "The data has changed since the study began, and the worker that held the old rows "
+                "is gone. Put the old file back to go on, or start afresh with another --out."
+            )
         stream = data.train.first(data.seed, request.rows).stream(data.seed, 0, request.examples)
         once: dict[bytes, Example] = {}  # Later passes then take no more memory.
         return [once.setdefault(e.to_bytes(), e) for e in stream]
@@ -112,7 +119,7 @@ class Handler:
         return self._predictor.speed(**vars(request))
 
     @_answer.register
-    def _run(self, request: RunTrial | ScoreUntrained) -> Outcome | UntrainedLoss:
+    def _run(self, request: RunTrial | ScoreUntrained) -> Outcome | Untrained:
         run = TrialRun(request.job, self._bases, self._report)
         try:
             return run.trial() if isinstance(request, RunTrial) else run.untrained_loss()

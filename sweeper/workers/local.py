@@ -89,6 +89,11 @@ class LocalWorker:
             raise message.value
         return message.value
 
+    def interrupt(self) -> None:
+        with self._lock:
+            if self._process:
+                self._process.terminate()
+
     def close(self) -> None:
         """End the process now. A call that is waiting for it returns `Interrupted`."""
         with self._lock:

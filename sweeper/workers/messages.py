@@ -8,7 +8,7 @@ from typing import Generic, Protocol, TypeVar
 from sweeper.core.errors import InputError
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.models import ModelFacts, ModelSource
-from sweeper.core.outcomes import Completed, Fault, Prediction, Progress, Stopped, UntrainedLoss
+from sweeper.core.outcomes import Completed, Fault, Prediction, Progress, Stopped, Untrained
 from sweeper.data.example import Example, Sample
 from sweeper.data.shapes import Shape
 from sweeper.data.survey import Survey
@@ -51,6 +51,7 @@ class ReadExamples(Request[list[Example]]):
     """What a training on the first `rows` rows sees, in order. It passes over them as needed."""
 
     tokenization: Tokenization
+    digest: str  # of the data as the study began with it
     rows: int
     examples: int
 
@@ -101,7 +102,7 @@ class RunTrial(Request[Completed | Stopped]):
 
 
 @dataclass(frozen=True)
-class ScoreUntrained(Request[UntrainedLoss]):
+class ScoreUntrained(Request[Untrained]):
     job: Job
 
 

@@ -21,6 +21,9 @@ class Worker(Protocol):
 
     def call(self, request: Request[Answer], on_progress: OnProgress) -> Answer | Fault: ...
 
+    def interrupt(self) -> None:
+        """A training then writes a checkpoint, and its call returns `Interrupted`."""
+
     def close(self) -> None: ...
 
 
@@ -30,9 +33,10 @@ class WorkerPool:
     def __init__(self, log: Path, switch: StopSwitch) -> None:
         self.log, self.switch = log, switch
         self._workers: list[Worker] = []
+        self._readers: list[Worker] = []  # They read the data, and never train.
 
-    def add(self, worker: Worker) -> Worker:
-        self._workers.append(worker)
+    def add(self, worker: Worker, trains: bool = True) -> Worker:
+        (self._workers if trains else self._readers).append(worker)
         return worker
 
     @property
@@ -44,6 +48,8 @@ class WorkerPool:
     def start(self, function: Callable[[], Result]) -> Future[Result]:
         """On a daemon thread. An executor's would hold up the exit while, say, Ray connects."""
         future: Future[Result] = Future()
+
+        future.set_running_or_notify_cancel()
 
         def run() -> None:
             try:
@@ -86,6 +92,10 @@ class WorkerPool:
             raise SweeperError(f"The worker failed: {cause}\nSee {self.log}")
         return value
 
-    def close(self) -> None:
+    def interrupt(self) -> None:
         for worker in self._workers:
+            worker.interrupt()
+
+    def close(self) -> None:
+        for worker in (*self._workers, *self._readers):
             worker.close()

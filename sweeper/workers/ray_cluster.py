@@ -11,10 +11,20 @@ import tempfile
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 from sweeper.core.errors import InputError
 from sweeper.core.models import ModelSource, model_files
-from sweeper.core.outcomes import Failed, Fault, Interrupted, OutOfMemory, Progress
+from sweeper.core.outcomes import (
+    Completed,
+    Failed,
+    Fault,
+    Interrupted,
+    OutOfMemory,
+    Progress,
+    Stopped,
+)
+from sweeper.data.cache import name_for
 from sweeper.devices.kinds import AUTO, GPU, HOST
 from sweeper.spec.schema import DeviceSpec
 from sweeper.workers.local import LocalWorker
@@ -93,6 +103,10 @@ class RayWorker:
             raise value
         return value
 
+    def interrupt(self) -> None:
+        if self.alive:
+            self._actor.interrupt.remote()
+
     def close(self) -> None:
         if self.alive:
             self.alive = False
@@ -130,10 +144,20 @@ class _Host:
 
     def call(self, request: Request[Answer]) -> Answer | Fault | InputError:
         self._progress = None
+        folder = None
+        if isinstance(request, RunTrial) and request.job.folder:  # The study's is on another disk.
+            folder = self._cache / "trainings" / name_for(request.job.folder)
+            request = cast(Request[Answer], RunTrial(replace(request.job, folder=folder)))
         try:
-            return self._worker.call(request, lambda progress: setattr(self, "_progress", progress))
+            answer = self._worker.call(request, partial(setattr, self, "_progress"))
         except InputError as error:
             return error
+        if folder and isinstance(answer, Completed | Stopped):
+            shutil.rmtree(folder, ignore_errors=True)
+        return answer
+
+    def interrupt(self) -> None:
+        self._worker.interrupt()
 
     def progress(self) -> Progress | None:
         return self._progress

@@ -10,7 +10,8 @@ import traceback
 from typing import BinaryIO
 
 from sweeper.core.errors import InputError
-from sweeper.core.outcomes import Failed
+from sweeper.core.outcomes import Failed, Interrupted
+from sweeper.core.stopping import Stop
 from sweeper.workers.messages import DescribeDevice, Reply, Request
 
 
@@ -41,6 +42,8 @@ def main(device_type: str) -> None:
 
             handler = handler or Handler(device, send)
             send(handler.handle(request))
+        except Stop:
+            send(Reply(Interrupted("the worker was told to end"), healthy=False))
         except InputError as error:
             send(Reply(InputError(str(error))))
         except Exception as error:  # noqa: BLE001 - the worker's boundary

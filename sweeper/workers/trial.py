@@ -1,41 +1,57 @@
 """One trial: probe and time it for its cost, then train and evaluate it for its loss."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import fields, replace
+from dataclasses import replace
+from pathlib import Path
 from statistics import fmean
+from tempfile import TemporaryDirectory
 
-from sweeper.core.files import Json
+from sweeper.core.errors import InputError
 from sweeper.core.measures import Cost, Loss
-from sweeper.core.outcomes import Completed, Phase, Progress, Stopped, UntrainedLoss
+from sweeper.core.outcomes import Completed, Phase, Progress, Stopped, Untrained
+from sweeper.core.sharing import execution, shares_loss
+from sweeper.core.stopping import StopSwitch
 from sweeper.measure.probe import probe
 from sweeper.measure.timing import time_by_the_clock, time_steps
 from sweeper.models.adapters import make_trainable
 from sweeper.models.general.loss import GeneralLoss
 from sweeper.models.generation import Prompt, generate, room_for_answers
 from sweeper.models.loading import load_tokenizer, resident_tensors
-from sweeper.training.early_stop import is_hopeless
-from sweeper.training.kept import Keeper
-from sweeper.training.loop import Diverged, count_steps, train
+from sweeper.training.checkpoints import Damaged
 from sweeper.training.memory import PeakMeter
+from sweeper.training.run import Diverged, Schedule, TrainingRun
+from sweeper.training.state import TrainingState
 from sweeper.training.trainer import Trainer
 from sweeper.workers.base_cache import BaseCache
 from sweeper.workers.job import Job
+
+CHECKPOINT_SECONDS = 60
+_FEWEST_STEPS = 4  # before a training is judged to be hopeless
+_JUDGED_FROM, _JUDGED_UNTIL = 1 / 3, 0.8  # of the steps. After that, stopping saves little.
+_LARGEST_WEIGHT = (
+    1e6  # Beyond it every layer saturates, so the loss stays finite but means nothing.
+)
+_MARGIN = 0.1  # of the rival's loss
 
 
 class TrialRun:
     """Runs one job. It raises whatever the device raises, and `phase` then says where."""
 
     def __init__(self, job: Job, bases: BaseCache, report: Callable[[Progress], None]) -> None:
-        self._job, self._bases, self._report = job, bases, report
-        self._done, self._latest = 0.0, (0, 0.0)
+        self._job = job
+        self._bases = bases
+        self._report = report
+        self._progress = Progress("load", 0)
         self.phase: Phase = "load"
 
     def trial(self) -> Completed | Stopped:
         trainer = self._build()
         cost = self._job.cost or self._measure_cost(trainer)
-        loss = self._job.loss or self._measure_loss(trainer, cost)
+        with TemporaryDirectory() as scratch:
+            folder = self._job.folder or Path(scratch)
+            loss = self._job.loss or self._measure_loss(trainer, cost, folder)
         return loss if isinstance(loss, Stopped) else Completed.of(cost, loss)
 
     def peak_bytes(self, trainer: Trainer | None = None) -> int:
@@ -45,26 +61,21 @@ class TrialRun:
             probe(trainer, self._job.sample.longest, self._job.sample.eval)
         return meter.peak_bytes
 
-    def untrained_loss(self) -> UntrainedLoss:
+    def untrained_loss(self) -> Untrained:
         trainer = self._build()
         with PeakMeter(trainer, self._job.memory_limit_bytes).measuring():
             trainer.tally(trainer.batch([max(self._job.sample.eval, key=len)]))
-        trainer.prepare(self._job.sample.eval)
         if self._bases.yardstick:
             self._bases.yardstick.read()  # One more chance to see the machine at its best.
-        found, quantization = self._evaluate(trainer), self._job.config.quantization
-        metrics = {
-            part.name: vars(found)[part.name]
-            for part in fields(UntrainedLoss)
-            if part.name in vars(found)
-        }
+        trainer.prepare(self._job.sample.eval)
+        loss = self._evaluate(trainer)
         if isinstance(trainer.loss, GeneralLoss):
-            metrics |= {"path": str(trainer.loss.parts), "flat": trainer.loss.is_flat}
-        return UntrainedLoss(quantization=quantization, **metrics)
+            return Untrained(loss, str(trainer.loss.parts), trainer.loss.is_flat)
+        return Untrained(loss)
 
     def _enter(self, phase: Phase) -> None:
         self.phase = phase
-        self._report(Progress(phase, self._done, *self._latest))
+        self._report(replace(self._progress, phase=phase))
 
     def _build(self) -> Trainer:
         job = self._job
@@ -76,9 +87,8 @@ class TrialRun:
         self._enter("adapters")
         model = make_trainable(base, job.config, job.seed, job.source)
         longest = len(job.sample.longest[0])
-        return Trainer(
-            model, job.config, self._bases.device, longest, self._enter, source=job.source
-        )
+        device = self._bases.device
+        return Trainer(model, job.config, device, longest, self._enter, source=job.source)
 
     def _measure_cost(self, trainer: Trainer) -> Cost:
         job = self._job
@@ -91,49 +101,74 @@ class TrialRun:
         trainer.reset()
         return Cost(**vars(speed), peak_memory_bytes=peak, reserved_memory_bytes=reserved)
 
-    def _measure_loss(self, trainer: Trainer, cost: Cost) -> Loss | Stopped:
+    def _measure_loss(self, trainer: Trainer, cost: Cost, folder: Path) -> Loss | Stopped:
         job = self._job
-        rivals = [rival for rival in job.rivals if rival.can_stop(cost)]
-        examples = job.sample.train[: job.train_examples]
-        steps = count_steps(job.train_examples, job.config)
-        trainer.prepare(job.sample.eval, examples)
-        keeper = job.keep_in and Keeper(trainer, job.sample.eval, steps, job.metric, job.keep_in)
-        losses = keeper.train_losses if keeper else []
-        left = examples[len(losses) * job.config.effective_batch_size :]
+        trainer.prepare(job.sample.eval)
+        run = self._resumed(trainer, folder)
+        losses = run.state.train_losses
+        rivals = {n: rival for n, rival in job.rivals.items() if _is_as_cheap(rival, cost)}
+        switch = StopSwitch(None)
         try:
-            for loss, tokens in train(trainer, left, steps, job.seed, first_step=len(losses)):
-                losses.append(loss)
-                if keeper:
-                    keeper.after_step(loss, tokens)
-                self._done, self._latest = len(losses) / (steps + 1), (len(losses), loss)
-                for rival in rivals:
-                    if is_hopeless(losses, rival.result.train_losses):
-                        reason = f"hopeless against trial {rival.number} at step {len(losses)}"
-                        return Stopped(f"{reason} of {steps}", losses)
+            with switch.listening():  # A worker that is told to end writes a checkpoint first.
+                for _ in run.steps(switch, CHECKPOINT_SECONDS):
+                    done = len(losses) / (run.total_steps + 1)
+                    self._progress = Progress(
+                        "forward", done, len(losses), fmean(losses[-1:] or [0])
+                    )
+                    for number, rival in rivals.items():
+                        if is_hopeless(losses, rival.train_losses):
+                            step = f"step {len(losses)} of {run.total_steps}"
+                            reason = f"hopeless against trial {number} at {step}"
+                            return Stopped(reason, losses, diverged=False)
         except Diverged as cause:
             return Stopped(f"diverged: {cause}", losses)
+        largest = max(float(each.detach().abs().max()) for each in trainer.parameters)
+        if largest > _LARGEST_WEIGHT:
+            return Stopped(f"diverged: a weight has grown to {largest:.0e}", losses)
+        if job.is_full_length:
+            run.return_to_best()
+            run.keep_only_weights()
         found = self._evaluate(trainer)
         if not math.isfinite(found.eval_loss):
             return Stopped(f"diverged: the eval loss is {found.eval_loss}", losses)
         return replace(found, train_losses=losses)
+
+    def _resumed(self, trainer: Trainer, folder: Path) -> TrainingRun:
+        """From the folder's checkpoint, if it is whole and is of this very training."""
+        job = self._job
+        schedule = Schedule(
+            lambda start: iter(job.examples[start:]),
+            len(job.examples),
+            len(job.examples),
+            job.seed,
+            job.sample.eval if job.is_full_length else [],
+            job.metric,
+        )
+        batching = None if shares_loss(job.config) else list(execution(job.config))
+        settings = {"study": job.study_id, "batching": batching}
+        try:
+            state = TrainingState.kept_in(folder)
+            if (settings | state.settings) == settings:
+                state.settings = settings
+                run = TrainingRun(trainer, schedule, state, folder)
+                run.verify_checkpoints()
+                return run
+        except (Damaged, InputError) as fault:
+            self._report(replace(self._progress, warning=f"{fault} It is trained anew."))
+        return TrainingRun(trainer, schedule, TrainingState(settings), folder)
 
     def _evaluate(self, trainer: Trainer) -> Loss:
         job = self._job
         score = trainer.evaluate(job.sample.eval)
         by_example = [each[job.metric] for each in score.examples if job.metric in each]
         scores = [] if job.metric == "eval_loss" else [part / whole for part, whole in by_example]
-        metrics: Json = dict(score.metrics)
+        metrics = dict(score.metrics)
+        metrics["bits_per_byte"] = score.total_nats / math.log(2) / job.sample.eval_bytes
         if job.scorer and math.isfinite(score.loss):
             scores = job.scorer.scores(job.sample.eval_rows, self._answers(trainer))
             metrics["score"] = fmean(scores)
-        if "preference_accuracy" in metrics:
-            metrics["preference_error"] = 1 - metrics["preference_accuracy"]
-        return Loss(
-            **metrics,
-            bits_per_byte=score.total_nats / math.log(2) / job.sample.eval_bytes,
-            example_nats=[each["eval_loss"][0] for each in score.examples],
-            example_scores=scores,
-        )
+        nats = [each["eval_loss"][0] for each in score.examples]
+        return Loss(metrics=metrics, example_nats=nats, example_scores=scores)
 
     def _answers(self, trainer: Trainer) -> list[str]:
         meter = PeakMeter(trainer, self._job.memory_limit_bytes)
@@ -143,6 +178,31 @@ class TrialRun:
             return meter.measuring()
 
         prompts = [Prompt.of(example) for example in self._job.sample.eval]
-        tokenizer, room = load_tokenizer(self._job.source), room_for_answers(prompts)
+        tokenizer = load_tokenizer(self._job.source)
+        room = room_for_answers(prompts)
         answers = generate(trainer.retire(), tokenizer, prompts, room, within_limit)
         return [answer.text for answer in answers]
+
+
+def _is_as_cheap(rival: Cost, cost: Cost) -> bool:
+    """Only a trial that is as fast and as small can keep another off the frontier."""
+    is_as_fast = rival.tokens_per_second >= cost.tokens_per_second
+    return rival.is_reliable and is_as_fast and rival.peak_memory_bytes <= cost.peak_memory_bytes
+
+
+def is_hopeless(losses: Sequence[float], rival: Sequence[float]) -> bool:
+    """Both curves are of the same examples in the same order, so they compare step by step.
+
+    The gap between them is taken over the latest third of the steps done, and over the third
+    before. Suppose that it goes on closing at that rate. The training is hopeless if it would then
+    still end more than `_MARGIN` behind.
+    """
+    done = len(losses)
+    steps = len(rival)
+    if done < max(_FEWEST_STEPS, steps * _JUDGED_FROM) or done > steps * _JUDGED_UNTIL:
+        return False
+    span = max(2, done // 3)
+    gaps = [ours - theirs for ours, theirs in zip(losses, rival, strict=False)]
+    recent = fmean(gaps[-span:])
+    closing = max(0.0, fmean(gaps[-2 * span : -span]) - recent) / span
+    return recent - closing * (steps - done) > _MARGIN * fmean(rival[done - span : done])

@@ -11,9 +11,9 @@ import pytest
 from peft import AutoPeftModelForCausalLM
 
 from sweeper.core.errors import InputError
-from sweeper.finetune import checkpoints
 from sweeper.study.pick import Pick
 from sweeper.study.picked import PickedTrial
+from sweeper.training import checkpoints
 from tests import tiny
 from tests.studies import (
     COMMAND,
@@ -106,10 +106,12 @@ def test_trials_whose_study_json_is_gone_are_not_joined(project):
     assert "no study.json" in sweeper(project, "run", "space.yaml", expect=2).stderr
 
 
-def test_a_lost_table_is_named_with_its_remedy(project):
+def test_the_tables_are_only_views_and_a_damaged_record_is_named_with_its_remedy(project):
     (project / "reports/space/trials.csv").unlink()
+    assert "Trial 0" in sweeper(project, "best", "reports/space").stdout
+    (project / "reports/space/trials.json").write_text("[{")
     message = sweeper(project, "best", "reports/space", expect=2).stderr
-    assert "trials.csv is missing. `sweeper run`" in message
+    assert "trials.json is damaged. `sweeper run`" in message
 
 
 def test_a_changed_data_setting_is_named(project):
@@ -170,12 +172,13 @@ def test_a_users_folder_with_the_next_checkpoints_name_is_kept(tmp_path):
     assert contents(tmp_path) == {tmp_path / "checkpoint-5-kept-1/state.pt": b"mine"}
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 3])
 def test_remote_code_needs_consent_once_a_study_has_left_its_place(original, tmp_path, version):
     def edited(folder):
         manifest = json.loads((folder / "study.json").read_text())
         if version == 1:
             del manifest["home"]
+            manifest["format_version"] = 1
         space = (folder / "space.resolved.yaml").read_text()
         return {
             "study.json": json.dumps(manifest),
@@ -224,7 +227,7 @@ def stored_project(home, version, kind="format"):
     return path, manifest
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_study_trains_exports_and_goes_on_with_its_own_split(home, version):
     path, manifest = stored_project(home, version)
     digest = manifest["models"]["model"]["data"]["digest"]

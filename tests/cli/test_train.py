@@ -162,8 +162,8 @@ def test_a_trial_is_the_very_training_that_train_does_at_that_length(tmp_path, h
     sweeper(tmp_path, "run", "space.yaml")
     sweeper(tmp_path, "train", "reports/space", "--out", "model", "--epochs", 108 / 48)
     (trial,), final = optuna_study(tmp_path).trials, journal(tmp_path / "model")
-    outcome, rounding = trial.user_attrs["record"]["outcome"], 1e-4 * torch.cuda.is_available()
+    outcome, rounding = trial.user_attrs["trial"]["outcome"], 1e-4 * torch.cuda.is_available()
     assert final["train_losses"] == pytest.approx(outcome["train_losses"], abs=rounding, rel=0)
     assert final["evaluations"][-1]["eval_loss"] == pytest.approx(
-        outcome["eval_loss"], abs=rounding, rel=0
+        outcome["metrics"]["eval_loss"], abs=rounding, rel=0
     )

@@ -145,7 +145,7 @@ def test_a_running_study_shows_in_status_mlflow_and_the_ui(home, tiny_model):
     wait_until((home / "reports/space/status.json").exists)
     ui = start(elsewhere, "ui", home / "reports/space", "--port", port)
     try:
-        wait_until(lambda: re.search(r"#0 .*% done, loss", sweeper(home, "status").stdout), 60)
+        wait_until(lambda: re.search(r"#0.*% done, loss", sweeper(home, "status").stdout), 60)
         assert "is still running, after 0 of 50 trials" in sweeper(home, "status").stdout
 
         def live_run():

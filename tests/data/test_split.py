@@ -22,7 +22,7 @@ TOKENIZER = tiny.byte_tokenizer(
 def spec_of(folder, rows, seed=0, **data):
     path = Path(folder, "a.json")
     path.write_text(json.dumps([{"text": str(it)} if isinstance(it, int) else it for it in rows]))
-    written = {"data": {"train": path} | data, "budget": {"train_examples": 200}}
+    written = {"data": {"train": path} | data}
     return spec_from_dict({"model": "m", "seed": seed} | written)
 
 
@@ -75,11 +75,10 @@ def test_unusable_rows_are_counted_and_named(tmp_path):
     rows += [{"prompt": "p" * 9, "completion": "c"}, {"prompt": "p", "completion": " "}]
     rows += [{"prompt": "p", "completion": "c" * 9}]
     spec = spec_of(tmp_path, rows, max_length=8, eval=0.1)
-    sample = draw_sample(*parts_of(spec, TOKENIZER), TOKENIZER, spec.sample_sizes(), spec.seed)
+    sample = draw_sample(*parts_of(spec, TOKENIZER), TOKENIZER, spec.sample_sizes())
     summary = sample.summary
     assert (summary.dropped, summary.truncated, len(sample.notes)) == (2, 1, 4)
     assert summary.train_examples + summary.eval_examples == 61
-    assert len(sample.train) == 200
 
 
 def test_train_rows_that_the_eval_file_has_too_are_left_out_and_counted(tmp_path):

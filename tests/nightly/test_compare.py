@@ -8,6 +8,9 @@ import pytest
 from typer.testing import CliRunner
 
 from sweeper.cli import app
+from sweeper.study.folder import StudyFolder
+from tests.search import made_up
+from tests.search.test_goal import drifting
 
 STORED = Path(__file__).parents[1] / "stored/format-1/reports/space"
 
@@ -19,6 +22,7 @@ def compare(tmp_path):
     def compare(*options, error=0.01, torch=None, **changes):
         for name, edits in (("old", {}), ("new", changes)):
             shutil.copytree(STORED, tmp_path / name, dirs_exist_ok=True)
+            (tmp_path / name / "finalists.csv").unlink()
             table = pd.read_csv(STORED / "trials.csv").assign(yardstick_seconds=0.002)
             for column, edit in edits.items():
                 table[column] = edit if isinstance(edit, str) else table[column] * edit
@@ -86,3 +90,31 @@ def test_one_disturbed_trial_raises_no_alarm(compare):
 
 def test_the_threshold_can_be_set(compare):
     assert compare("--memory-threshold", "6", peak_memory_bytes=1.05).exit_code == 0
+
+
+def write_night(folder, loss, monkeypatch, rows=3200):
+    monkeypatch.setattr(made_up, "ROWS", rows)
+    study = made_up.search({"learning_rate": made_up.RATES}, goal={}, loss=loss).snapshot()
+    study.manifest.models["m"]["revision"] = "r"
+    folder.mkdir()
+    StudyFolder(folder).write_manifest(study.manifest)
+    StudyFolder(folder).write(study)
+    return str(folder)
+
+
+def test_a_worse_loss_at_the_goals_full_length_is_a_regression(tmp_path, monkeypatch):
+    def worse_at_the_end(config, fraction):
+        return drifting(config, fraction) * (1.37 if fraction == 1 else 1)
+
+    old = write_night(tmp_path / "old", drifting, monkeypatch)
+    new = write_night(tmp_path / "new", worse_at_the_end, monkeypatch)
+    result = CliRunner().invoke(app, ["compare", old, new])
+    assert result.exit_code == 4
+    assert "Regression: the best loss at the goal's full length +37.0%" in result.output
+
+
+def test_losses_of_different_lengths_are_not_compared(tmp_path, monkeypatch):
+    old = write_night(tmp_path / "old", drifting, monkeypatch, rows=1016)
+    new = write_night(tmp_path / "new", drifting, monkeypatch, rows=1032)
+    result = CliRunner().invoke(app, ["compare", old, new])
+    assert (result.exit_code, "of equal length: loss" in result.output) == (0, True)

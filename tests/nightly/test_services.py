@@ -13,8 +13,9 @@ def test_postgres_holds_the_study_and_mlflow_catches_up_after_an_outage(home, ti
     port = services.free_port()
     uri = f"http://someone@corp.example:{services.PASSWORD}@127.0.0.1:{port}"
     with services.postgres() as storage:
-        budget = dict(trials=10_000, train_examples=1000)
-        write_space(home, tiny_model(), RATES, budget, storage=storage, tracking={"uri": uri})
+        budget = dict(trials=10_000, train_examples=1000, full_trainings=1000)
+        sections = dict(goal={"epochs": 100}, storage=storage, tracking={"uri": uri})
+        write_space(home, tiny_model(), RATES | {"lora_rank": [2, 4, 8]}, budget, **sections)
         with services.mlflow_server(home, port):
             process = start(home, "run", "space.yaml")
             wait_until(lambda: len(trials(home)) >= 2)
@@ -43,8 +44,8 @@ def test_postgres_holds_the_study_and_mlflow_catches_up_after_an_outage(home, ti
 def test_a_lost_ray_node_costs_its_trial_which_is_run_again(home, tiny_model, monkeypatch):
     (node_home := home / "node").mkdir()
     with services.ray_cluster(monkeypatch, node_home, cpus=[1, 1]) as (cluster, nodes):
-        sections = dict(cluster={"ray": cluster.address}, search={"stop_early": False})
-        write_space(home, tiny_model(), RATES, dict(trials=5, train_examples=1500), **sections)
+        sections = dict(cluster={"ray": cluster.address}, goal={"epochs": 80})
+        write_space(home, tiny_model(), RATES, dict(train_examples=1000), **sections)
         process = start(home, "run", "space.yaml")
         try:
             wait_until(lambda: len(trials(home)) >= 1 or process.poll() is not None)
@@ -56,7 +57,8 @@ def test_a_lost_ray_node_costs_its_trial_which_is_run_again(home, tiny_model, mo
     (lost,) = table[table.state == "interrupted"].to_dict("records")
     assert "node was lost" in lost["reason"]
     complete = table[table.state == "complete"]
-    assert len(complete) == complete.learning_rate.nunique() == 5
+    assert len(complete) == complete.learning_rate.nunique() >= 3
+    assert list(trials(home, "finalists.csv").query("share_of_goal == 1").state) == ["complete"]
     assert lost["learning_rate"] in set(complete.learning_rate)
     assert "2 x " in (home / "output.txt").read_text()
     assert len(list(node_home.glob(".cache/sweeper/*/model.safetensors"))) == 1  # It was sent over.

@@ -26,7 +26,7 @@ def busiest_child(process):
 
 
 def test_kills_lose_and_repeat_nothing(tmp_path, tiny_model):
-    kills.survive(tmp_path, tiny_model(), seed=0, kills=3)
+    assert kills.survive(tmp_path, tiny_model(), seed=0, kills=3) == 3
 
 
 def test_a_hang_costs_one_trial_a_second_run_is_refused_and_ctrl_c_keeps_the_results(
@@ -128,7 +128,7 @@ def test_dated_nights_share_an_experiment_and_warm_start_from_the_last(home, tin
     assert "Pareto frontier" in sweeper(home, *arguments, "--time", "1s").stdout
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_study_opens_and_refuses_another_model(home, version):
     stored = Path(__file__).parents[1] / f"stored/format-{version}"
     shutil.copytree(stored, home, dirs_exist_ok=True)

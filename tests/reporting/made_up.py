@@ -7,7 +7,6 @@ from sweeper.core.knobs import TrialConfig
 from sweeper.core.outcomes import Completed
 from sweeper.study.folder import StudyFolder
 from sweeper.study.study import Study
-from sweeper.study.tables import write_tables
 from sweeper.study.trial import Trial
 
 STORED = StudyFolder(Path(__file__).parents[1] / "stored/format-1/reports/space")
@@ -18,8 +17,7 @@ def trial(speed, mebibytes, loss, error=0.1, **knobs):
         tokens_per_second=speed,
         tokens_per_second_error=error,
         peak_memory_bytes=round(mebibytes * 2**20),
-        eval_loss=loss,
-        bits_per_byte=loss,
+        metrics={"eval_loss": loss, "bits_per_byte": loss},
         train_losses=[loss + 1 / step for step in (1, 2)],
     )
 
@@ -37,8 +35,14 @@ def write_study(path, trials, finalists=None, space=None):
         for number, (knobs, outcome) in enumerate(trials)
     ]
     longer = [
-        replace(records[number], outcome=replace(records[number].outcome, eval_loss=loss))
-        for number, loss in (finalists or {}).items()
+        replace(
+            records[parent],
+            number=number,
+            outcome=replace(records[parent].outcome, metrics={"eval_loss": loss}),
+            fraction=4,
+            parent=parent,
+        )
+        for number, (parent, loss) in enumerate((finalists or {}).items(), len(records))
     ]
-    write_tables(folder, Study(manifest, records, longer))
+    folder.write(Study(manifest, records + longer))
     return path

@@ -6,16 +6,16 @@ import sweeper
 from sweeper.core.outcomes import OutOfMemory
 from sweeper.reporting.cautions import at_the_edge, cautions
 from sweeper.reporting.report.effects import effects
-from sweeper.study.tables import open_study
+from sweeper.study.folder import open_study
 from tests.reporting.made_up import trial
 from tests.studies import sweeper as command
 
 TRIALS = [
-    trial(100, 900, 1.3, learning_rate=1),
-    trial(10, 100, 1.4, learning_rate=2),
-    trial(20, 800, 1.0, learning_rate=3),
-    trial(70, 400, 1.1, learning_rate=4),
-    trial(60, 500, 1.2, learning_rate=5),  # beaten by the one before
+    trial(100, 900, 1.3, lora_rank=1),
+    trial(10, 100, 1.4, lora_rank=2),
+    trial(20, 800, 1.0, lora_rank=3),
+    trial(70, 400, 1.1, lora_rank=4),
+    trial(60, 500, 1.2, lora_rank=5),  # beaten by the one before
     ({}, OutOfMemory("forward", "too large")),
 ]
 
@@ -23,7 +23,8 @@ TRIALS = [
 @pytest.mark.parametrize(
     ("pick", "expected"),
     [
-        ({}, 3),
+        ({}, 2),
+        (dict(prefer="balanced"), 3),
         (dict(prefer="speed"), 0),
         (dict(prefer="memory"), 1),
         (dict(prefer="loss"), 2),
@@ -36,10 +37,10 @@ def test_picks(made_up, pick, expected):
     assert sweeper.load(made_up(TRIALS)).best(**pick).trial == expected
 
 
-def test_speeds_within_their_error_count_as_equal(made_up):
-    study = sweeper.load(made_up([trial(100, 900, 1, error=3), trial(96, 200, 1, error=3)]))
-    assert list(study.frontier.trial) == [0, 1]
-    assert study.best("speed").trial == 1
+def test_the_fastest_is_the_fastest_however_noisy_the_machine(made_up):
+    noisy = [trial(967, 900, 1, 400, batch_size=8), trial(441, 200, 1, 200, batch_size=1)]
+    study = sweeper.load(made_up(noisy))
+    assert (study.best("speed").trial, study.best("balanced").trial) == (0, 1)
 
 
 def test_finalists_losses_decide_among_them(made_up):
@@ -50,7 +51,7 @@ def test_the_command_prints_the_row_or_says_why_there_is_none(made_up, tmp_path)
     folder = made_up(TRIALS)
     row = json.loads(command(tmp_path, "best", folder, "--json").stdout)
     assert list(row) == list(sweeper.load(folder).trials.columns)
-    assert (row["trial"], row["pareto"], row["eval_loss"], row["reason"]) == (3, True, 1.1, None)
+    assert (row["trial"], row["pareto"], row["eval_loss"], row["reason"]) == (2, True, 1.0, None)
     done = command(tmp_path, "best", folder, "--max-memory", "50MiB", expect=3)
     assert "The smallest needs 100 MiB" in done.stderr
     assert "is oom" in command(tmp_path, "best", folder, "--trial", 5, expect=2).stderr

@@ -6,9 +6,8 @@ import pytest
 
 from sweeper.core.outcomes import OutOfMemory, Stopped
 from sweeper.reporting.report.page import write_report
-from sweeper.study.folder import StudyFolder
+from sweeper.study.folder import StudyFolder, open_study
 from sweeper.study.status import Status
-from sweeper.study.tables import open_study
 from tests.reporting.made_up import trial
 from tests.services import browser_page
 

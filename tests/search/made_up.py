@@ -1,4 +1,4 @@
-"""The real loop, planners and Optuna, over a made-up worker whose numbers are known."""
+"""The real loop, sampler and Optuna, over a made-up worker whose numbers are known."""
 
 import math
 from pathlib import Path
@@ -7,17 +7,18 @@ from typing import ClassVar
 from optuna.storages import InMemoryStorage
 
 from sweeper.core.measures import Cost, Loss
-from sweeper.core.outcomes import Completed, OutOfMemory, Prediction, Stopped
+from sweeper.core.outcomes import Completed, Fault, OutOfMemory, Prediction, Stopped
 from sweeper.core.stopping import StopSwitch
 from sweeper.data.example import DataSummary, Sample
 from sweeper.reporting.terminal import Terminal
 from sweeper.search.identity import new_manifest
 from sweeper.search.loop import TrialLoop
 from sweeper.search.setup import Setup, outside_the_space
-from sweeper.search.store import StudyStore
 from sweeper.search.warm_start import WarmStart
 from sweeper.spec.load import spec_from_dict
 from sweeper.spec.rules import Rules
+from sweeper.study.folder import StudyFolder
+from sweeper.study.store import StudyStore
 from sweeper.workers.messages import Predict
 from sweeper.workers.pool import WorkerPool
 from tests.spec.test_rules import CPU, LLAMA
@@ -39,25 +40,35 @@ class MadeUpWorker:
         self._loss = loss
         self._store, self._bias, self._errors = store, bias, dict(errors)
 
+    def interrupt(self):
+        pass
+
     def call(self, request, on_progress):
         self.requests.append(request)
         if isinstance(request, Predict):
             return Prediction(memory(request.config) * self._bias, 0, 0, 0, lower_bound=False)
-        job, config, number = request.job, request.job.config, len(self._store.trials)
+        job, config, number = request.job, request.job.config, len(self._store.snapshot().ended)
+        if isinstance(fault := self._errors.get(number), Fault):
+            return fault
         if memory(config) > job.memory_limit_bytes:
             return OutOfMemory("forward", "")
         speed = (50 + config.batch_size) * (0.7 if config.checkpointing else 1)
+        speed *= 1 - self._errors.get(number, 0) / 2  # What disturbs a timing slows it too.
         cost = Cost(
             tokens_per_second=speed,
             tokens_per_second_error=speed * self._errors.get(number, 0),
             peak_memory_bytes=memory(config),
             yardstick_seconds=job.yardstick_seconds or 1 + number,
         )
-        value = self._loss(config, job.train_examples / config.epochs / ROWS)
-        loss = value if isinstance(value, Loss) else Loss(eval_loss=value, bits_per_byte=value)
+        value = job.loss or self._loss(config, len(job.examples) / config.epochs / ROWS)
+        loss = (
+            value
+            if isinstance(value, Loss)
+            else Loss(metrics={"eval_loss": value, "bits_per_byte": value})
+        )
         if not math.isfinite(loss.eval_loss):
             return Stopped("diverged: the loss is nan at step 1")
-        return Completed.of(job.cost or cost, job.loss or loss)
+        return Completed.of(job.cost or cost, loss)
 
 
 def plain_loss(config, share):
@@ -69,28 +80,26 @@ def search(
     goal=None, budget=None, workers=1, storage=None, switch=None, publish=None,
     baseline=None, warm_start=None, **search,
 ):  # fmt: skip
-    """Returns the study's store."""
+    """Returns the study's store. `errors` has a speed's relative error, or a fault, by trial."""
     written = dict(model=model, space=space, search=search, seed=seed, budget={"trials": trials})
     written["baseline"] = baseline
     if goal is not None:
         written |= dict(goal=goal, budget=budget or {})
     spec = spec_from_dict(written | {"device": {"memory_limit": limit * MB}}, needs_data=False)
     rules = Rules(CPU, {source.name: LLAMA for source in spec.model})
-    sample = Sample([], [], [], 1, [], DataSummary(ROWS, 0, 10 * ROWS, 0, 0, 0, ""))
+    sample = Sample([], [], 1, [], DataSummary(ROWS, 0, 10 * ROWS, 0, 0, 0, ""))
     samples = {(name, ""): sample for name in rules.models}
     manifest = new_manifest(spec, rules, samples)
-    settings = spec.domains, spec.budget, spec.search, seed, rules, samples, manifest
-
-    def read_examples(config, share, worker):
-        return [None] * round(share * ROWS * config.epochs)
-
-    first = [spec.baseline_point] if baseline else []
-    setup = Setup(
-        *settings, spec.most_trials, first, None, read_examples, warm_start or WarmStart()
-    )
-    store = StudyStore(storage or InMemoryStorage(), "s", spec.domains, manifest)
-    manifest.outside = outside_the_space(store.trials, setup)
     pool = WorkerPool(Path("unused"), switch or StopSwitch(None))
+
+    def read_examples(config, fraction, worker):
+        return [None] * manifest.size(config, fraction)[1]
+
+    warm_start = (warm_start or WarmStart()).under(manifest.memory_limit_bytes, goal is not None)
+    known = spec, rules, samples, manifest, StudyFolder(Path("unused"))
+    setup = Setup(*known, read_examples, pool.switch.check, warm_start=warm_start)
+    store = StudyStore(storage or InMemoryStorage(), "s", manifest)
+    manifest.outside = outside_the_space(store.snapshot().trials, setup)
     MadeUpWorker.requests.clear()
     for _ in range(workers):
         pool.add(MadeUpWorker(store, bias, errors, loss))

@@ -9,10 +9,12 @@ from optuna.storages import InMemoryStorage
 
 from sweeper.core.errors import NoResultError
 from sweeper.core.measures import Loss
+from sweeper.core.outcomes import Failed, OutOfMemory
 from sweeper.core.sharing import setting
 from sweeper.reporting.cautions import at_the_edge
-from sweeper.reporting.reasons import as_json
+from sweeper.reporting.reasons import as_json, pick_row
 from sweeper.study.pick import Pick
+from sweeper.study.study import Study
 from sweeper.workers.messages import RunTrial
 from tests.search.made_up import MB, RATES, ROWS, MadeUpWorker, search
 
@@ -34,8 +36,8 @@ def study(space=SPACE, goal=None, loss=drifting, **options):
 def test_the_pick_is_near_the_best_within_the_budget(seed, budget):
     found = study(budget={"full_trainings": budget}, seed=seed)
     trained = [r.job for r in MadeUpWorker.requests if isinstance(r, RunTrial) and not r.job.loss]
-    assert sum(job.train_examples for job in trained) / ROWS == found.work_done <= budget
-    assert sum(trial.share_of_goal for trial in found.finalists) >= found.work_done / 2
+    assert sum(len(job.examples) for job in trained) / ROWS == found.work_done <= budget
+    assert sum(trial.fraction for trial in found.finalists) >= found.work_done / 2
     pick = Pick().recommendation(found)
     final, best = drifting(pick.trial.config, 1), 1 + 0.2 / 32
     assert final < best * (1.02 if budget >= 1 else 1.15)
@@ -48,17 +50,52 @@ def test_a_full_training_that_outran_its_estimate_sets_the_time_that_is_promised
     pick = Pick().recommendation(found)
     estimate = found.training_seconds(pick.trial)
     for taken, promised in ((3 * estimate, 3 * estimate), (estimate / 3, estimate)):
-        timed = replace(found, finalists=[replace(it, seconds=taken) for it in found.finalists])
+        timed = Study(found.manifest, [replace(it, seconds=taken) for it in found.ended])
         assert as_json(timed, pick)["training_seconds"] == pytest.approx(promised)
 
 
-def test_every_setting_comes_from_optunas_sampler(monkeypatch):
-    assert len({trial.config.learning_rate for trial in study().trials}) > 3
-    # A sampler that knows only the highest rate leaves the search to begin there.
-    monkeypatch.setattr(optuna.samplers.TPESampler, "sample_relative", lambda *_: {})
-    monkeypatch.setattr(optuna.samplers.TPESampler, "sample_independent", lambda *a: a[-1].high)
-    first = study().trials[0].config
-    assert (first.learning_rate, first.lora_rank) == (RATES["high"], 32)
+def test_every_training_is_a_trial_that_the_stored_study_was_asked_for(monkeypatch):
+    asked, ask = [], optuna.Study.ask
+    monkeypatch.setattr(optuna.Study, "ask", lambda *given: asked.append(given[0]) or ask(*given))
+    store = search(SPACE | {"batch_size": [2, 8]}, goal={}, loss=drifting)
+    found = store.snapshot()
+    assert {trial.fraction for trial in found.trainings} == {1 / 16, 1 / 4, 1}
+    assert asked == [store.study] * len(found.ended)
+    assert store.study.metric_names == ["tokens_per_second", "peak_memory_bytes", "eval_loss"]
+    for ours, optunas in zip(found.ended, store.study.trials, strict=True):
+        assert optunas.params == {name: getattr(ours.config, name) for name in found.searched}
+        assert optunas.values == [each.of(ours.result) for each in found.manifest.objectives]
+
+
+def full_length_number():
+    return next(trial.number for trial in study().finalists if trial.fraction == 1)
+
+
+@pytest.mark.parametrize(
+    "fault", [OutOfMemory("forward", "SIGKILL", external=True), Failed("crash")]
+)
+def test_a_full_training_that_is_lost_once_is_tried_again(fault):
+    found = study(errors={full_length_number(): fault})
+    lost, again = (trial for trial in found.finalists if trial.fraction == 1)
+    assert (lost.outcome, again.config, again.state) == (fault, lost.config, "complete")
+    assert setting(Pick().of(found).config) == setting(again.config)
+
+
+def test_the_best_row_and_the_limit_on_the_loss_are_those_of_the_goals_length():
+    found = study()
+    row = pick_row(found, Pick())
+    final = drifting(Pick().of(found).config, 1)
+    assert (row["eval_loss"], row["share_of_goal"]) == (final, 1)
+    assert row["trial"] == Pick().of(found).number
+    assert min(trial.result.eval_loss for trial in found.complete) > 1.5
+    assert Pick(max_loss=final).of(found) == Pick().of(found)
+    with pytest.raises(NoResultError, match=f"The lowest is {final:.4f}"):
+        Pick(max_loss=0.9).of(found)
+
+
+def test_absurd_rates_are_numbers_like_any_other():
+    found = study({"learning_rate": [1e12, 1e15, 1e20]}, loss=lambda *_: math.nan)
+    assert [trial.state for trial in found.trials] == ["stopped"] * 3
 
 
 def test_a_setting_that_starts_slowly_can_still_win():
@@ -110,14 +147,8 @@ def test_goal_time_rules_out_the_longer_training():
 def with_examples(value, noise, hits=None):
     nats = [value + noise * (-1) ** n for n in range(100)]
     scores = [] if hits is None else [float(n < hits) for n in range(100)]
-    share = None if hits is None else hits / 100
-    return Loss(
-        eval_loss=value,
-        bits_per_byte=value,
-        example_nats=nats,
-        example_scores=scores,
-        exact_match=share,
-    )
+    metrics = {"eval_loss": value} | ({} if hits is None else {"exact_match": hits / 100})
+    return Loss(metrics=metrics, example_nats=nats, example_scores=scores)
 
 
 @pytest.mark.parametrize(("noise", "epochs"), [(0.5, 1), (0.001, 2)])
@@ -149,7 +180,7 @@ def test_a_pick_at_the_edge_of_the_space_is_named():
 @pytest.mark.parametrize("stop_after", [1, 5, 8])
 def test_a_search_that_is_stopped_goes_on_as_it_would_have(stop_after):
     def trainings(found):
-        return [(setting(each.config), each.share_of_goal) for each in found.trainings]
+        return [(setting(each.config), each.fraction) for each in found.trainings]
 
     storage, calls = InMemoryStorage(), iter(range(stop_after))
     with pytest.raises(StopIteration):
@@ -159,7 +190,7 @@ def test_a_search_that_is_stopped_goes_on_as_it_would_have(stop_after):
 
 def test_several_workers_share_the_work_and_repeat_none():
     found = study(workers=3, budget={"full_trainings": 4})
-    keys = [(setting(each.config), each.share_of_goal) for each in found.trainings]
+    keys = [(setting(each.config), each.fraction) for each in found.trainings]
     assert len(keys) == len(set(keys))
     assert 3.5 < found.work_done <= 4
 
@@ -167,4 +198,4 @@ def test_several_workers_share_the_work_and_repeat_none():
 def test_a_given_number_of_trials_ends_the_search():
     found = study(budget={"trials": 3})
     assert (len(found.trials), found.finalists) == (3, [])
-    assert not Pick().recommendation(replace(found)).estimate.is_measured
+    assert not Pick().recommendation(found).estimate.is_measured

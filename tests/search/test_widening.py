@@ -34,13 +34,13 @@ def test_a_widened_space_keeps_every_result_and_repeats_none(storage):
     ]
     before = []
     for space, count in spaces:
-        trials = search(space, storage=storage).trials
+        trials = search(space, storage=storage).snapshot().trials
         assert trials[: len(before)] == before
         assert len(trials) == len({trial.config for trial in trials}) == count
         before = trials
     assert sum(trial.has_trained for trial in before) == 6
     store = search({"learning_rate": RATES | {"low": 5e-3}}, 12, storage=storage)
-    assert all(trial.config.learning_rate >= 5e-3 for trial in store.trials[8:])
+    assert all(trial.config.learning_rate >= 5e-3 for trial in store.snapshot().trials[8:])
     assert list(store.snapshot().varied) == ["batch_size", "lora_rank", "learning_rate"]
 
 
@@ -75,7 +75,7 @@ def test_a_warm_start_passes_on_what_was_bad(goal):
     assert {"stopped", "oom"} <= {trial.state for trial in old.trials}
     for seed in range(3):
         new = search(space, 3, seed=seed, goal=goal, warm_start=WarmStart.of(old), **options)
-        assert {trial.state for trial in new.trials} == {"complete"}
+        assert {trial.state for trial in new.snapshot().trials} == {"complete"}
 
 
 def test_a_goals_pick_lies_inside_a_narrowed_space(storage):

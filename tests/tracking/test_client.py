@@ -5,9 +5,11 @@ import pytest
 
 from sweeper.core.errors import InputError
 from sweeper.core.knobs import TrialConfig
+from sweeper.core.stopping import StopSwitch
 from sweeper.study.folder import StudyFolder
 from sweeper.study.study import Study
 from sweeper.study.trial import Trial
+from sweeper.tracking.background import BackgroundLogger
 from sweeper.tracking.client import connect, experiment_id
 from sweeper.tracking.location import sqlite_path, tracking_uri
 from sweeper.tracking.study_runs import StudyRuns
@@ -65,6 +67,14 @@ def tracked(home):
 
 def runs_of(client):
     return client.search_runs([client.get_experiment_by_name("space").experiment_id])
+
+
+def test_a_refusal_is_not_called_an_outage(tracked):
+    client, warnings = tracked[0], []
+    logger = BackgroundLogger(warnings.append, "the study goes on")
+    logger.send(lambda: client.log_param(runs_of(client)[0].info.run_id, "x" * 999, 1))
+    assert not logger.close(StopSwitch(None))
+    assert warnings[0].startswith("MLflow has refused a request, and the study goes on")
 
 
 def test_a_runs_name_fits_mlflows_column(tracked):

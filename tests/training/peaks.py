@@ -71,7 +71,7 @@ def measured_errors(device: Device, each: int) -> Iterator[tuple[str, float]]:
 
     scale = 8 if device.accelerator else 1
     longest, held_out = rows([n * scale for n in range(96, 32, -8)]), rows([20])
-    sample = Sample([], [], held_out, 1, longest, DataSummary(0, 0, 0, 0, 0, 0, ""))
+    sample = Sample([], held_out, 1, longest, DataSummary(0, 0, 0, 0, 0, 0, ""))
     rng = random.Random(0)
     predictor = Predictor()
     bases = BaseCache(device)
@@ -83,7 +83,7 @@ def measured_errors(device: Device, each: int) -> Iterator[tuple[str, float]]:
             points = iter(lambda: random_point(rng, device.accelerator), None)
             configs = filter(None, (rules.resolve({"model": source.name} | it) for it in points))
             for _, config in zip(range(each), configs, strict=False):
-                job = Job(config, source, sample, 0, 0, device.total_bytes)
+                job = Job(config, source, sample, 0, device.total_bytes)
                 measured = TrialRun(job, bases, lambda _: None).peak_bytes()
                 bases.tidy()
                 predicted = predictor.predict(source, config, device, longest, held_out).total_bytes

@@ -65,8 +65,8 @@ def test_running_out_while_quantizing_is_an_oom(tiny_model, tmp_path, device, mo
 
 
 def test_rows_longer_than_the_model_takes_are_refused(tiny_model, tmp_path, device):
-    with pytest.raises(InputError, match=r"data\.max_length to 16"):
-        Bench(device, tiny_model("gpt2", n_positions=16), tmp_path)
+    with pytest.raises(InputError, match=r"data\.max_length to auto, or to 16"):
+        Bench(device, tiny_model("gpt2", n_positions=16), tmp_path, {"max_length": 512})
 
 
 class Hub(BaseHTTPRequestHandler):

@@ -62,7 +62,7 @@ def test_twenty_steps_follow_trl(bench, tiny_model, tmp_path, kind, knobs):
     bench, tokenizer = bench(), tiny.byte_tokenizer()
     rate = 1e-4 if knobs.get("method") else 1e-3
     trainer = trainer_of(bench, dpo_loss=kind, dpo_beta=0.3, batch_size=3, lora_rank=4, **knobs)
-    pairs, model = bench.sample.train, families.load(tiny_model("qwen3"))
+    pairs, model = bench.examples, families.load(tiny_model("qwen3"))
     if "method" not in knobs:
         model = get_peft_model(
             model, LoraConfig("CAUSAL_LM", r=4, lora_alpha=32, target_modules="all-linear")
@@ -105,7 +105,7 @@ def test_simpo_follows_its_papers_formula(bench, tiny_model, architecture, knobs
     bench, stock = bench(architecture), families.load(tiny_model(architecture))
     trainer, pairs = (
         trainer_of(bench, dpo_loss="simpo", dpo_beta=2, method="full", **knobs),
-        bench.sample.train[:4],
+        bench.examples[:4],
     )
     rewards = torch.stack(
         [-2 * families.own_loss(stock, [s]) for pair in pairs for s in pair.sequences]
@@ -125,10 +125,10 @@ def test_simpo_follows_its_papers_formula(bench, tiny_model, architecture, knobs
 def test_the_prompt_is_computed_once_and_the_reference_once_for_all_trials(bench, monkeypatch):
     bench, added, add = bench("mistral"), [], References.add
     monkeypatch.setattr(References, "add", lambda *a: (added.extend(a[1]), add(*a)))
-    (batch,) = trainer_of(bench).micro_batches([pair := bench.sample.train[0]])
+    (batch,) = trainer_of(bench).micro_batches([pair := bench.examples[0]])
     assert sum(batch.lengths) <= len(pair) - np.count_nonzero(~pair.sequences[0].trained)
     first = bench.run(learning_rate=1e-3)
-    assert first.preference_accuracy == 1 and first.train_losses[0] == pytest.approx(
+    assert first.metrics["preference_accuracy"] == 1 and first.train_losses[0] == pytest.approx(
         np.log(2), abs=1e-4
     )
     added.clear()
@@ -148,7 +148,7 @@ def test_the_peak_is_predicted_and_covers_every_batch(bench, device, knobs):
     assert found.total_bytes == pytest.approx(peak, rel=0.03) and not found.lower_bound
     trainer = trainer_of(bench, **knobs)
     with (meter := PeakMeter(trainer)).measuring():
-        worst = sorted(job.sample.train, key=len)[-8:]
+        worst = sorted(job.examples, key=len)[-8:]
         trainer.step(worst, 0.0), trainer.step(worst, 0.0)
     assert 0.8 * peak < meter.peak_bytes <= peak + 4  # the step's running sum of losses
     del trainer, meter

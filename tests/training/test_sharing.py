@@ -104,7 +104,7 @@ def test_the_peak_gains_only_from_what_every_row_shares(
     promised = run.peak_bytes(trainer := run._build())
     with (meter := PeakMeter(trainer)).measuring():
         for start in range(0, 64, 8):
-            trainer.step(job.sample.train[start : start + 8], 0.0)
+            trainer.step(job.examples[start : start + 8], 0.0)
         trainer.evaluate(job.sample.eval)
     assert meter.peak_bytes <= promised
     found = Predictor().predict(job.source, job.config, device, job.sample.longest, job.sample.eval)

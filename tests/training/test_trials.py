@@ -17,7 +17,6 @@ from sweeper.measure.probe import probe
 from sweeper.models.adapters import make_trainable
 from sweeper.models.loading import resident_tensors
 from sweeper.models.out_of_memory import out_of_memory_message
-from sweeper.training import kept
 from sweeper.training.optimizers import learning_rate
 from sweeper.training.trainer import Trainer, chunks
 from sweeper.workers.trial import TrialRun
@@ -72,9 +71,10 @@ def test_the_peak_covers_a_long_row_that_the_trial_never_trains_on(device, tiny_
     path = tiny.write_sums(tmp_path / "long.jsonl")
     with path.open("a") as file:
         file.write(json.dumps({"question": "q", "answer": "long " * 90}))
-    data = {"train": path, "eval": tmp_path / "sums.jsonl"}
+    (other := tmp_path / "other.jsonl").write_text(json.dumps({"question": "?", "answer": "no"}))
+    data = {"train": path, "eval": other}
     with_long = Bench(device, tiny_model(), tmp_path, data, train_examples=2)
-    assert max(map(len, with_long.sample.train)) < 50
+    assert max(map(len, with_long.examples)) < 50
     without = Bench(device, tiny_model(), tmp_path, train_examples=2)
     assert with_long.run().peak_memory_bytes > without.run().peak_memory_bytes + 2**20
 
@@ -95,7 +95,7 @@ def test_no_step_on_the_whole_file_exceeds_the_peak(tiny_model, tmp_path, knobs)
     base = AutoModelForCausalLM.from_pretrained(tiny_model()).train()
     trainer = Trainer(make_trainable(base, config, 0), config, bench.rules.device, 0)
     with StorageMeter([*resident_tensors(trainer.model), *trainer.loss.working_tensors]) as meter:
-        for step in chunks(sorted(bench.sample.train, key=len), config.effective_batch_size):
+        for step in chunks(sorted(bench.examples, key=len), config.effective_batch_size):
             trainer.step(step, 1e-3)
         trainer.evaluate(bench.sample.eval)
     assert 0.95 * peak < meter.peak_bytes <= peak + 64  # A step also holds its scalar losses.
@@ -103,7 +103,9 @@ def test_no_step_on_the_whole_file_exceeds_the_peak(tiny_model, tmp_path, knobs)
 
 @pytest.mark.parametrize("kernels", ["auto", "none"])
 def test_memory_does_not_grow_with_the_eval_set(device, tiny_model, tmp_path, kernels):
-    data = {"eval": tiny.write_sums(tmp_path / "many.jsonl", 200)}
+    many = tiny.write_sums(tmp_path / "many.jsonl", 200)
+    many.write_text(many.read_text().replace("What", "Tell"))  # so that none is a train row
+    data = {"eval": many}
     few, many = (Bench(device, tiny_model(), tmp_path, data, eval_examples=n) for n in (4, 200))
     first, second = (it.run(kernels=kernels).peak_memory_bytes for it in (few, many))
     assert first == second
@@ -191,9 +193,10 @@ def test_no_step_has_a_rate_of_zero_and_one_has_the_peak(schedule, warmup, steps
     assert max(rates) == 1
 
 
-def test_a_full_length_training_goes_on_from_its_checkpoint(bench, tmp_path, monkeypatch):
-    monkeypatch.setattr(kept, "CHECKPOINT_SECONDS", 0)
-    job, steps = replace(bench.job(effective_batch_size=4), keep_in=tmp_path / "kept"), []
+def test_a_short_trial_too_goes_on_from_its_checkpoint(bench, tmp_path, monkeypatch):
+    monkeypatch.setattr("sweeper.workers.trial.CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("sweeper.training.run._TRAINING_PER_SAVING", 0)
+    job, steps = replace(bench.job(effective_batch_size=4), folder=tmp_path / "kept"), []
 
     def run(stop_at=None):
         def report(progress):
@@ -207,5 +210,6 @@ def test_a_full_length_training_goes_on_from_its_checkpoint(bench, tmp_path, mon
     with pytest.raises(KeyboardInterrupt):
         run(stop_at=2)
     resumed = run()
-    assert 1 not in steps and not list(job.keep_in.glob("checkpoint-*"))
+    assert 1 not in steps
+    job = replace(job, study_id="another")
     assert resumed.train_losses == pytest.approx(run().train_losses, abs=1e-5) and 1 in steps

@@ -47,7 +47,7 @@ class FusedLoss:
         self._originals = [parameter for _, parameter in copies]
 
     def __call__(self, batch: Batch, tally: Tensor | None = None) -> Tensor:
-        """The trained tokens' losses, summed unless they are pairs'. See `Trainer.tally`."""
+        """The trained tokens' losses, summed unless `batch.per_token`. See `Trainer.tally`."""
         if self._originals:
             with torch.no_grad():
                 copy_each_(self.working_tensors, self._originals)

@@ -44,7 +44,7 @@ class GeneralLoss:
             vars(module).pop("forward", None)
 
     def __call__(self, batch: Batch, tally: Tensor | None = None) -> Tensor:
-        """The trained tokens' losses, summed unless they are pairs'. See `Trainer.tally`."""
+        """The trained tokens' losses, summed unless `batch.per_token`. See `Trainer.tally`."""
         if self._originals:
             with torch.no_grad():
                 copy_each_(self.working_tensors, self._originals)
@@ -54,7 +54,7 @@ class GeneralLoss:
         losses = F.cross_entropy(logits.float(), batch.targets, reduction="none")
         if tally is not None:
             tally[0], tally[1] = losses, logits.argmax(-1) == batch.targets
-        return losses if batch.has_pairs else losses.sum()
+        return losses if batch.per_token else losses.sum()
 
     def _hidden(self, batch: Batch) -> Tensor:
         found = []

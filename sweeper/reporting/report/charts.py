@@ -6,9 +6,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from sweeper.core.files import Json
-from sweeper.core.knobs import describe
 from sweeper.core.measures import MEMORY, Measure
-from sweeper.reporting.words import labelled_numbers, length, result
+from sweeper.reporting.words import labelled_numbers, length, result, title
 from sweeper.study.study import Study
 from sweeper.study.trial import Trial
 
@@ -76,10 +75,8 @@ def against_rate(study: Study) -> Figure | None:
     loss, data, legend = study.manifest.loss, [], []
     lengths: dict[str, list[Trial]] = {}
     for each in (each for each in trainings if each.is_complete):
-        name = length(each.share_of_goal) if each.share_of_goal else "four times the examples"
-        lengths.setdefault(
-            f"finalists on {name}" if each in study.finalists else "trials", []
-        ).append(each)
+        name = "trials" if each.parent is None else f"finalists on {length(study, each)}"
+        lengths.setdefault(name, []).append(each)
     values = [loss.of(each.result) for group in lengths.values() for each in group]
     for colour, (name, group) in zip(_PALETTE, lengths.items(), strict=False):
         data.append(_dots(study, group, [loss.of(t.result) for t in group], color=colour, size=9))
@@ -101,18 +98,16 @@ def against_rate(study: Study) -> Figure | None:
 def curves(study: Study, picks: Mapping[str, Trial]) -> Figure:
     """The picks' trainings first, then the longest, then the frontier's, then the rest."""
     by_number, roles = {trial.number: trial for trial in study.trials}, defaultdict(list)
-    for title, pick in picks.items():
-        roles[_trained_by(pick)].append(f"{title} (#{pick.number})")
+    for role, pick in picks.items():
+        roles[_trained_by(pick)].append(f"{role} (#{pick.number})")
     sources = dict.fromkeys([*roles, *map(_trained_by, (*study.frontier, *study.trials))])
     short = [by_number[n] for n in sources if n in by_number and by_number[n].train_losses]
     longer = sorted(study.finalists, key=study.examples_seen, reverse=True)[:_MOST_FINALISTS]
     shown = [*short[: len(roles)], *longer, *short[len(roles) :]]
     data, legend = [], []
     for colour, trial in zip(_PALETTE, shown, strict=False):
-        name = f"#{trial.number} {describe(trial.config, study.varied)}"
-        if trial in longer:
-            name = f"finalist {name}, on {study.examples_seen(trial):,} examples"
-        elif trial.number in roles:
+        name = title(study, trial)
+        if trial.number in roles:
             name = f"{', '.join(roles[trial.number])}, trained as {name}"
         seen, step = study.examples_seen(trial), trial.config.effective_batch_size
         x = [min(seen, step * n) for n in range(1, len(trial.train_losses) + 1)]
@@ -154,8 +149,8 @@ def _trained_by(trial: Trial) -> int:
 
 
 def _tip(study: Study, trial: Trial) -> str:
-    lines = [f"#{trial.number} {describe(trial.config, study.varied)}"]
-    if trial.is_complete and trial not in study.finalists:
+    lines = [title(study, trial)]
+    if trial.is_complete and trial.parent is None:
         lines += [f"{name}: {value}" for name, value in labelled_numbers(study, trial).items()]
     else:
         lines.append(result(trial, study.manifest.metric))

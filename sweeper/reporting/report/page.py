@@ -10,22 +10,19 @@ from sweeper.core.files import Json, write_text
 from sweeper.core.knob import short_value
 from sweeper.core.measures import SPEED
 from sweeper.core.units import format_size
-from sweeper.reporting.cautions import cautions, loss_given_up
-from sweeper.reporting.progress import counts, how_far
+from sweeper.reporting.cautions import cautions
 from sweeper.reporting.reasons import for_goal, gain_over_baseline, headline, reasons
 from sweeper.reporting.report import charts
 from sweeper.reporting.report.effects import effects
 from sweeper.reporting.report.fit_map import fit_map
-from sweeper.reporting.words import command, labelled_numbers, settings
-from sweeper.study.folder import StudyFolder
-from sweeper.study.pick import Pick
-from sweeper.study.recommendation import Recommendation
+from sweeper.reporting.words import command, counts, how_far, labelled_numbers, settings
+from sweeper.study.folder import StudyFolder, open_study
+from sweeper.study.pick import Pick, Recommendation
 from sweeper.study.status import State, Status
 from sweeper.study.study import Study
-from sweeper.study.tables import open_study
 from sweeper.study.trial import Trial
 
-_TITLES = {"balanced": "Balanced", "speed": "Fastest", "memory": "Smallest", "loss": "Best loss"}
+_TITLES = {None: "Best loss", "speed": "Fastest", "memory": "Smallest", "balanced": "Balanced"}
 _MEANINGS = {
     "complete": "It fitted, and has all three numbers.",
     "oom": "It ran out of memory.",
@@ -43,13 +40,15 @@ def write_report(
     study, status = open_study(folder.path), Status.read(folder.path)
     state = state or (status.state if status else None)
     picks = {
-        title: Pick(prefer=prefer).of(study) for prefer, title in _TITLES.items() if study.frontier
+        title: Pick(prefer=prefer or ("loss" if study.manifest.goal else None)).of(study)
+        for prefer, title in _TITLES.items()
+        if study.frontier
     }
     goal = for_goal(study)
     found = goal if isinstance(goal, Recommendation) else None
     if found:
         picks = {"For the goal": found.trial} | {k: v for k, v in picks.items() if k != "Balanced"}
-    notes = [goal] if isinstance(goal, str) else list(loss_given_up(study, Pick()))
+    notes = [goal] if isinstance(goal, str) else []
     distinct = list({trial.number: trial for trial in picks.values()}.values())
     figures = {}
     if picks:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sweeper.core.files import Json
+from sweeper.core.files import Json, replacing
 from sweeper.data.example import Example
 from sweeper.models.batch import Batch
 from sweeper.training.parallel.processes import ProcessGroup
@@ -87,8 +87,7 @@ class Replicated:
 def save_weights(trainer: "Trainer", folder: Path) -> None:
     """A checkpoint that loads like any other, but has no optimizer state to go on with."""
     state = {"optimizer": {"state": {}}, "weights": trainer.parallelism.weights(trainer)}
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "state.pt").open("wb") as file:
+    with replacing(folder / "state.pt") as partial, partial.open("wb") as file:
         torch.save(state | {"scaler": trainer.scaler.state_dict()}, file)
 
 

@@ -15,25 +15,25 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sweeper.core.knobs import TrialConfig
+from sweeper.core.models import ModelSource
 from sweeper.data.example import Example
 from sweeper.models.batch import Batch
 from sweeper.training.tasks.references import References
-from sweeper.training.tasks.task import Shares, Tallies, TallyExamples, answer_shares
+from sweeper.training.tasks.task import Ratios, Tallies, TallyExamples, Task, answer_ratios
 
 _SIMPO_MARGIN = 0.5  # The paper's gamma, over beta.
 _TIE = 1e-4  # A smaller gap between two rewards is rounding, and counts as half right.
 _AT_ONCE = 256  # pairs whose references are computed and saved together
 
 
-class Preference:
-    metrics: tuple[str, ...] = (
-        *("eval_loss", "token_accuracy", "exact_match"),
-        *("preference_accuracy", "chosen_loss"),
-    )
-    is_rehearsing = False
+class Preference(Task):
+    needs_token_losses = True
 
-    def __init__(self, config: TrialConfig, references: References) -> None:
-        self._kind, self._beta, self._references = config.dpo_loss, config.dpo_beta, references
+    def __init__(self, config: TrialConfig, source: ModelSource | None) -> None:
+        super().__init__(config, source)
+        self._kind = config.dpo_loss
+        self._beta = config.dpo_beta
+        self._references = References(source, config)
 
     def prepare(
         self, scored: Iterable[Example], trained: Iterable[Example], tally: TallyExamples
@@ -53,13 +53,15 @@ class Preference:
         nats = torch.stack([sums[id(each)] for pair in batch.examples for each in pair.sequences])
         return self._losses(self._gaps(nats.view(-1, 2), batch.examples, self._kind)).sum()
 
-    def shares(self, example: Example, tallies: Tallies) -> Shares:
+    def ratios(self, example: Example, tallies: Tallies) -> Ratios:
         nats = torch.tensor([[each.nats for each in tallies]], dtype=torch.float64)
         loss, chosen = self._losses(self._gaps(nats, [example], self._kind)), tallies[0]
         gap = self._gaps(nats, [example], "sigmoid")
-        return answer_shares(chosen) | {
+        right = 0.5 if abs(gap) < _TIE else float(gap > 0)
+        return answer_ratios(chosen) | {
             "eval_loss": (float(loss), 1),
-            "preference_accuracy": (0.5 if abs(gap) < _TIE else float(gap > 0), 1),
+            "preference_accuracy": (right, 1),
+            "preference_error": (1 - right, 1),
             "chosen_loss": (chosen.nats, chosen.count),
         }
 

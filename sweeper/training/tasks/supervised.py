@@ -6,22 +6,16 @@ from torch import Tensor
 
 from sweeper.data.example import Example
 from sweeper.models.batch import Batch
-from sweeper.training.tasks.task import Shares, Tallies, answer_shares
+from sweeper.training.tasks.task import Ratios, Tallies, Task, answer_ratios
 
 
-class Supervised:
-    metrics: tuple[str, ...] = ("eval_loss", "token_accuracy", "exact_match")
-    is_rehearsing = False
-
-    def prepare(self, scored: object, trained: object, tally: object) -> None:
-        pass
-
+class Supervised(Task):
     def count(self, examples: Sequence[Example]) -> int:
         return sum(example.n_trained for example in examples)
 
     def loss(self, token_losses: Tensor, batch: Batch) -> Tensor:
-        return token_losses  # They come summed.
+        return token_losses
 
-    def shares(self, example: Example, tallies: Tallies) -> Shares:
+    def ratios(self, example: Example, tallies: Tallies) -> Ratios:
         (own,) = tallies
-        return {"eval_loss": (own.nats, own.count)} | answer_shares(own)
+        return {"eval_loss": (own.nats, own.count)} | answer_ratios(own)

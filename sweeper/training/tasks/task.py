@@ -1,12 +1,13 @@
 """What a kind of training has to say."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from torch import Tensor
 
-from sweeper.core.evaluations import Evaluation
+from sweeper.core.knobs import TrialConfig
+from sweeper.core.models import ModelSource
 from sweeper.data.example import Example
 from sweeper.models.batch import Batch
 
@@ -23,7 +24,7 @@ class Tally:
 Tallies = tuple[Tally, ...]  # of an example's sequences
 TallyExamples = Callable[[Sequence[Example]], list[Tallies]]
 # For each metric: the numerator and the denominator that one example adds to it.
-Shares = dict[str, tuple[float, float]]
+Ratios = dict[str, tuple[float, float]]
 
 
 @dataclass(frozen=True)
@@ -32,34 +33,40 @@ class Score:
 
     metrics: dict[str, float]
     total_nats: float
-    examples: list[Shares] = field(default_factory=list)  # only this process's
+    examples: list[Ratios] = field(default_factory=list)  # only this process's
 
     @property
     def loss(self) -> float:
         return self.metrics["eval_loss"]
 
-    def at(self, step: int) -> Evaluation:
-        return {"step": step, **self.metrics}
 
+class Task(ABC):
+    """Its metrics are declared in `core/measures.py`, where the coordinator can read them."""
 
-class Task(Protocol):
-    metrics: tuple[str, ...]
-    is_rehearsing: bool  # Only speed and memory count, so the loss may be any number.
+    needs_token_losses = False  # Otherwise `loss` gets only their sum, which costs less.
+    is_rehearsing = False  # Only speed and memory count, so the loss may be any number.
 
-    def prepare(
+    def __init__(self, config: TrialConfig, source: ModelSource | None) -> None:
+        self.config = config
+
+    def prepare(  # noqa: B027 - most tasks need nothing
         self, scored: Iterable[Example], trained: Iterable[Example], tally: TallyExamples
     ) -> None:
         """Learn from the untrained model whatever the losses of these examples will need."""
 
+    @abstractmethod
     def count(self, examples: Sequence[Example]) -> int:
         """What the summed loss of these examples is divided by."""
 
+    @abstractmethod
     def loss(self, token_losses: Tensor, batch: Batch) -> Tensor:
         """The batch's summed loss."""
 
-    def shares(self, example: Example, tallies: Tallies) -> Shares: ...
+    @abstractmethod
+    def ratios(self, example: Example, tallies: Tallies) -> Ratios:
+        """What a held-out example adds to each of the task's metrics."""
 
 
-def answer_shares(answer: Tally) -> Shares:
+def answer_ratios(answer: Tally) -> Ratios:
     exact = float(answer.hits == answer.count)
     return {"token_accuracy": (answer.hits, answer.count), "exact_match": (exact, 1)}

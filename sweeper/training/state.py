@@ -1,6 +1,7 @@
 """training.json and the checkpoint that it names: all that a training needs to go on."""
 
 import json
+import math
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from uuid import uuid4
@@ -8,14 +9,15 @@ from uuid import uuid4
 from sweeper.core.errors import InputError
 from sweeper.core.files import Json, write_text
 
-# Version 1 lacks `kept_step`, `scores`, and each evaluation's `exact_match`.
 FORMAT_VERSION = 2
 _NAME = "training.json"
+_CLEARLY = 2  # standard errors by which a share of right answers must differ to overrule the loss
+_PROGRESS = ("step", "train_losses", "evaluations", "tokens", "seconds")
 
 
 @dataclass
 class TrainingState:
-    """How far a final training has come, and what it has measured so far."""
+    """How far a training has come, and what it has measured so far."""
 
     settings: Json = field(default_factory=dict)  # what must not change until it is saved
     id: str = field(default_factory=lambda: uuid4().hex)
@@ -32,6 +34,11 @@ class TrainingState:
     kept_step: int | None = None  # whose weights were saved, if it was not the last
     scores: dict[str, float] = field(default_factory=dict)  # the user's scorer, before and after
     format_version: int = FORMAT_VERSION
+
+    @classmethod
+    def kept_in(cls, folder: Path) -> "TrainingState":
+        """In a study's own folder, where a kill may have left half of a first checkpoint."""
+        return cls.read(folder) if (folder / _NAME).exists() else cls()
 
     @classmethod
     def read(cls, folder: Path) -> "TrainingState":
@@ -53,9 +60,10 @@ class TrainingState:
 
     def require_same(self, settings: Json, folder: Path) -> None:
         """A training that has made steps goes on only under the same settings."""
+        before: Json = {"--set": {}} | self.settings
         changes = [
             f"\n  - {name} was {value} and is now {settings[name]}"
-            for name, value in self.settings.items()
+            for name, value in before.items()
             if self.step and name in settings and value != settings[name]
         ]
         if changes:
@@ -66,6 +74,22 @@ class TrainingState:
         if not self.step and any(self.settings.get(k) != v for k, v in settings.items()):
             vars(self).update(vars(TrainingState(self.settings)))
         self.settings = self.settings | settings
+
+    def take_progress(self, other: "TrainingState") -> None:
+        for name in _PROGRESS:
+            setattr(self, name, getattr(other, name))
+
+    def best_step(self, metric: str | None, scored: int) -> int | None:
+        """The lowest loss after any step, unless the goal's metric is clearly higher at another."""
+        trained = [each for each in self.evaluations if each["step"]]
+        if not metric or not trained:
+            return None
+        best = min(trained, key=lambda each: (math.isnan(each["eval_loss"]), each["eval_loss"]))
+        if metric != "eval_loss" and all(metric in each for each in trained):
+            highest = max(trained, key=lambda each: each[metric])
+            error = math.sqrt(highest[metric] * (1 - highest[metric]) / scored)
+            best = highest if highest[metric] - best[metric] > _CLEARLY * error else best
+        return int(best["step"])
 
     def checkpoint(self, folder: Path, step: float | None = None) -> Path:
         return folder / f"checkpoint-{int(step or self.step)}"

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
+from zipfile import BadZipFile, ZipFile
 
 # It holds its folder's name, so a copy under another name is known to be the user's.
 _MARKER = ".written-by-sweeper"
@@ -16,12 +17,30 @@ _CONTENTS = (
 )
 
 
+class Damaged(Exception):
+    """A checkpoint does not hold what was written."""
+
+
+def verify(path: Path) -> None:
+    """torch saves an archive with a checksum of each tensor, but does not check them itself."""
+    if not any(path.glob("[!.]*")):
+        raise Damaged(f"{path} is missing.")
+    for file in (file for pattern in ("*.pt", "*.bin") for file in path.rglob(pattern)):
+        try:
+            with ZipFile(file) as archive:
+                is_whole = archive.testzip() is None
+        except (BadZipFile, OSError, EOFError, ValueError, NotImplementedError):
+            is_whole = False
+        if not is_whole:
+            raise Damaged(f"{file} is damaged: it does not match its checksums.")
+
+
 def create(path: Path) -> None:
     """A folder of the user's that has this name is renamed."""
     if path.exists() and not _is_ours(path) and any(path.iterdir()):
         names = (path.with_name(f"{path.name}-kept-{number}") for number in count(1))
         path.rename(next(name for name in names if not name.exists()))
-    path.mkdir(exist_ok=True)
+    path.mkdir(parents=True, exist_ok=True)
     claim(path)
 
 

@@ -1,4 +1,4 @@
-"""The real loop, planner and Optuna, over a made-up worker whose numbers are known."""
+"""The real loop, sampler and Optuna, over a made-up worker whose numbers are known."""
 
 from collections import Counter
 from itertools import groupby
@@ -7,19 +7,21 @@ import pytest
 
 from sweeper.core.stopping import Stop, StopSwitch
 from sweeper.reporting.summary import why_no_result
-from sweeper.training.early_stop import is_hopeless
+from sweeper.study.pick import Pick
+from sweeper.workers.messages import RunTrial
+from sweeper.workers.trial import is_hopeless
 from tests.search.made_up import GRID, RATES, MadeUpWorker, search
 
 
 def study(*arguments, **options):
-    return search(*arguments, **options).trials
+    return search(*arguments, **options).snapshot().trials
 
 
 def states(records):
     return Counter(record.state for record in records)
 
 
-@pytest.mark.parametrize("sampler", ["tpe", "random", "grid"])
+@pytest.mark.parametrize("sampler", ["auto", "random", "grid"])
 def test_a_grid_costs_one_training_per_rate_and_one_probe_per_setting(sampler):
     records = study(GRID, sampler=sampler)
     assert len(records) == len({it.config for it in records}) == 16
@@ -40,10 +42,30 @@ def test_dropout_int8_and_the_switch_share_no_loss(knobs, search):
     assert [it.outcome.loss_from_trial for it in records] == [None] * 16
 
 
-def test_a_speed_with_a_large_error_is_measured_again_and_never_shared():
-    records = study({"learning_rate": [1e-4, 2e-4, 3e-4, 4e-4]}, errors={0: 0.97})
-    assert [it.outcome.speed_from_trial for it in records] == [None, None, 1, 1]
-    assert {it.outcome.yardstick_seconds for it in records} == {1}
+def test_one_configuration_has_one_speed_however_often_it_was_timed():
+    found = search({"learning_rate": [1e-4, 2e-4, 3e-4, 4e-4]}, errors={0: 0.97, 1: 0.5}).snapshot()
+    assert [it.outcome.speed_from_trial for it in found.trials] == [2, 2, None, 2]
+    assert len({it.outcome.tokens_per_second for it in found.trials}) == 1
+    assert [it.config.learning_rate for it in found.frontier] == [4e-4]
+    assert {it.outcome.yardstick_seconds for it in found.trials} == {1}
+
+
+@pytest.mark.parametrize("trials", [6, 12, 24])
+def test_the_default_pick_is_the_lowest_loss_on_the_fastest_settings_that_fit(trials):
+    space = GRID | {"learning_rate": RATES, "lora_rank": [4, 64]}
+    found = search(space, trials, limit=620).snapshot()
+    pick = Pick().of(found)
+    assert pick.result.eval_loss == min(it.result.eval_loss for it in found.complete)
+    assert (pick.config.batch_size, pick.config.checkpointing) == (4, False)
+    assert sum(it.uses_budget for it in found.trials) == trials
+
+
+def test_finalists_are_a_second_rung_of_the_same_study():
+    store = search(GRID, finalists=2)
+    found = store.snapshot()
+    assert [it.fraction for it in found.finalists] == [4, 4]
+    assert {it.parent for it in found.finalists} <= found.frontier_numbers
+    assert len(store.study.trials) == 18
 
 
 def test_the_sampler_learns_to_avoid_what_runs_out_of_memory():
@@ -96,12 +118,12 @@ def test_a_known_oom_does_not_run_again_without_predictions():
     assert states(records) == {"complete": 3, "oom": 1, "predicted_oom": 5}
 
 
-@pytest.mark.parametrize("sampler", ["tpe", "grid"])
+@pytest.mark.parametrize("sampler", ["auto", "grid"])
 @pytest.mark.parametrize(("limit", "fitting"), [(50, 0), (204, 4)])
 def test_what_is_larger_than_too_large_is_never_predicted(sampler, limit, fitting):
     space = {"batch_size": {"low": 1, "high": 16}, "lora_rank": {"low": 1, "high": 256}}
     store = search(space, limit=limit, sampler=sampler)
-    assert states(store.trials)["complete"] == fitting
+    assert states(store.snapshot().trials)["complete"] == fitting
     assert len(MadeUpWorker.requests) < 60
     assert fitting or why_no_result(store.snapshot()).startswith("Nothing fits")
 
@@ -115,8 +137,9 @@ def test_a_vast_grid_stops_when_its_time_is_up():
 
 
 def test_every_model_is_tried_and_seldom_reloaded():
-    records = study(GRID | {"learning_rate": RATES}, trials=24, model=["a", "b", "c"])
-    stints = [model for model, _ in groupby(it.config.model for it in records)]
+    study(GRID | {"learning_rate": RATES}, trials=24, model=["a", "b", "c"])
+    jobs = [request.job for request in MadeUpWorker.requests if isinstance(request, RunTrial)]
+    stints = [model for model, _ in groupby(job.config.model for job in jobs)]
     assert set(stints) == {"a", "b", "c"}
     assert len(stints) <= 6
 

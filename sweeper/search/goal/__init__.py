@@ -1,1 +1,0 @@
-"""The search for the settings that do best at the end of the goal's training."""
