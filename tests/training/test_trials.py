@@ -104,7 +104,7 @@ def test_no_step_on_the_whole_file_exceeds_the_peak(tiny_model, tmp_path, knobs)
 @pytest.mark.parametrize("kernels", ["auto", "none"])
 def test_memory_does_not_grow_with_the_eval_set(device, tiny_model, tmp_path, kernels):
     many = tiny.write_sums(tmp_path / "many.jsonl", 200)
-    many.write_text(many.read_text().replace("What", "Tell"))  # so that none is a train row
+    many.write_text(many.read_text().replace("plus", "and"))  # so that none is a train row
     data = {"eval": many}
     few, many = (Bench(device, tiny_model(), tmp_path, data, eval_examples=n) for n in (4, 200))
     first, second = (it.run(kernels=kernels).peak_memory_bytes for it in (few, many))
