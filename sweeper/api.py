@@ -4,12 +4,14 @@ import signal
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from sweeper.core.csv_file import unescaped
 from sweeper.core.errors import InputError
 from sweeper.core.output import surviving_lost_output
 from sweeper.core.units import parse_size
 from sweeper.data.in_memory import with_tables_saved
+from sweeper.finetune import evaluation
 from sweeper.reporting import reasons
 from sweeper.search.run import run_study, study_folder
 from sweeper.spec.load import load_spec, spec_from_dict
@@ -120,6 +122,26 @@ def plan(space: str | Path | Mapping[str, Any], gpu: str | Sequence[str] = ()) -
             spec = load_spec(Path(space), needs_data=False)
         plans, _ = make_plans(spec, gpus)
     return pd.DataFrame([show.as_json(each, entry) for each, entries in plans for entry in entries])
+
+
+class Evaluation(NamedTuple):
+    scores: dict[str, Any]  # as `sweeper eval --json` prints them
+    predictions: "pd.DataFrame"  # the worst row first
+
+
+def evaluate(
+    model: str | Path, data: object = None, *, trust_remote_code: bool = False
+) -> Evaluation:
+    """Score a folder that `train` wrote: on its test rows, or on a file, DataFrame or Dataset."""
+    import pandas as pd
+
+    with TemporaryDirectory() as scratch:
+        saved = with_tables_saved({"data": {"test": data}}, Path(scratch))["data"]["test"]
+        file = None if saved is None else str(saved)
+        scores, path = evaluation.evaluate(Path(model), file, Path(scratch), trust_remote_code)
+        table = pd.read_csv(path, dtype=str, keep_default_na=False).map(unescaped)
+    table = table.rename(columns=unescaped)
+    return Evaluation(scores, table.assign(**table[["loss", "score"]].apply(pd.to_numeric)))
 
 
 def load(dir: str | Path) -> Result:

@@ -10,6 +10,7 @@ from sweeper.cli import (
     compare,
     data,
     doctor,
+    eval,
     export,
     init,
     plan,
@@ -26,7 +27,7 @@ from sweeper.core.output import surviving_lost_output
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (
     *(init.init, doctor.doctor, data.data, plan.plan, run.run, status.status, report.report, ui.ui),
-    *(best.best, train.train, export.export, compare.compare),
+    *(best.best, train.train, eval.eval, export.export, compare.compare),
 ):
     app.command()(command)
 

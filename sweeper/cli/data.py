@@ -4,7 +4,7 @@ import json
 import os
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -25,26 +25,33 @@ def data(
     space: options.Space,
     as_json: options.Json = False,
     dump: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write every train example as JSONL.")
+        Path | None, typer.Option(metavar="FILE", help="Write every example as JSONL.")
     ] = None,
+    part: Annotated[
+        Literal["train", "eval", "test"], typer.Option(help="The rows that --dump writes.")
+    ] = "train",
 ) -> None:
     """Show how the data is read, and which tokens are trained on."""
     spec = load_spec(space)
     check_first_rows(spec.data)
+    if part != "train" and not dump:
+        raise InputError("--part says which rows --dump writes. Add --dump FILE.")
     if dump:
         _check_dump(dump := dump.expanduser().resolve())
     first, *others = spec.sources[: 1 if as_json else None]
     with Terminal() as terminal, temporary_worker(HOST) as ask:
         terminal.status("Tokenizing the data")
-        surveys = {first.name: ask(SurveyData(spec.tokenization(first), dump))}
-        surveys |= {source.name: ask(SurveyData(spec.tokenization(source))) for source in others}
+        sizes = spec.sample_sizes()
+        surveys = {first.name: ask(SurveyData(spec.tokenization(first), sizes, dump, part))}
+        surveys |= {each.name: ask(SurveyData(spec.tokenization(each), sizes)) for each in others}
     for model, survey in surveys.items():
         if as_json:
             sharing: dict[str, object] = {
                 "common_prefix": survey.common_prefix,
                 "shared_share": survey.shared_share,
             }
-            sharing |= {"grouped_by": survey.grouped_by}
+            sharing |= {"grouped_by": survey.grouped_by, "choosing_rows": survey.choosing_rows}
+            sharing |= {"test_rows": survey.test_rows}
             print(json.dumps(asdict(survey.summary) | sharing, indent=2))
         else:
             print_survey(model, survey)

@@ -3,22 +3,26 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
-from sweeper.core.masking import redact
+from sweeper.core.masking import printable, redact
 
 
 class SweeperError(Exception):
-    """Its message never holds a password."""
+    """Its message never holds a password, or a code that a terminal would obey."""
 
     exit_code = 1
 
     def __init__(self, message: str) -> None:
-        super().__init__(redact(message))
+        super().__init__(printable(redact(message)))
 
 
 class InputError(SweeperError, ValueError):
     """The space, the data, the model or an argument is wrong."""
 
     exit_code = 2
+
+
+class ScorerError(InputError):
+    """The user's own scorer has failed. The training that it was to score is sound."""
 
 
 class NoResultError(SweeperError):

@@ -50,6 +50,18 @@ def release(lock: BaseFileLock) -> None:
     lock.release()
 
 
+def home_of(folder: Path) -> Json:
+    """A folder that was unpacked under the same path on another machine has another inode."""
+    return {"path": str(folder.resolve()), "inode": folder.stat().st_ino}
+
+
+def find_moved(stored: Path, home: Json, folder: Path) -> Path | None:
+    """A file that the folder names. A copy of the project uses its own, not the original's."""
+    relative = os.path.relpath(stored, home["path"])
+    beside = Path(os.path.normpath(folder.resolve() / relative))
+    return next((path for path in (beside, stored) if path.exists()), None)
+
+
 def cache_folder() -> Path:
     return Path(os.environ.get("SWEEPER_CACHE") or "~/.cache/sweeper").expanduser()
 

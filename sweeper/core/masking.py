@@ -1,16 +1,22 @@
-"""Keep the secrets in URLs out of all that is printed or stored."""
+"""Keep the secrets in URLs, and codes for the terminal, out of all that is printed or stored."""
 
 import re
 from contextlib import suppress
 from urllib.parse import urlsplit
 
 MASK = "***"
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _URL = re.compile(r"(?<![\w+])[A-Za-z][\w+]*://\S+")
 # Libraries also quote a URL's path and query without its host, so this is looked for anywhere.
 _SECRET_PARAMETER = re.compile(
     r"(?i)([?&;][\w.%-]*(?:password|passwd|pwd|token|secret|(?<!share)key|sig|signature|credential"
     r"|odbc_connect)=)[^\s&]+"
 )
+
+
+def printable(text: str) -> str:
+    """With its control characters spelt out, since a terminal would obey them."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def redact(text: str) -> str:

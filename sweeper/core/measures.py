@@ -48,9 +48,10 @@ class Loss:
     metrics: dict[str, float]  # the task's, `bits_per_byte`, and a scorer's `score`
     train_losses: list[float] = field(default_factory=list)
     loss_from_trial: int | None = None
-    # For each held-out example, so that two trainings can be compared in pairs.
+    intervals: dict[str, list[float]] = field(default_factory=dict)  # each metric's two ends
+    # For each group of held-out examples, so that two trainings can be compared in pairs.
     example_nats: list[float] = field(default_factory=list)
-    example_scores: list[float] = field(default_factory=list)  # by the goal's metric
+    example_scores: list[float] = field(default_factory=list)  # Their mean is the goal's metric.
 
     @property
     def eval_loss(self) -> float:
@@ -73,6 +74,7 @@ class Measure:
     extreme: str = ""  # the name of its best value
     changes: tuple[str, str] = ("lower loss", "higher loss")
     in_tables: bool = True
+    is_share: bool = False  # of rows or tokens, from 0 to 1
 
     def get(self, result: Cost | Loss) -> float | None:
         """None if the trial has not measured it."""
@@ -117,17 +119,24 @@ MEMORY = Measure(
 EVAL_LOSS, BITS_PER_BYTE = _loss("eval_loss"), _loss("bits_per_byte")
 
 
-def _higher(name: str, format: str = "{:.1%}") -> Measure:
-    return Measure(name, Affects.LOSS, HIGHER, format.format, label=name.replace("_", " "))
+def _share(name: str, label: str = "", better: int = HIGHER) -> Measure:
+    label = label or name.replace("_", " ")
+    return Measure(name, Affects.LOSS, better, "{:.1%}".format, label=label, is_share=True)
 
 
-TOKEN_ACCURACY, EXACT_MATCH = _higher("token_accuracy"), _higher("exact_match")
-SCORE, PREFERENCE_ACCURACY = _higher("score", "{:.4g}"), _higher("preference_accuracy")
+TOKEN_ACCURACY = _share("token_accuracy")
+EXACT_MATCH = _share("exact_match")
+PREFERENCE_ACCURACY = _share("preference_accuracy")
+SCORE = Measure("score", Affects.LOSS, HIGHER, "{:.4g}".format, label="score")
+# These two are of a final model's generated answers, where those should be labels.
+MACRO_F1 = _share("macro_f1", "macro F1")
+NO_LABEL = _share("no_label", "answers that are no label", LOWER)
+PREDICTION_COLUMNS = ("expected", "generated", "loss", "score")  # after a row's own
 # It ranks trials whose losses are of different kinds, and is an objective that falls as they do.
 PREFERENCE_ERROR = Measure(
     "preference_error", Affects.LOSS, LOWER, "{:.1%}".format, label="preference error",
     heading="preference error", extreme="lowest preference error",
-    changes=("fewer wrong pairs", "more wrong pairs"),
+    changes=("fewer wrong pairs", "more wrong pairs"), is_share=True,
 )  # fmt: skip
 # What each task in `training/tasks/` computes on the held-out rows.
 TASK_METRICS = {

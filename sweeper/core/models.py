@@ -62,6 +62,10 @@ def is_attention(path: str) -> bool:
     return any(sign in path.lower() for sign in ("attn.", "attention."))
 
 
+def holds_adapter(folder: Path) -> bool:
+    return (folder / "adapter_config.json").exists()
+
+
 def model_files(folder: Path) -> list[Path]:
     patterns = ("config.json", "*.safetensors", "*.index.json", "pytorch_model*.bin", "*.py")
     return sorted({path for pattern in patterns for path in folder.glob(pattern)})

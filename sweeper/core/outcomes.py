@@ -17,6 +17,7 @@ class Progress:
     step: int = 0  # the last that it has finished, and that step's loss
     loss: float = 0
     warning: str = ""  # for the user
+    activity: str = ""  # what `done` is a share of, if that is not a trial
 
 
 @dataclass

@@ -2,16 +2,19 @@
 
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
 from types import ModuleType
 
-from sweeper.core.errors import InputError
+from sweeper.core.errors import ScorerError
 from sweeper.core.files import Json
 
 _MODULE = "sweeper_scorer"
+_LONGEST_CAUSE = 1000  # characters
 
 
 @dataclass(frozen=True)
@@ -28,20 +31,26 @@ class Scorer:
     def digest(self) -> str:
         return sha256(self.source + self.function.encode()).hexdigest()[:16]
 
-    def scores(self, rows: Sequence[Json], answers: Sequence[str]) -> list[float]:
-        found, doing = [], "on loading"
-        try:
+    def loaded(self) -> Callable[[Json, str], float]:
+        """It scores one answer to one row, and raises only `ScorerError`."""
+        with self._explained("on loading"):
             function = self._load()
-            for row, answer in zip(rows, answers, strict=True):
-                doing = f"on the answer {answer!r:.200} to the row {row!r:.200}"
-                if not math.isfinite(score := float(function(row, answer))):
-                    raise ValueError(f"it returned {score}")
-                found.append(score)
-        except Exception as error:  # noqa: BLE001 - the user's code may raise anything
-            raise InputError(
-                f"{self.path.name}:{self.function} failed {doing}: {type(error).__name__}: {error}"
-            ) from None
-        return found
+
+        def score(row: Json, answer: str) -> float:
+            with self._explained(f"on the answer {answer!r:.200} to the row {row!r:.200}"):
+                if not math.isfinite(found := float(function(deepcopy(row), answer))):
+                    raise ValueError(f"it returned {found}")
+            return found
+
+        return score
+
+    @contextmanager
+    def _explained(self, doing: str) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, SystemExit) as error:  # noqa: BLE001 - the user's code may raise anything
+            cause = f"{type(error).__name__}: {str(error)[:_LONGEST_CAUSE]}"
+            raise ScorerError(f"{self.path.name}:{self.function} failed {doing}: {cause}") from None
 
     def _load(self) -> Callable[[Json, str], float]:
         if str(self.path.parent) not in sys.path:

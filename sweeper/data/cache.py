@@ -14,7 +14,7 @@ from sweeper.core.errors import InputError
 from sweeper.core.files import cache_folder, replacing
 from sweeper.data.formats.arrow import open_data_set
 from sweeper.data.tokenizing import Tokenizer, start_tokens
-from sweeper.spec.data import DataSpec
+from sweeper.spec.data import FILE_KEYS, DataSpec
 
 _KEPT_SECONDS = 14 * 86400  # since an entry was last used
 _ENTRY = re.compile(r"\.?[0-9a-f]{32}\.(db|json)(\.lock|\.partial)?")  # Other files are the user's.
@@ -63,7 +63,7 @@ def corpus_name(spec: DataSpec, tokenizer: Tokenizer, seed: int) -> str:
     tokens = rules, type(tokenizer).__name__, start, tokenizer.special_tokens_map
     code = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
     own = [(entry.own, entry.weight) for entry in spec.train]
-    settings = spec.model_dump(exclude={"train", "eval", "eval_split"}), own, spec.rules
+    settings = spec.model_dump(exclude={*FILE_KEYS, "eval_split"}), own, spec.rules
     return name_for(code, settings, seed, *tokens, tokenizer.chat_template, *_contents(spec))
 
 

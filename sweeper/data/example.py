@@ -64,7 +64,7 @@ class DataSummary:
     dropped: int
     digest: str
     groups: int = 0  # of related rows, each of which lies on one side of the split
-    left_out: int = 0  # train rows that the eval file has too
+    left_out: int = 0  # train rows that the eval file or the test file has too
     lost_share: float = 0  # of the tokens to train, that the cut has taken
     scored_on_trained: bool = False  # The same rows were given for both.
 
@@ -104,10 +104,17 @@ class Sample:
     notes: list[str] = field(default_factory=list)
     eval_rows: list[Json] = field(default_factory=list)  # as the file has them, for a scorer
     long_rows: LongRows | None = None
+    eval_groups: list[int] = field(default_factory=list)  # the group of each eval example
+    held_out_share: float = 0  # of the file, unless another file is held out
+    test_digest: str | None = None  # of the test rows, if there are enough
 
     @property
     def has_pairs(self) -> bool:
         return any(example.second for example in self.longest)
+
+    @property
+    def eval_rows_digest(self) -> str:
+        return sha256(ascii([sorted(row.items()) for row in self.eval_rows]).encode()).hexdigest()
 
     @property
     def eval_digest(self) -> str:

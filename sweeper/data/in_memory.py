@@ -8,13 +8,14 @@ from typing import Any
 
 from sweeper.core.errors import InputError, first_line
 from sweeper.core.files import Json
+from sweeper.spec.data import FILE_KEYS
 
 
 def with_tables_saved(space: Mapping[str, Any], folder: Path) -> Json:
     """Each file is named after its content, so it never takes the place of another study's rows."""
     if not isinstance(data := space.get("data"), Mapping):
         return dict(space)
-    saved = {key: _saved(data[key], key, folder) for key in ("train", "eval") if key in data}
+    saved = {key: _saved(data[key], key, folder) for key in FILE_KEYS if key in data}
     return {**space, "data": {**data, **saved}}
 
 

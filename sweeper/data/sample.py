@@ -1,29 +1,28 @@
 """Pick the few examples that every trial of a study sees."""
 
-import json
 from collections import Counter
-from itertools import chain, islice
 
 import numpy as np
 
 from sweeper.core.files import Json
 from sweeper.data.example import Example, Sample
-from sweeper.data.formats.row import Number, Unreadable
+from sweeper.data.file_rows import file_rows
+from sweeper.data.held_out import HeldOut, rows_to_choose_by
 from sweeper.data.pairs import worst_pairs
 from sweeper.data.prefixes import with_token
-from sweeper.data.split import Part, long_rows, notes, summarise
-from sweeper.data.texts import open_files
+from sweeper.data.split import Part, held_out_share, long_rows, notes, summarise
 from sweeper.data.tokenizing import Tokenizer
 from sweeper.spec.schema import SampleSizes
 
-_DISTINCT_FIRST = (
-    "file_row > (SELECT min(file_row) FROM rows AS others WHERE others.key = rows.key), key, id"
-)
 
-
-def draw_sample(train: Part, held_out: Part, tokenizer: Tokenizer, sizes: SampleSizes) -> Sample:
-    scored = list(held_out.examples(_DISTINCT_FIRST, sizes.held_out))
+def draw_sample(
+    train: Part, held_out: Part, tokenizer: Tokenizer, sizes: SampleSizes, test: Part | None = None
+) -> Sample:
+    parted = part_held_out(train, held_out, sizes, test)
+    scored = list(parted.examples())
     texts = (tokenizer.decode(row.tokens[row.trained], skip_special_tokens=True) for row in scored)
+    spec = train.corpus.spec
+    final = parted.final
     return Sample(
         timed=_typical(train, sizes.timed),
         eval=scored,
@@ -32,29 +31,24 @@ def draw_sample(train: Part, held_out: Part, tokenizer: Tokenizer, sizes: Sample
         summary=summarise(train, held_out),
         shapes=train.corpus.shapes,
         notes=notes(train, held_out),
-        eval_rows=_file_rows(held_out, sizes.held_out) if sizes.with_rows else [],
+        eval_rows=_file_rows(held_out, parted.in_order("file_row")) if sizes.with_rows else [],
         long_rows=long_rows(train, held_out),
+        eval_groups=parted.in_order("key"),
+        held_out_share=0 if spec.held_out() else held_out_share(train.corpus, spec.eval),
+        test_digest=final.digest if final.role == "test" else None,
     )
 
 
-def _file_rows(part: Part, count: int) -> list[Json]:
-    """The row behind each scored example. The cache has only tokens, so the file is reread."""
-    places = [n for (n,) in part.select("file_row", f"ORDER BY {_DISTINCT_FIRST} LIMIT {count}")]
-    spec, wanted = part.corpus.spec, set(places)
-    items = chain.from_iterable(file.items() for file in open_files(spec))
-    rows = {n: item.cells for n, item in enumerate(islice(items, max(places)), 1) if n in wanted}
-    return [{name: _plain(value) for name, value in rows[n].items()} for n in places]
+def part_held_out(train: Part, held_out: Part, sizes: SampleSizes, test: Part | None) -> HeldOut:
+    count = sizes.held_out
+    if count == "auto":
+        count = rows_to_choose_by(len(held_out), sizes.epochs * len(train), test is not None)
+    return HeldOut(train, held_out, count, test)
 
 
-def _plain(value: object) -> object:
-    """A cell as Python's own readers would give it."""
-    if isinstance(value, dict):
-        return {name: _plain(part) for name, part in value.items()}
-    if isinstance(value, list):
-        return [_plain(part) for part in value]
-    if isinstance(value, Number):
-        return json.loads(value)
-    return None if isinstance(value, Unreadable) else value
+def _file_rows(part: Part, places: list[int]) -> list[Json]:
+    rows = dict(zip(sorted(places), file_rows(part.corpus.spec, sorted(places)), strict=True))
+    return [rows[place] for place in places]
 
 
 def _typical(train: Part, count: int) -> list[Example]:

@@ -1,10 +1,12 @@
 """Hold examples out. No part is ever in memory as a whole."""
 
 import json
+import math
 import random
 import sqlite3
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from hashlib import sha256
 from itertools import chain
@@ -19,9 +21,11 @@ from sweeper.data.example import DataSummary, Example, LongRows
 from sweeper.data.long_rows import find_long_rows, most_long_rows
 from sweeper.data.prefixes import common_length
 from sweeper.data.tokenizing import Tokenizer
-from sweeper.spec.data import DataSpec
+from sweeper.spec.data import DataSpec, HeldOutRows
 
 _PRIME = 2**31 - 1
+# The share that is held out of a file of fewer rows than this.
+_SHARES = {1000: 0.2, 20_000: 0.1, 100_000: 0.05, 250_000: 0.02, 10**6: 0.01, math.inf: 0.005}
 SCORED_ON_TRAINED = (
     "data.train and data.eval are the same rows, so the score is that of trained rows. It says "
     "nothing of new ones."
@@ -34,7 +38,7 @@ class Part:
 
     corpus: Corpus
     condition: str = "TRUE"  # on `rows`, in SQL. The + keeps a scan from going by the index.
-    left_out: int = 0  # rows of the file that are in the eval file too
+    left_out: int = 0  # rows of the file that are in the eval file or the test file too
     is_also_scored: bool = False  # The same rows were given to train on and to hold out.
 
     def __len__(self) -> int:
@@ -47,6 +51,9 @@ class Part:
     def select(self, columns: str, rest: str = "") -> sqlite3.Cursor:
         query = f"SELECT {columns} FROM rows WHERE {self.condition} {rest}"
         return self.corpus.database.execute(query)
+
+    def where(self, condition: str) -> "Part":
+        return replace(self, condition=f"({self.condition}) AND {condition}")
 
     def total(self, expression: str) -> int:
         return self.select(expression).fetchone()[0]
@@ -96,18 +103,45 @@ def split(
 
     `stop` is a token to end a chat's trained turns with, in place of the template's own.
     """
+    train, held_out = _train_and_held_out(data, seed, tokenizer, stop)
+    if (test := given_test(data, seed, tokenizer, stop)) is None:
+        return train, held_out
+    return _without(train, test.corpus, "train", "test"), _without(
+        held_out, test.corpus, "eval", "test"
+    )
+
+
+def given_test(data: DataSpec, seed: int, tokenizer: Tokenizer, stop: str | None) -> Part | None:
+    tested = data.tested()
+    return Part(Corpus(tested, tokenizer, seed, stop, like=data)) if tested else None
+
+
+def held_out_share(corpus: Corpus, written: HeldOutRows) -> float:
+    """`auto` keeps enough rows to choose by and to test, and no more. 0 means another file."""
+    if written != "auto":
+        return written if isinstance(written, float) else 0
+    rows = corpus.value("SELECT count(*) FROM file_rows")
+    return next(share for most_rows, share in _SHARES.items() if rows < most_rows)
+
+
+def _train_and_held_out(
+    data: DataSpec, seed: int, tokenizer: Tokenizer, stop: str | None
+) -> tuple[Part, Part]:
     corpus = Corpus(data, tokenizer, seed, stop)
     if other := data.held_out():
         held_out = Part(Corpus(other, tokenizer, seed, stop, like=data))
-        return _apart_from(corpus, held_out.corpus), held_out
+        if _have_the_same_rows(corpus, held_out.corpus):
+            return Part(corpus, is_also_scored=True), held_out
+        if data.rules != "group":
+            return Part(corpus), held_out
+        return _without(Part(corpus), held_out.corpus, "train", "eval"), held_out
     if corpus.value("SELECT min(key) = max(key) FROM rows"):
         what = "distinct usable row" if data.group in ("auto", "row") else f"value of {data.group}"
         raise InputError(
             f"{Path(data.train[0].source).name} has only one {what}, so none can be held out. "
             "Add rows, or name a file in data.eval."
         )
-    assert isinstance(data.eval, float)
-    held = _held_out(corpus, data.eval)
+    held = _held_out(corpus, held_out_share(corpus, data.eval))
     return Part(corpus, f"NOT ({held})"), Part(corpus, f"{held} AND NOT is_repeat")
 
 
@@ -130,34 +164,48 @@ def _held_out(corpus: Corpus, fraction: float) -> str:
     return f"+key <= {last} AND {small}"
 
 
-def _apart_from(corpus: Corpus, held_out: Corpus) -> Part:
-    """The train rows, less those that the eval file has too: as a copy, or by their prompt."""
-    database = corpus.database
-    database.execute("ATTACH ? AS held", (f"{held_out.path.as_uri()}?immutable=1",))
-    copies = "copy IN (SELECT copy FROM held.file_rows)"
-    unseen = (
-        "SELECT count(*) FROM held.file_rows WHERE copy NOT IN (SELECT copy FROM main.file_rows)"
-    )
-    unscored = f"SELECT count(*) FROM main.file_rows WHERE NOT {copies}"
-    if not corpus.value(unseen) and not corpus.value(unscored):
-        return Part(corpus, is_also_scored=True)
-    if corpus.spec.rules != "group":
-        return Part(corpus)
-    common = "SELECT hash FROM main.common_prompts UNION SELECT hash FROM held.common_prompts"
-    prompts = f"prompt IN (SELECT prompt FROM held.file_rows EXCEPT SELECT * FROM ({common}))"
-    database.execute("CREATE TEMP TABLE left_out (id INTEGER PRIMARY KEY)")
-    database.execute(
-        f"INSERT INTO left_out SELECT id FROM main.file_rows WHERE {copies} OR {prompts}"
-    )
-    database.commit()
-    left_out = corpus.value("SELECT count(*) FROM left_out")
-    train = Part(corpus, "file_row NOT IN left_out" if left_out else "TRUE", left_out)
-    if not len(train):
+@contextmanager
+def _attached(corpus: Corpus, other: Corpus) -> Iterator[None]:
+    corpus.database.execute("ATTACH ? AS other", (f"{other.path.as_uri()}?immutable=1",))
+    yield
+    corpus.database.commit()
+    corpus.database.execute("DETACH other")
+
+
+def _have_the_same_rows(corpus: Corpus, other: Corpus) -> bool:
+    only_in = "SELECT count(*) FROM {}.file_rows WHERE copy NOT IN (SELECT copy FROM {}.file_rows)"
+    with _attached(corpus, other):
+        sides = (("main", "other"), ("other", "main"))
+        return not any([corpus.value(only_in.format(*each)) for each in sides])
+
+
+def also_in(corpus: Corpus, other: Corpus) -> str:
+    """The condition for rows that the other has too: as a copy, or by their prompt."""
+    table = f"also_in_{other.path.stem}"
+    common = "SELECT hash FROM main.common_prompts UNION SELECT hash FROM other.common_prompts"
+    with _attached(corpus, other):
+        corpus.database.execute(f"CREATE TEMP TABLE IF NOT EXISTS {table} (id INTEGER PRIMARY KEY)")
+        corpus.database.execute(f"""
+            INSERT OR IGNORE INTO {table} SELECT id FROM main.file_rows
+            WHERE copy IN (SELECT copy FROM other.file_rows)
+            OR prompt IN (SELECT prompt FROM other.file_rows EXCEPT SELECT * FROM ({common}))
+        """)
+    return f"file_row IN {table}"
+
+
+def _without(part: Part, other: Corpus, key: str, other_key: str) -> Part:
+    """The keys are those under `data` that name the two."""
+    shared = also_in(part.corpus, other)
+    if not (left_out := part.where(shared).total("count(DISTINCT file_row)")):
+        return part
+    rest = replace(part.where(f"NOT {shared}"), left_out=part.left_out + left_out)
+    if not len(rest):
+        advice = "or leave it out" if other_key == "test" else "or give it as a share such as 0.1"
         raise InputError(
-            "Every row of data.train is in data.eval too, or has a prompt that is. Name other "
-            "rows in data.eval, or give it as a share such as 0.1."
+            f"Every row of data.{key} is in data.{other_key} too, or has a prompt that is. Name "
+            f"other rows in data.{other_key}, {advice}."
         )
-    return train
+    return rest
 
 
 def long_rows(train: Part, held_out: Part) -> LongRows | None:
@@ -181,10 +229,13 @@ def notes(train: Part, held_out: Part) -> list[str]:
             "tokens that would be trained."
         )
     if train.left_out:
+        others = "data.eval or data.test" if train.corpus.spec.test else "data.eval"
         found.append(
-            f"{train.left_out:,} of the train rows are in data.eval too, as a copy or by their "
+            f"{train.left_out:,} of the train rows are in {others} too, as a copy or by their "
             "prompt. They are left out of training."
         )
+    if held_out.left_out:
+        found.append(f"{held_out.left_out:,} held-out rows are in data.test too, and only test.")
     if train.is_also_scored:
         found.append(SCORED_ON_TRAINED)
     return found

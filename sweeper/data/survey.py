@@ -10,11 +10,14 @@ import numpy as np
 
 from sweeper.core.files import replacing
 from sweeper.data.example import DataSummary, Example, LongRows
+from sweeper.data.held_out import HeldOut
+from sweeper.data.labels import labels_of
 from sweeper.data.prefixes import shared_share
 from sweeper.data.split import Part, long_rows, notes, summarise
 from sweeper.data.tokenizing import Tokenizer
 
 _EXAMPLES = 3
+_LABEL_SAMPLE = 5000
 SHARING_BATCH, _SHARING_SAMPLE = 8, 512
 # JSON allows these in a string, but some readers end a line at them.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
@@ -35,6 +38,9 @@ class Survey:
     max_length: int  # as it is for this model
     grouped_by: list[str]  # what has tied rows together
     long_rows: LongRows | None
+    choosing_rows: int
+    test_rows: int
+    has_labels: bool  # Its answers are a small set.
 
     def length_at(self, share: float) -> int:
         """That share of the rows is no longer."""
@@ -42,7 +48,7 @@ class Survey:
         return list(self.lengths)[int(np.searchsorted(counts, share * counts[-1]))]
 
 
-def survey(train: Part, held_out: Part, tokenizer: Tokenizer) -> Survey:
+def survey(train: Part, held_out: Part, parted: HeldOut, tokenizer: Tokenizer) -> Survey:
     lengths: Counter[int] = Counter()
     for part in (train, held_out):
         lengths.update(dict(part.select("uncut, count(*)", "GROUP BY uncut")))
@@ -60,12 +66,15 @@ def survey(train: Part, held_out: Part, tokenizer: Tokenizer) -> Survey:
         train.corpus.spec.limit,
         train.corpus.grouped_by,
         long_rows(train, held_out),
+        len(parted.choosing),
+        len(parted.test),
+        bool(labels_of(train.shuffled(0, limit=_LABEL_SAMPLE), tokenizer)),
     )
 
 
-def write_dump(train: Part, tokenizer: Tokenizer, path: Path) -> None:
+def write_dump(part: Part, tokenizer: Tokenizer, path: Path) -> None:
     with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
-        for example in train.examples():
+        for example in part.examples():
             sequences = [pieces(each, tokenizer) for each in example.sequences]
             row = dict(zip(("pieces", "rejected"), sequences, strict=False))
             line = json.dumps(row, ensure_ascii=False)

@@ -149,7 +149,7 @@ def open_files(
 def check_first_rows(spec: DataSpec) -> list[Shape]:
     """Catch a file's wrong column or format at once, before anything slow starts."""
     shapes = []
-    for part in filter(None, (spec, spec.held_out())):
+    for part in filter(None, (spec, spec.held_out(), spec.tested())):
         local = [e for e in part.train if isinstance(e.source, Path) and e.source.is_file()]
         for file in open_files(part.model_copy(update={"train": local})) if local else []:
             next(file.items())

@@ -10,17 +10,19 @@ from pathlib import Path
 
 from transformers import PreTrainedModel
 
-from sweeper.core.errors import InputError, NoResultError, not_finite
+from sweeper.core.errors import InputError, NoResultError, ScorerError, not_finite
 from sweeper.core.files import Json
 from sweeper.core.knob import label
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.scorer import Scorer
 from sweeper.core.stopping import Stop, StopSwitch
 from sweeper.core.units import format_size
+from sweeper.data.labels import labels_of
 from sweeper.devices.device import Device
 from sweeper.devices.kinds import HOST
 from sweeper.devices.opening import backend_of
 from sweeper.finetune import merging, model_folder, saving
+from sweeper.finetune.evaluation import PREDICTIONS, origin
 from sweeper.finetune.model_card import write_card
 from sweeper.finetune.trying import Tryout
 from sweeper.models.adapters import make_trainable
@@ -31,6 +33,8 @@ from sweeper.models.out_of_memory import out_of_memory_message
 from sweeper.models.precision import weight_dtype
 from sweeper.reporting.terminal import Terminal
 from sweeper.reporting.trained import show_step
+from sweeper.scoring.passes import Scoring
+from sweeper.scoring.saved import score_saved
 from sweeper.spec.domains import Choice
 from sweeper.spec.rules import Rules
 from sweeper.study.picked import PickedTrial
@@ -175,6 +179,11 @@ class FinalTraining:
         except Stop:
             status = "KILLED"
             raise
+        except ScorerError as cause:
+            kept = (
+                f"\nThe model is saved in {options.folder}. The same command only scores it again."
+            )
+            raise ScorerError(f"{cause}{kept if state.saved else ''}") from None
         except Diverged as cause:
             raise NoResultError(
                 f"The training diverged: {cause}. Short trials favour high learning rates, so pick "
@@ -303,6 +312,7 @@ class FinalTraining:
             self._try(model, "after")
             del model
             state.write(folder)
+        self._score_saved()
         if self._options.merge and (folder / model_folder.ADAPTER_CONFIG).exists():
             self._terminal.status("Merging")
             losses = merging.merge(self._source, self._config, folder, self._schedule.scored, where)
@@ -314,6 +324,36 @@ class FinalTraining:
         saving.copy_processor(self._source, folder)
         write_card(folder, self._source, self._config, state)
         model_folder.share_weights(folder)
+
+    def _score_saved(self) -> None:
+        options = self._options
+        state = self._state
+        folder = options.folder
+        picked = options.picked
+        rows = self._data.parted(picked.spec.sample_sizes()).final
+        state.origin = origin(picked, self._source, self._config, self._device.name, folder)
+        if state.test.get("digest") != rows.digest:
+            state.test = {}
+            own_rows = self._data.train.where("NOT is_repeat")
+            state.labels = labels_of(own_rows.examples(), self._data.tokenizer)
+        state.write(folder)
+        if self._sharding:
+            self._terminal.say("One device may not hold it. `sweeper eval` gives its test score.")
+        elif not state.test:
+            scoring = Scoring(
+                rows,
+                self._data.tokenizer,
+                picked.study.manifest.metric.name,
+                self._terminal.show_scoring,
+                self._tryout.scorer,
+                state.labels,
+                folder / PREDICTIONS,
+            )
+            scores = score_saved(scoring, folder, self._source, self._config, self._device, True)
+            state.test = scores | {"digest": rows.digest}
+            state.write(folder)
+            gc.collect()
+            backend_of(self._device).release()
 
     def _try(self, model: PreTrainedModel, when: str) -> None:
         if self._tryout.scorer:

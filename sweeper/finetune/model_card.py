@@ -7,6 +7,7 @@ from sweeper.core.files import Json, write_text
 from sweeper.core.knob import label
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.models import ModelSource
+from sweeper.reporting.scores import rows_in_words, score_lines
 from sweeper.training.state import TrainingState
 
 _MARK = "<!-- Written by sweeper. Remove this line to keep your own changes. -->"
@@ -45,10 +46,13 @@ def write_card(
         "eos_token_id": state.usage.get("eos_token_id"),
         "example": state.samples and repr(state.samples[0]["prompt"][-300:]),
     }
-    rows = "trained" if state.usage.get("scored_on_trained") else "held-out"
-    sections: dict[str, Json] = {
+    rows = "trained rows" if state.usage.get("scored_on_trained") else "the rows that chose it"
+    sections: dict[str, Json] = {}
+    if state.test:
+        sections[f"Scores on {rows_in_words(state.test)}"] = score_lines(state.test)
+    sections |= {
         "Origin": origin,
-        f"Scores on {rows} rows, before and after": scores,
+        f"Scores on {rows}, before and after": scores,
         "Prompt format": usage,
         "Settings": {name: value for name, value in settings.items() if name != "model"},
     }

@@ -13,7 +13,7 @@ KEPT_ADAPTER = "adapter"  # the subfolder that it moves to once it is merged
 
 def restore(folder: Path) -> bool:
     """Make sure that a finished training's model is there. True if it has to be merged again."""
-    missing = _missing(folder)
+    missing = missing_file(folder)
     if not missing:
         return False
     if all((folder / KEPT_ADAPTER / name).exists() for name in ADAPTER_FILES):
@@ -26,7 +26,7 @@ def restore(folder: Path) -> bool:
     )
 
 
-def _missing(folder: Path) -> str | None:
+def missing_file(folder: Path) -> str | None:
     index = folder / "model.safetensors.index.json"
     if any((folder / name).exists() for name in ADAPTER_FILES):
         needed = list(ADAPTER_FILES)

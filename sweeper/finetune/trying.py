@@ -40,7 +40,8 @@ class Tryout:
     def score(self, model: PreTrainedModel) -> float:
         assert self.scorer
         found = generate(model, self.tokenizer, self._prompts, room_for_answers(self._prompts))
-        return fmean(self.scorer.scores(self.sample.eval_rows, [answer.text for answer in found]))
+        texts = [answer.text for answer in found]
+        return fmean(map(self.scorer.loaded(), self.sample.eval_rows, texts))
 
     def stops(self, model: PreTrainedModel) -> Json:
         """The setting that stops a generation, if the model's own would not."""

@@ -3,9 +3,10 @@
 import re
 from copy import deepcopy
 from dataclasses import replace
+from pathlib import Path
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
@@ -28,11 +29,16 @@ def alters_base(config: TrialConfig) -> bool:
 
 
 def make_trainable(
-    base: PreTrainedModel, config: TrialConfig, seed: int, source: ModelSource | None = None
+    base: PreTrainedModel,
+    config: TrialConfig,
+    seed: int,
+    source: ModelSource | None = None,
+    saved: Path | None = None,
 ) -> PreTrainedModel:
     """The model to train. Unless `alters_base`, the base is untouched and can serve again.
 
-    `source` matters if it has an adapter to go on from, or new tokens.
+    `source` matters if it has an adapter to go on from, or new tokens. `saved` is a folder whose
+    adapter takes the place of a new one.
     """
     torch.manual_seed(seed)
     if config.method == "full":
@@ -46,7 +52,10 @@ def make_trainable(
             module.compute_dtype = compute_dtype(config.precision)
     has_weights = not next(model.parameters()).is_meta
     try:
-        adapted = get_peft_model(model, _settings(model, config, source))
+        if saved:
+            adapted = PeftModel.from_pretrained(model, saved, is_trainable=True)
+        else:
+            adapted = get_peft_model(model, _settings(model, config, source))
     except ValueError as error:
         what = f"{config.method} on {config.lora_targets}"
         raise InputError(f"peft cannot put {what} in {config.model}: {first_line(error)}") from None

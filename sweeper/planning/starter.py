@@ -18,6 +18,7 @@ from sweeper.devices.device import Device
 from sweeper.planning.importing import Imported
 from sweeper.planning.plan import Entry, Plan
 from sweeper.planning.starter_data import hint_of_set, prompt_format, refuse_unused_beside_text
+from sweeper.spec.data import FILE_KEYS
 from sweeper.spec.data import Entry as DataEntry
 from sweeper.spec.load import spec_from_dict
 from sweeper.study.manifest import trial_share
@@ -57,8 +58,8 @@ def starter_space(model: str, data: Json, folder: Path, ask: Ask, imported: Impo
     written = found.written
     survey = found.survey
     spec = spec_from_dict(written)
-    for key in ("train", "eval"):
-        if isinstance(entries := getattr(spec.data, key), tuple):
+    for key in FILE_KEYS:
+        if isinstance(entries := getattr(spec.data, key), tuple) and entries:
             listed = [
                 DataEntry(_relative(entry.source, folder), entry.own, entry.weight).written()
                 for entry in entries
@@ -125,15 +126,15 @@ def _look(model: str, data: Json, ask: Ask, imported: Imported) -> _Findings:
         has_template = has_template or "chat_template" in data
         written["data"] |= prompt_format(spec.data, shapes, has_template, imported)
         written["data"].setdefault("max_length", "auto")
-        survey = ask(SurveyData(spec_from_dict(written).tokenization(source, read_weights=False)))
+        survey = _survey(written, ask)
         rows = survey.summary.train_examples + survey.summary.eval_examples
         if imported.eval_rows and imported.eval_rows >= rows:
             imported.left_out.append(f"a held-out set of {imported.eval_rows} rows, of {rows}")
         if not {"eval", "eval_split"} & set(data):
-            written["data"]["eval"] = _held_out_share(rows, imported.eval_rows)
-            if imported.steps or imported.warmup_steps:  # These go by the rows left to train on.
-                tokenization = spec_from_dict(written).tokenization(source, read_weights=False)
-                survey = ask(SurveyData(tokenization))
+            written["data"]["eval"] = "auto"
+            if imported.eval_rows and imported.eval_rows < rows:
+                written["data"]["eval"] = round(imported.eval_rows / rows, 8)
+                survey = _survey(written, ask)
     # What the user gave stands, with numbers and flags as such.
     written["data"] |= spec.data.model_dump(include={"max_length", "chat"} & set(data))
     imported.settle_counts(survey, shapes)
@@ -143,13 +144,13 @@ def _look(model: str, data: Json, ask: Ask, imported: Imported) -> _Findings:
     step = baseline.get("effective_batch_size", 16 if quick else 8)
     # A small file leaves trials little shorter than the goal, so it needs more whole trainings.
     share = trial_share(survey.summary.train_examples * imported.epochs / step)
+    metric = "exact_match" if survey.has_labels else "eval_loss"
     written["goal"] = {
         "epochs": KNOBS["epochs"].check(imported.epochs),
-        "metric": "preference_accuracy" if shapes[0].rejected else "eval_loss",
+        "metric": "preference_accuracy" if shapes[0].rejected else metric,
     }
     written["budget"] = dict(
         full_trainings=min(_FEWEST_TRIALS, max(2, math.ceil(_FEWEST_TRIALS * share) + 1)),
-        eval_examples=256 if quick else 64,
     )
     written["space"] = dict(
         batch_size=[size for size in _BATCHES if size <= step],
@@ -164,10 +165,10 @@ def _look(model: str, data: Json, ask: Ask, imported: Imported) -> _Findings:
     return _Findings(written, device, survey, shapes, smallest, long_rows)
 
 
-def _held_out_share(rows: int, wanted_rows: int | None) -> float:
-    if wanted_rows and wanted_rows < rows:
-        return round(wanted_rows / rows, 8)
-    return 0.2 if rows < 200 else 0.1 if rows < 1000 else 0.05
+def _survey(written: Json, ask: Ask) -> Survey:
+    spec = spec_from_dict(written)
+    tokenization = spec.tokenization(spec.sources[0], read_weights=False)
+    return ask(SurveyData(tokenization, spec.sample_sizes()))
 
 
 def _narrow(written: Json, ask: Ask) -> tuple[Entry, list[LongRowCost]]:

@@ -1,16 +1,15 @@
 """`sweeper data`, for people."""
 
 import math
-import re
 
 from rich.console import Console
 from rich.text import Text
 
+from sweeper.core.masking import printable
 from sweeper.data.survey import SHARING_BATCH, Survey
 from sweeper.spec.data import LONGEST_ROW
 
 _SHOWN, _BARS, _BAR_WIDTH = 400, 10, 40
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def print_survey(model: str, survey: Survey) -> None:
@@ -35,6 +34,10 @@ def print_survey(model: str, survey: Survey) -> None:
         f"{summary.trained_tokens:,} of them trained. {summary.eval_examples:,} rows held out, "
         f"{summary.truncated:,} cut, {summary.dropped:,} dropped."
     )
+    console.print(
+        f"{survey.choosing_rows:,} rows choose the settings, and {survey.test_rows:,} others are "
+        "kept to test the result."
+    )
     if survey.grouped_by:
         console.print(
             f"The rows form {summary.groups:,} groups, by: {'; '.join(survey.grouped_by)}. "
@@ -51,7 +54,7 @@ def print_survey(model: str, survey: Survey) -> None:
 def _piece(text: str, trained: bool, coloured: bool) -> Text:
     if len(text) > _SHOWN:
         text = f"{text[: _SHOWN // 2]} … {text[-_SHOWN // 2 :]}"
-    text = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)  # or the terminal would obey it
+    text = printable(text)
     if not trained:
         return Text(text)
     return Text(text, "black on green") if coloured else Text(f"[[{text}]]")

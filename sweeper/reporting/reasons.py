@@ -1,15 +1,15 @@
 """The pick for a goal, with its reasons, for the terminal, the report and MLflow."""
 
-import math
-
 from sweeper.core.errors import NoResultError
 from sweeper.core.files import Json
+from sweeper.core.intervals import Interval
 from sweeper.core.knob import Affects
 from sweeper.core.knobs import describe
 from sweeper.core.measures import MEASURES
 from sweeper.core.units import format_duration, format_size
-from sweeper.reporting.words import length
-from sweeper.study.forecast import Forecast
+from sweeper.reporting.gains import loss_against
+from sweeper.reporting.scores import against_untrained, goal_metric, rows_in_words, score_text
+from sweeper.reporting.words import length, with_interval
 from sweeper.study.pick import Pick, Recommendation, has_room
 from sweeper.study.study import Study
 from sweeper.study.tables import row
@@ -33,39 +33,16 @@ def reasons(study: Study, found: Recommendation) -> dict[str, str]:
     trial, limit = found.trial, format_size(study.manifest.memory_limit_bytes)
     epochs = f"{trial.config.epochs:g} epoch{'' if trial.config.epochs == 1 else 's'}"
     tight = "" if has_room(study, trial) else ", which leaves little room"
-    lines = {
-        found.estimate.measure.label: _ending(study, found),
+    lines = _scores(study, found) | {
         "training": f"{epochs} in about {format_duration(study.expected_seconds(trial))}",
         "peak memory": f"{format_size(trial.result.peak_memory_bytes)} of {limit}{tight}",
     }
     if other := found.in_place_of:
         lines["in place of"] = f"{_other(study, other, trial)}, and is no better beyond noise"
     if (other := found.runner_up) and other is not found.in_place_of:
-        gap = f"{abs(found.runner_up_gap):.1%} {'higher' if found.runner_up_gap >= 0 else 'lower'}"
-        lines["runner-up"] = f"{_other(study, other, trial)}, for a loss forecast to be {gap}"
+        gap = loss_against(study, trial, other)
+        lines["runner-up"] = f"{_other(study, other, trial)}. Against it the pick has {gap}"
     return lines | {"the search": f"{study.work_done:.2f} full trainings"}
-
-
-def gain_over_baseline(study: Study, pick: Trial) -> str | None:
-    if not (baseline := study.baseline) or baseline.state == "interrupted":
-        return None
-    name = f"your baseline (trial {baseline.number})"
-    if not baseline.is_complete:
-        return f"Trial {pick.number} completes, and {name} does not: {baseline.outcome.reason}."
-    if baseline.config == pick.config:
-        return f"No trial has beaten {name}."
-    loss, ours, theirs = study.manifest.loss, pick.result, baseline.result
-    ratio, when = loss.of(ours) / max(loss.of(theirs), 1e-9), "in a short trial"
-    if study.manifest.goal:
-        (own, other), _ = Forecast(study).log_losses([pick.config, baseline.config])
-        ratio, when = math.exp(own - other), "by forecast"
-    memory = ours.peak_memory_bytes / theirs.peak_memory_bytes - 1
-    return (
-        f"Against {name}, trial {pick.number} has {abs(ratio - 1):.1%} "
-        f"{'more' if ratio > 1 else 'less'} loss {when}, trains at "
-        f"{ours.tokens_per_second / theirs.tokens_per_second:.2f} times the speed, and needs "
-        f"{abs(memory):.0%} {'more' if memory > 0 else 'less'} memory."
-    )
 
 
 def pick_row(study: Study, pick: Pick) -> Json:
@@ -79,7 +56,7 @@ def pick_row(study: Study, pick: Pick) -> Json:
             k: longer[k] for k in (*names, "loss_from_trial", "share_of_goal", "optuna_trial")
         }
     found = pick.recommendation(study)
-    return cells | (as_json(study, found) if found else {})
+    return cells | (as_json(study, found) if found else {}) | score_numbers(study, trial)
 
 
 def as_json(study: Study, found: Recommendation) -> Json:
@@ -93,17 +70,41 @@ def as_json(study: Study, found: Recommendation) -> Json:
     }
 
 
-def _ending(study: Study, found: Recommendation) -> str:
-    estimate, config = found.estimate, found.trial.config
-    text = estimate.measure.format
-    untrained = study.manifest.baselines.get(config.model, {}).get(estimate.measure.name)
-    before = "" if untrained is None else f"; untrained, {text(untrained)}"
-    if estimate.is_measured:
-        return f"{text(estimate.value)}, measured at the goal's full length{before}"
+def score_numbers(study: Study, trial: Trial) -> Json:
+    """The goal's metric on the test rows."""
+    if not (scores := study.test_scores(trial.config)):
+        return dict.fromkeys(("test_rows", "test", "test_low", "test_high"))
+    return {"test_rows": scores["rows"]} | Interval.named(scores, scores["metric"]).as_json("test")
+
+
+def _scores(study: Study, found: Recommendation) -> dict[str, str]:
+    """It leads with the test rows' figure, if there is one."""
+    estimate = found.estimate
+    config = found.trial.config
+    measure = estimate.measure
     longest = study.longest(config)
-    basis = length(study, longest) if longest else "other settings"
-    interval = f"likely {text(estimate.low)} to {text(estimate.high)}"
-    return f"about {text(estimate.value)} ({interval}), forecast from {basis}{before}"
+    lines = {}
+    if longest and estimate.is_measured:
+        count = min(
+            study.manifest.space["budget"]["eval_examples"],
+            study.manifest.data(config)["eval_examples"],
+        )
+        chosen = f"{with_interval(measure, longest.result)}, measured at the goal's full length"
+        lines[measure.label] = f"{chosen} on the {count:,} rows that chose it, which flatter it"
+    else:
+        basis = length(study, longest) if longest else "other settings"
+        interval = f"likely {measure.format(estimate.low)} to {measure.format(estimate.high)}"
+        about = f"about {measure.format(estimate.value)} ({interval})"
+        lines[measure.label] = f"{about}, forecast from {basis} for the rows that chose it"
+    if scores := study.test_scores(config):
+        tested = goal_metric(scores)
+        return {
+            tested.label: f"{score_text(scores, tested)} on {rows_in_words(scores)}",
+            "untrained": against_untrained(scores, tested),
+            f"{measure.label} in the search": lines[measure.label],
+        }
+    untrained = study.manifest.baselines.get(config.model, {}).get(measure.name)
+    return lines | ({} if untrained is None else {"untrained": measure.format(untrained)})
 
 
 def _other(study: Study, other: Trial, pick: Trial) -> str:

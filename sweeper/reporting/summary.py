@@ -13,7 +13,8 @@ from sweeper.core.measures import SPEED
 from sweeper.core.outcomes import OutOfMemory, Phase
 from sweeper.core.units import format_size
 from sweeper.reporting.cautions import cautions
-from sweeper.reporting.reasons import for_goal, gain_over_baseline, headline, reasons
+from sweeper.reporting.gains import gain_over_baseline
+from sweeper.reporting.reasons import for_goal, headline, reasons
 from sweeper.reporting.words import counts, length
 from sweeper.spec.domains import Domain, ends
 from sweeper.study.pick import Pick, Recommendation

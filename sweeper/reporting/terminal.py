@@ -10,7 +10,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.table import Column
 
 from sweeper.core import outcomes
-from sweeper.core.masking import redact
+from sweeper.core.masking import printable, redact
 from sweeper.core.units import format_duration
 from sweeper.reporting.words import result, title
 from sweeper.study.study import Study
@@ -18,6 +18,7 @@ from sweeper.study.trial import Trial
 
 T = TypeVar("T")
 _LINE_SECONDS = 60
+_SCORING_LINE_SECONDS = 10
 _STYLES = {"complete": "", "failed": "red"}
 
 
@@ -58,7 +59,7 @@ class Terminal:
         if not self._console.is_terminal:
             text = f"{datetime.now():%Y-%m-%d %H:%M:%S} {text}"
         self.last_line = time.monotonic()
-        self._console.print(redact(text), style=style, soft_wrap=True)
+        self._console.print(printable(redact(text)), style=style, soft_wrap=True)
 
     def warn(self, text: str) -> None:
         self.say(f"Warning: {text}", "yellow")
@@ -99,6 +100,15 @@ class Terminal:
         elif time.monotonic() >= self._next_line:
             self._next_line = time.monotonic() + _LINE_SECONDS
             self.say(f"Step {done:,} of {total:,}: {text}")
+
+    def show_scoring(self, progress: outcomes.Progress) -> None:
+        if not progress.activity:
+            return
+        self._bar.update(self._task, total=1, completed=progress.done, left=f"{progress.done:.0%}")
+        if progress.activity != self._status:
+            self.status(progress.activity)
+        elif time.monotonic() >= self.last_line + _SCORING_LINE_SECONDS:
+            self.repeat([f"{progress.activity}: {progress.done:.0%}"])
 
     def show_study(self, study: Study, deadline: float) -> None:
         """The bar counts trials, or under a goal full trainings."""

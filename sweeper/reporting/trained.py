@@ -7,6 +7,7 @@ from sweeper.core.measures import METRICS
 from sweeper.core.units import format_duration, format_size
 from sweeper.data.split import SCORED_ON_TRAINED
 from sweeper.reporting.cautions import collapse_warning
+from sweeper.reporting.scores import print_scores
 from sweeper.reporting.terminal import Terminal
 from sweeper.study.picked import PickedTrial
 from sweeper.training.state import TrainingState
@@ -35,6 +36,7 @@ def print_trained(picked: PickedTrial, state: TrainingState, folder: Path) -> No
             print(f"{name:>8}: {json.dumps(text, ensure_ascii=False)}")
         print()
     first, last = state.evaluations[0], state.kept_evaluation
+    print("On the rows that chose the settings and the step, before and after:")
     print(f"Eval loss:      {first['eval_loss']:.4f} -> {last['eval_loss']:.4f}")
     if picked.data.get("scored_on_trained"):
         print(f"Warning:        {SCORED_ON_TRAINED}")
@@ -70,6 +72,9 @@ def print_trained(picked: PickedTrial, state: TrainingState, folder: Path) -> No
         print(f"Prompt it with: {template!r}{turn}")
     if is_adapter and (stops := state.usage.get("eos_token_id")):
         print(f"Stop it with:   generate(..., eos_token_id={stops})")
+    if state.test:
+        print()
+        print_scores(state.test, folder / "predictions.csv")
 
 
 def _print_kept(state: TrainingState) -> None:

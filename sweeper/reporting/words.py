@@ -4,6 +4,7 @@ import shlex
 from collections import Counter
 from collections.abc import Iterable
 
+from sweeper.core.intervals import Interval
 from sweeper.core.knob import short_value
 from sweeper.core.knobs import TrialConfig, describe
 from sweeper.core.measures import EVAL_LOSS, HIGHER, MEMORY, METRICS, SPEED, TASK_METRICS, Measure
@@ -83,13 +84,20 @@ def settings(config: TrialConfig, knobs: Iterable[str]) -> dict[str, str]:
     return {knob: short_value(values[knob]) for knob in knobs if values[knob] is not None}
 
 
+def with_interval(measure: Measure, result: Completed) -> str:
+    if ends := result.intervals.get(measure.name):
+        return Interval(measure.of(result), *ends).text(measure.format)
+    return measure.text(result)
+
+
 def labelled_numbers(study: Study, trial: Trial) -> dict[str, str]:
     loss = study.manifest.loss
-    lines = {each.label: each.text(trial.result) + each.unit for each in study.manifest.objectives}
+    objectives = study.manifest.objectives
+    lines = {each.label: with_interval(each, trial.result) + each.unit for each in objectives}
     if untrained := study.manifest.baselines.get(trial.config.model):
         lines["untrained"] = loss.format(untrained[loss.name])
     own = (each for each in own_metrics(trial.config) if each.get(trial.result) is not None)
-    lines |= {each.label: each.text(trial.result) for each in own}
+    lines |= {each.label: with_interval(each, trial.result) for each in own}
     for finalist in study.finalists:
         if loss_key(finalist.config) == loss_key(trial.config):
             label = f"on {length(study, finalist)}"

@@ -1,57 +1,26 @@
 """What a study's numbers depend on. A folder's study goes on only while all of it is unchanged."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from uuid import uuid4
 
 from sweeper.core.errors import InputError
 from sweeper.core.files import Json
-from sweeper.core.knobs import SPACE_KNOBS
 from sweeper.core.measures import EVAL_LOSS
 from sweeper.core.scorer import Scorer
 from sweeper.data.example import Sample
-from sweeper.spec.data import Entry
 from sweeper.spec.domains import ends
+from sweeper.spec.resolved import resolved_space
 from sweeper.spec.rules import Rules
 from sweeper.spec.schema import Spec, dated
 from sweeper.study.manifest import Manifest, trial_share
+from sweeper.study.study import Study
 
 _OTHER_TOKENS = (
     "the data gives different tokens: its rows or the tokenizer have changed, or an earlier "
     "sweeper trained the wrong tokens of them (`sweeper data` shows the right ones)"
 )
-
-
-def resolved_space(spec: Spec) -> Json:
-    """The space with its defaults filled in and its paths absolute. It holds no passwords."""
-    data = {k: _written(v) if isinstance(v, tuple) else v for k, v in spec.data if v is not None}
-    data = {key: value for key, value in data.items() if value != []}
-    kept = {"name", "seed", "revision", "trust_remote_code", "adapter"}
-    top = spec.model_dump(include=kept, exclude_none=True)
-    top |= {"baseline": spec.baseline} if spec.baseline else {}
-    if len(spec.templates) > 1:
-        data["prompt_template"] = spec.templates
-    budget = spec.budget.model_dump(exclude={"time", "hang_timeout", "full_trainings"})
-    if spec.goal:
-        # These two have no default under a goal.
-        unset = {"trials", "train_examples"} - spec.budget.model_fields_set
-        budget = spec.budget.model_dump(exclude={"time", "hang_timeout", *unset})
-        top["goal"] = {"epochs": spec.domains["epochs"].written(), "metric": spec.goal.metric}
-        top["goal"] |= {"time": f"{spec.goal.time:f}s"} if spec.goal.time else {}
-    return top | {
-        "model": _written(source.location for source in spec.model),
-        "data": data,
-        "device": spec.device.model_dump(exclude_none=True),
-        "budget": budget,
-        "search": spec.search.model_dump(),
-        "space": {name: spec.domains[name].written() for name in SPACE_KNOBS},
-    }
-
-
-def _written(values: Iterable[Entry | str]) -> object:
-    names = [value.written() if isinstance(value, Entry) else value for value in values]
-    return names[0] if len(names) == 1 else names
 
 
 def new_manifest(
@@ -85,7 +54,15 @@ def new_manifest(
         baseline=asdict(baseline) if baseline else None,
         pairs=rules.pairs,
         scorer_digest=scorer.digest if scorer else None,
+        scorer_rows_digest=first.eval_rows_digest if scorer else None,
+        defaults=_sizes(spec),
     )
+
+
+def _sizes(spec: Spec) -> Json:
+    """What `auto` has come to. The study keeps these, whatever its epochs become."""
+    sizes: Json = {"budget": {"eval_examples": spec.budget.eval_examples}}
+    return sizes | ({"data": {"eval": spec.data.eval}} if isinstance(spec.data.eval, float) else {})
 
 
 def _trial_share(spec: Spec, rows: int) -> float:
@@ -123,8 +100,10 @@ def check_same_measurements(old: Manifest, new: Manifest, folder: Path) -> None:
         )
     elif old.loss is EVAL_LOSS and old.preference_losses != new.preference_losses:
         changes.append("dpo_beta or dpo_loss has changed, and with it the meaning of the loss")
-    if old.scorer_digest != new.scorer_digest:
+    if not old.scorer_has_failed and old.scorer_digest != new.scorer_digest:
         changes.append("the file of goal.metric has changed")
+    if not old.scorer_has_failed and old.scorer_rows_digest not in (None, new.scorer_rows_digest):
+        changes.append("the held-out rows that goal.metric reads have changed")
     for name, model in old.models.items():
         before, after = model.get("templates", {}), new.models[name]["templates"]
         if bool(before) != bool(after) or any(after.get(key) != before[key] for key in before):
@@ -137,6 +116,17 @@ def check_same_measurements(old: Manifest, new: Manifest, folder: Path) -> None:
             settings = list(_differences(old.data_settings, new.data_settings))
             changes += settings or [_OTHER_TOKENS]
     _refuse(list(dict.fromkeys(changes)), folder)
+
+
+def forget_other_scorers(study: Study, new: Manifest) -> None:
+    """After a failure the scorer or its rows may be mended. Earlier scores then no longer count."""
+    old = study.manifest
+    digests = {(each.scorer_digest, each.scorer_rows_digest) for each in (old, new)}
+    if old.scorer_has_failed and len(digests) > 1:
+        new.scored_from = 1 + max((trial.number for trial in study.ended), default=-1)
+        new.baselines = {}
+        new.tested = {}
+    new.scorer_has_failed = False
 
 
 def _differences(old: Mapping[str, object], new: Mapping[str, object]) -> Iterator[str]:

@@ -7,7 +7,7 @@ from concurrent.futures import Future, wait
 from dataclasses import replace
 from typing import cast
 
-from sweeper.core.errors import InputError
+from sweeper.core.errors import InputError, ScorerError
 from sweeper.core.knobs import PAIR_KNOBS, TrialConfig
 from sweeper.core.outcomes import Completed, Failed, Interrupted, Outcome, OutOfMemory, Prediction
 from sweeper.core.sharing import family
@@ -66,6 +66,8 @@ class TrialLoop:
                     store.tell(trial)
                     self._terminal.end_trial(store.snapshot(), trial)
                     self._publish()
+                    if isinstance(error := future.exception(), ScorerError):
+                        raise error
                     self._notice_failures(trial.outcome)
                 else:
                     return
@@ -140,7 +142,10 @@ class TrialLoop:
     def _ended(self, future: Future[Outcome]) -> Trial:
         """Nothing is retried for ever, or one configuration would block the study."""
         outcome: Outcome = Interrupted()
-        if future.done() and isinstance(error := future.exception(), InputError):
+        error = future.exception() if future.done() else None
+        if isinstance(error, ScorerError):
+            outcome = Interrupted("its scorer failed, and its weights are kept")
+        elif isinstance(error, InputError):
             outcome = Failed(str(error))
         elif future.done():
             outcome = future.result()

@@ -7,14 +7,15 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sweeper.core.errors import InputError, NoResultError, SweeperError
+from sweeper.core.errors import InputError, NoResultError, ScorerError, SweeperError
 from sweeper.core.files import locked
 from sweeper.core.masking import redact_url
 from sweeper.core.stopping import Stop, StopSwitch
 from sweeper.data.texts import check_first_rows
 from sweeper.reporting.summary import why_no_result
 from sweeper.reporting.terminal import Terminal
-from sweeper.search.identity import check_same_space
+from sweeper.search.final_test import score_on_test_rows
+from sweeper.search.identity import check_same_space, forget_other_scorers
 from sweeper.search.setup import outside_the_space, score_untrained, set_up
 from sweeper.search.warm_start import WarmStart
 from sweeper.search.watcher import Watcher
@@ -113,6 +114,14 @@ class _Run:
             state = "stopped" if switch.signal else "out of time"
             if not switch.signal:
                 self._terminal.say("The time is up. The same command goes on from here.")
+        except ScorerError as cause:
+            if not self._store:
+                raise
+            self._store.manifest.scorer_has_failed = True
+            self._folder.write_manifest(self._store.manifest)
+            raise ScorerError(
+                f"{cause}\nMend the scorer, and the same command goes on. No training is repeated."
+            ) from None
         except RepeatedFailure as cause:
             failure = f"{cause}\nThe study is stopped. See {self._folder.log}"
         finally:
@@ -129,6 +138,7 @@ class _Run:
         setup.manifest.tracking = self._tracking
         if self._store:
             setup.manifest.outside = outside_the_space(self._store.snapshot().trials, setup)
+            forget_other_scorers(self._store.snapshot(), setup.manifest)
         score_untrained(setup, self._pool, self._terminal)
         self._folder.write_manifest(setup.manifest)
         store = self._store = self._store or self._open_store(setup.manifest)
@@ -136,6 +146,8 @@ class _Run:
         self._publish(seconds=60)
         before = len(store.snapshot().ended)
         TrialLoop(setup, store, self._pool, self._terminal, self._publish).run()
+        score_on_test_rows(setup, store.snapshot(), self._pool, self._terminal)
+        self._folder.write_manifest(setup.manifest)
         study = store.snapshot()
         has_trials_left = sum(t.uses_budget for t in study.trials) < self._spec.most_trials
         if has_trials_left and not self._spec.goal:

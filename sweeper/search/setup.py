@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import product
 
 from sweeper.core.errors import InputError, NoResultError, not_finite
-from sweeper.core.files import Json
+from sweeper.core.files import Json, home_of
 from sweeper.core.knob import Point
 from sweeper.core.knobs import PAIR_KNOBS, TrialConfig
 from sweeper.core.measures import BITS_PER_BYTE, METRICS, PREFERENCE_ERROR, TASK_METRICS
@@ -87,11 +87,12 @@ def set_up(
     for source, template in product(spec.sources, spec.templates):
         terminal.status(f"Tokenizing the data for {source.name}")
         variant = source.name, template
-        tokenizations[variant] = spec.tokenization(source, template=template)
         # A GPU's steps are short, so more of them are timed.
         sizes = spec.sample_sizes(2 if device.accelerator else 1)
-        request = PrepareSample(tokenizations[variant], sizes)
+        request = PrepareSample(spec.tokenization(source, template=template), sizes)
         models[source.name], samples[variant] = pool.ask(request, workers.reader)
+        spec = spec.sized(samples[variant].held_out_share, len(samples[variant].eval))
+        tokenizations[variant] = spec.tokenization(source, template=template)
         _check_same_answers(samples[source.name, spec.templates[0]], samples[variant], template)
     rules = Rules(device, models, pairs=any(sample.has_pairs for sample in samples.values()))
     notes = rules.review(spec.domains)
@@ -113,9 +114,9 @@ def set_up(
             if old.versions.get(name) != version
         ]
         # Its files may have moved, and its space may be wider.
-        renewed = ("space", "models", "baseline")
+        renewed = ("space", "models", "baseline", "scorer_digest", "scorer_rows_digest")
         manifest = replace(old, **{name: getattr(manifest, name) for name in renewed})
-    manifest.home = folder.home()
+    manifest.home = home_of(folder.path)
     for cost in long_row_costs(spec, rules, samples, manifest.memory_limit_bytes, pool.ask):
         if cost.keeps_all_from_fitting and spec.search.predict_memory and not old:
             raise NoResultError(str(cost))

@@ -23,6 +23,7 @@ from sweeper.spec.values import (
 
 LONGEST_ROW = 10_000_000  # tokens, for a model that states no context
 COLUMN_KEYS = ("prompt", "completion", "text", "messages", "chosen", "rejected")
+FILE_KEYS = ("train", "eval", "test")
 _MOST_WEIGHT = 100
 # How a study's rows are read and held out. A stored study keeps the rules that it began with.
 # - "group": related rows lie on one side, and nothing that has a meaning is passed over.
@@ -104,7 +105,9 @@ def _weight(written: object, key: str | None) -> float:
     return weight
 
 
-def _entries_or_fraction(value: object, info: ValidationInfo) -> tuple[Entry, ...] | float:
+def _entries_or_fraction(value: object, info: ValidationInfo) -> "HeldOutRows":
+    if str(value).strip().lower() == "auto":
+        return "auto"
     try:
         fraction = float(str(value).removesuffix("%")) / (100 if str(value).endswith("%") else 1)
     except ValueError:
@@ -115,13 +118,15 @@ def _entries_or_fraction(value: object, info: ValidationInfo) -> tuple[Entry, ..
 
 
 Entries = Annotated[tuple[Entry, ...], PlainValidator(_entries)]
-EntriesOrFraction = Annotated[tuple[Entry, ...] | float, PlainValidator(_entries_or_fraction)]
+HeldOutRows = tuple[Entry, ...] | float | Literal["auto"]
+EntriesOrFraction = Annotated[HeldOutRows, PlainValidator(_entries_or_fraction)]
 
 
 class DataSpec(Reading):
     train: Entries = ()
-    eval: EntriesOrFraction = 0.05
+    eval: EntriesOrFraction = "auto"
     eval_split: str | None = None
+    test: Entries = ()
     group: Annotated[str, Field(min_length=1)] = "auto"
     chat: bool = False
     chat_template: ChatTemplate | None = None
@@ -151,7 +156,7 @@ class DataSpec(Reading):
 
     @model_validator(mode="after")
     def _only_data_sets_have_splits(self) -> "DataSpec":
-        for part in filter(None, (self, self.held_out())):
+        for part in filter(None, (self, self.held_out(), self.tested())):
             readings = [(entry, part.reading_of(entry)) for entry in part.train]
             if not all(isinstance(e.source, Path) and e.source.is_file() for e, _ in readings):
                 continue
@@ -172,11 +177,18 @@ class DataSpec(Reading):
             own = own | {"prompt_template": None}
         return self.model_copy(update=own)
 
+    def of_other(self, entries: tuple[Entry, ...], split: str | None = None) -> "DataSpec":
+        whole = parse_slice(self.split)[0]  # A slice of the train rows is not one of these.
+        return self.model_copy(update={"train": entries, "split": split or whole})
+
+    def tested(self) -> "DataSpec | None":
+        """How to read `data.test`."""
+        return self.of_other(self.test) if self.test else None
+
     def held_out(self) -> "DataSpec | None":
         """How to read the held-out rows, unless they are a share of the others."""
         if isinstance(self.eval, tuple):
-            whole = parse_slice(self.split)[0]  # A slice of the train rows is not one of these.
-            return self.model_copy(update={"train": self.eval, "split": self.eval_split or whole})
+            return self.of_other(self.eval, self.eval_split)
         if not self.eval_split:
             return None
         entries = [Entry(e.source, e.own | {"split": self.eval_split}) for e in self.train]

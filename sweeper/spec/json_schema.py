@@ -30,7 +30,15 @@ _WRITTEN: dict[str, Schema] = {
     "max_length": {"anyOf": [{"const": "auto"}, {"type": "integer", "minimum": 2}]},
     "new_tokens": _NAMES,
     "prompt_template": _NAMES,
-    "eval": {"anyOf": [{"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1}, _ENTRIES]},
+    "test": _ENTRIES,
+    "eval_examples": {"anyOf": [{"const": "auto"}, {"type": "integer", "minimum": 1}]},
+    "eval": {
+        "anyOf": [
+            {"const": "auto"},
+            {"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1},
+            _ENTRIES,
+        ]
+    },
     "memory_limit": {"type": ["string", "integer"], "examples": ["6GiB"]},
     "time": _TEXT | {"examples": ["90m"]},
     "hang_timeout": _TEXT | {"default": "10m"},

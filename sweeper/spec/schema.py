@@ -20,6 +20,7 @@ from sweeper.spec.values import (
     NOT_A_FLAG,
     Adapter,
     Count,
+    CountOrAuto,
     GpuName,
     Metric,
     Models,
@@ -60,7 +61,7 @@ class Budget(Section):
     time: Seconds | None = None
     hang_timeout: Seconds = 600
     train_examples: Count = 256
-    eval_examples: Count = 64
+    eval_examples: CountOrAuto = "auto"
     full_trainings: Annotated[float, Field(gt=0, le=1000), NOT_A_FLAG] = 2
 
 
@@ -104,9 +105,10 @@ class SampleSizes:
     """How many examples a study's trials need."""
 
     timed: int
-    held_out: int
+    held_out: int | Literal["auto"]
     longest: int
     with_rows: bool = False  # the held-out rows as the file has them, for a scorer
+    epochs: float = 0  # of the goal, or 0 without one. A longer training can afford more rows.
 
 
 class Spec(Section):
@@ -130,15 +132,22 @@ class Spec(Section):
     cluster: Cluster = Cluster()
 
     def as_stored(self, defaults: Json, rules: SplitRules) -> "Spec":
-        """With the defaults that a study began under, for what the space leaves unset."""
+        """With the defaults that a study began under, for what the space leaves unset or `auto`."""
         knobs = {name: Choice((value,)) for name, value in defaults.get("space", {}).items()}
         changes: Json = {"space": knobs | self.space}
         for name in ("data", "budget"):
             section = getattr(self, name)
             unset = defaults.get(name, {}).items()
-            values = {key: value for key, value in unset if key not in section.model_fields_set}
+            given = {key for key in section.model_fields_set if not _is_sized(section, key)}
+            values = {key: value for key, value in unset if key not in given}
             changes[name] = section.model_copy(update=values)
         return self.model_copy(update=changes | {"data": changes["data"].under(rules)})
+
+    def sized(self, held_out_share: float, eval_examples: int) -> "Spec":
+        """With the numbers that `auto` has come to for the data."""
+        sizes = {"data": {"eval": held_out_share} if held_out_share else {}}
+        sizes["budget"] = {"eval_examples": eval_examples}
+        return self.as_stored(sizes, self.data.rules)
 
     @property
     def experiment(self) -> str:
@@ -187,6 +196,7 @@ class Spec(Section):
             held_out=self.budget.eval_examples,
             longest=self.largest("batch_size"),
             with_rows=bool(self.goal and self.goal.scorer),
+            epochs=float(min(ends(self.domains["epochs"]))) if self.goal else 0,
         )
 
     @property
@@ -207,6 +217,10 @@ class Spec(Section):
     @property
     def searched(self) -> dict[str, Domain]:
         return searched(self.domains)
+
+
+def _is_sized(section: Section, key: str) -> bool:
+    return key in ("eval", "eval_examples") and getattr(section, key) == "auto"
 
 
 SECTIONS: dict[str, type[Section]] = {

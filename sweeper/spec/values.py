@@ -7,7 +7,15 @@ from pathlib import Path
 from symtable import symtable
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, ValidationInfo
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    TypeAdapter,
+    ValidationError,
+    ValidationInfo,
+)
 
 from sweeper.core.errors import suggest
 from sweeper.core.measures import METRICS
@@ -126,7 +134,17 @@ def _not_a_flag(value: object) -> object:
     return float(str(value)) if is_power else value
 
 
+def _count_or_auto(value: object) -> int | str:
+    if _lower(value) == "auto":
+        return "auto"
+    try:
+        return int(TypeAdapter(Count).validate_python(value))
+    except ValidationError:
+        raise ValueError(f"must be auto or a whole number above 0, not {value}") from None
+
+
 Count = Annotated[int, Field(gt=0, le=10_000_000), BeforeValidator(_not_a_flag)]
+CountOrAuto = Annotated[int | Literal["auto"], PlainValidator(_count_or_auto)]
 Size = Annotated[int, BeforeValidator(parse_size)]
 Seconds = Annotated[float, BeforeValidator(parse_duration)]
 Name = Annotated[str, Field(min_length=1, max_length=200)]

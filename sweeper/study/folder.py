@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import shutil
 import sqlite3
 from collections.abc import Collection
@@ -14,7 +13,7 @@ from pathlib import Path
 from ruamel.yaml import YAML
 
 from sweeper.core.errors import InputError
-from sweeper.core.files import Json, write_text
+from sweeper.core.files import write_text
 from sweeper.core.knobs import KNOBS, TrialConfig
 from sweeper.core.sharing import SETTING
 from sweeper.study import migrate, status
@@ -71,16 +70,6 @@ class StudyFolder:
         needed = {self.training(trial.config, trial.fraction) for trial in kept}
         for path in set(self._trainings.glob("[0-9a-f]" * 16)) - needed:
             shutil.rmtree(path, ignore_errors=True)
-
-    def home(self) -> Json:
-        """A folder that was unpacked under the same path on another machine has another inode."""
-        return {"path": str(self.path.resolve()), "inode": self.path.stat().st_ino}
-
-    def find(self, stored: Path) -> Path | None:
-        """A file that the study names. A copy of the project uses its own, not the original's."""
-        relative = os.path.relpath(stored, self.manifest().home["path"])
-        beside = Path(os.path.normpath(self.path.resolve() / relative))
-        return next((path for path in (beside, stored) if path.exists()), None)
 
     def check_usable(self) -> None:
         """A new study may not overwrite a file, or join the trials of one that it cannot check."""

@@ -10,7 +10,6 @@ import numpy as np
 
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.measures import SCORE, Measure
-from sweeper.core.outcomes import Completed
 from sweeper.core.sharing import Key, setting
 from sweeper.study.loss_model import Array, LossModel, Observation
 from sweeper.study.study import Study
@@ -38,7 +37,7 @@ class Estimate:
     value: float
     low: float
     high: float
-    is_measured: bool = False  # The search has run that very training.
+    is_measured: bool = False  # The search has run that very training. The ends are then 95%.
 
 
 class Forecast:
@@ -73,7 +72,8 @@ class Forecast:
         metric, own = self._study.manifest.metric, self._study.longest(config)
         if own and own.fraction == 1 and metric.get(own.result) is not None:
             value = metric.of(own.result)
-            return Estimate(metric, value, value, value, is_measured=True)
+            low, high = own.result.intervals.get(metric.name, (value, value))
+            return Estimate(metric, value, low, high, is_measured=True)
         (mean,), (deviation,) = self.log_losses([config])
         left = -math.log(self._anchors[-1].fraction)
         deviation = math.hypot(deviation, _TREND_DEVIATION * self._trend, _LENGTH_DEVIATION * left)
@@ -83,22 +83,22 @@ class Forecast:
 
     def clearly_better(self, config: TrialConfig, other: TrialConfig) -> bool:
         """By the goal's own metric, if that can tell them apart."""
-        if not (pair := self._longest_of_both(config, other)):
+        if not (pair := self.longest_of_both(config, other)):
             return False
-        gain, error = paired(pair[0].example_scores, pair[1].example_scores)
+        gain, error = paired(*(each.result.example_scores for each in pair))
         return gain > _CLEARLY * error
 
     def noise(self, config: TrialConfig, other: TrialConfig) -> float:
         """The standard error of the gap in log loss that other held-out rows would give."""
-        if not (pair := self._longest_of_both(config, other)):
+        if not (pair := self.longest_of_both(config, other)):
             return 0
-        _, error = paired(nats := pair[0].example_nats, pair[1].example_nats)
+        _, error = paired(nats := pair[0].result.example_nats, pair[1].result.example_nats)
         return error * len(nats) / sum(nats) if sum(nats) else 0
 
-    def _longest_of_both(self, *configs: TrialConfig) -> list[Completed]:
+    def longest_of_both(self, *configs: TrialConfig) -> list[Trial]:
         for at in reversed(self._by_length.values()):
             found = [at.get(setting(config)) for config in configs]
-            results = [each.result for each in found if each and each.is_complete]
+            results = [each for each in found if each and each.is_complete]
             if len(results) == len(configs):
                 return results
         return []

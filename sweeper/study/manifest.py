@@ -18,7 +18,7 @@ from sweeper.core.measures import (
     SPEED,
     Measure,
 )
-from sweeper.spec.data import DataSpec, SplitRules
+from sweeper.spec.data import FILE_KEYS, DataSpec, SplitRules
 from sweeper.spec.domains import Choice, Domain, ends, parse_domain
 
 FORMAT_VERSION = 3
@@ -48,10 +48,14 @@ class Manifest:
     baselines: dict[str, Json] = field(default_factory=dict)
     tracking: dict[str, str] = field(default_factory=dict)  # MLflow's uri, masked, and experiment
     split: SplitRules = "group"
-    defaults: Json = field(default_factory=dict)  # that it began under, if they are not today's
+    defaults: Json = field(default_factory=dict)  # that it began under, and what `auto` came to
     home: Json = field(default_factory=dict)  # the folder's path and inode
     trial_share: float | None = None  # With a goal: the share of its rows that a trial trains on.
     scorer_digest: str | None = None
+    scorer_rows_digest: str | None = None  # of every column of the rows that it is given
+    scorer_has_failed: bool = False  # The user may then mend it, or its rows, and go on.
+    scored_from: int = 0  # Trials before this number were scored by another scorer.
+    tested: dict[str, Json] = field(default_factory=dict)  # by a full-length trial's number
     pairs: bool = False  # The data is preference pairs.
     baseline: Json | None = None  # today's settings, as they run here. `baselines` are untrained.
     outside: list[int] = field(default_factory=list)  # trials that the space no longer allows
@@ -86,9 +90,11 @@ class Manifest:
         """What is under `data`, in a form that is short and that a move leaves alone."""
         defaults = {name: setting.default for name, setting in DataSpec.model_fields.items()}
         settings = defaults | self.space["data"]
-        for key in ("train", "eval"):
-            if not isinstance(written := settings[key], float):
-                names = written if isinstance(written, list | tuple) else [written]
+        for key in FILE_KEYS:
+            if isinstance(written := settings[key], tuple):
+                settings[key] = None
+            elif not isinstance(written, float):
+                names = written if isinstance(written, list) else [written]
                 settings[key] = ", ".join(map(_short_entry, names))
         for key in ("new_tokens", "ignore"):
             settings[key] = settings[key] or None

@@ -15,6 +15,7 @@ from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
 
+from sweeper.core.csv_file import unescaped
 from sweeper.core.errors import InputError
 from sweeper.core.files import Json
 from sweeper.core.knobs import KNOBS, SPACE_KNOBS, defaults
@@ -23,7 +24,7 @@ from sweeper.core.outcomes import Completed
 from sweeper.spec.schema import FINALIST_LENGTH
 from sweeper.study.manifest import FORMAT_VERSION, Manifest
 from sweeper.study.study import Study
-from sweeper.study.tables import COLUMNS, FORMULA
+from sweeper.study.tables import COLUMNS
 from sweeper.study.trial import OUTCOMES, Trial
 from sweeper.training import checkpoints
 from sweeper.training.state import TrainingState
@@ -38,7 +39,8 @@ def manifest(stored: Json, folder: Path) -> Manifest:
         return Manifest(**stored)
     space = stored["space"]
     space["space"] = {**defaults(SPACE_KNOBS), **_ABSENT_KNOBS, **space["space"]}
-    kept = {"data": {"max_length": space["data"]["max_length"]}}
+    kept = {"data": {"max_length": space["data"]["max_length"], "eval": 0.05}}
+    kept["budget"] = {"eval_examples": 64}
     if space["space"]["share_prefix"] is False:
         kept["space"] = {"share_prefix": False}
     stored = {"split": "text", "home": _guessed_home(stored, folder)} | stored
@@ -114,7 +116,7 @@ def _records(folder: Path, name: str, curves: Json) -> Iterator[Json]:
 
 
 def _value(column: str, cell: str) -> object:
-    cell = cell.removeprefix("'") if FORMULA.match(cell) else cell
+    cell = unescaped(cell)
     if column in KNOBS:
         return KNOBS[column].check(cell)
     if column in ("state", "model", "reason", "pareto", "external"):

@@ -30,7 +30,6 @@ class Recommendation:
     trial: Trial
     estimate: Estimate
     runner_up: Trial | None
-    runner_up_gap: float  # the share by which its loss is forecast to be higher
     in_place_of: Trial | None  # a slower trial with a better forecast, but only within noise
 
 
@@ -117,7 +116,6 @@ def recommend(study: Study, trials: Sequence[Trial]) -> Recommendation:
     forecast = Forecast(study)
     options = _fastest_of_each_setting(study, _usable(study, forecast, trials))
     means, deviations = forecast.log_losses([trial.config for trial in options])
-    expected = {trial.number: float(mean) for trial, mean in zip(options, means, strict=True)}
     risk = {t.number: m + _CAUTION * d for t, m, d in zip(options, means, deviations, strict=True)}
     best = leader(forecast, sorted(options, key=lambda trial: risk[trial.number]))
 
@@ -132,9 +130,8 @@ def recommend(study: Study, trials: Sequence[Trial]) -> Recommendation:
     chosen = min(filter(is_equal_and_faster, options), key=study.training_seconds, default=best)
     others = [trial for trial in options if trial is not chosen]
     second = min(others, key=lambda trial: risk[trial.number], default=None)
-    gap = math.expm1(expected[second.number] - expected[chosen.number]) if second else 0
     in_place_of = None if chosen is best else best
-    return Recommendation(chosen, forecast.estimate(chosen.config), second, gap, in_place_of)
+    return Recommendation(chosen, forecast.estimate(chosen.config), second, in_place_of)
 
 
 def leader(forecast: Forecast, by_loss: Sequence[Trial]) -> Trial:

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from sweeper.core.errors import InputError, suggest
-from sweeper.core.files import Json
+from sweeper.core.files import Json, find_moved, home_of
 from sweeper.core.knobs import KNOBS, SPACE_KNOBS
 from sweeper.core.models import ModelSource
 from sweeper.devices.device import Device
 from sweeper.spec.load import load_spec, spec_from_dict
+from sweeper.spec.resolved import move_files
 from sweeper.spec.rules import contradiction
 from sweeper.spec.schema import Spec, Tokenization
 from sweeper.study.folder import StudyFolder
@@ -40,7 +41,7 @@ class PickedTrial:
         spec, moves = _stored_spec(folder, study.manifest)
         code = [source.location for source in spec.model if spec.trust_remote_code]
         code += [str(spec.goal.scorer[0])] if spec.goal and spec.goal.scorer else []
-        if code and not (trust_remote_code or study.manifest.home == folder.home()):
+        if code and not (trust_remote_code or study.manifest.home == home_of(path.expanduser())):
             raise InputError(
                 f"The study in {path} was not made here, and would run code from "
                 f"{', '.join(code)}. If you have read that code and trust it, pass "
@@ -97,7 +98,7 @@ def _stored_spec(folder: StudyFolder, manifest: Manifest) -> tuple[Spec, list[st
     def moved(name: str) -> str:
         if not Path(name).is_absolute():  # a hub id, or a share to hold out
             return name
-        if found := folder.find(Path(name)):
+        if found := find_moved(Path(name), manifest.home, folder.path):
             if found != Path(name):
                 moves.append(f"Using {found}, which the study knew as {name}")
             return str(found)
@@ -106,30 +107,9 @@ def _stored_spec(folder: StudyFolder, manifest: Manifest) -> tuple[Spec, list[st
             f"that the two lie as they did, or write its new path into {folder.space}."
         )
 
-    def all_moved(written: object) -> object:
-        if isinstance(written, list):
-            return [all_moved(entry) for entry in written]
-        if isinstance(written, dict):
-            return written | {"path": all_moved(written["path"])}
-        return moved(written) if isinstance(written, str) else written
-
-    def follow_move(written: Json) -> None:
-        data = written.get("data") or {}
-        for section, key in (
-            (written, "model"),
-            (written, "adapter"),
-            (data, "train"),
-            (data, "eval"),
-        ):
-            if key in section:
-                section[key] = all_moved(section[key])
-        file, _, function = (written.get("goal") or {}).get("metric", "").rpartition(":")
-        if file:
-            written["goal"]["metric"] = f"{moved(file)}:{function}"
-
     if folder.space.exists():
-        spec = load_spec(folder.space, edit=follow_move)
+        spec = load_spec(folder.space, edit=lambda written: move_files(written, moved))
     else:
-        follow_move(written := deepcopy(manifest.space))
+        move_files(written := deepcopy(manifest.space), moved)
         spec = spec_from_dict(written)
     return spec.as_stored(manifest.defaults, manifest.split), moves

@@ -7,8 +7,9 @@ from itertools import compress
 
 import numpy as np
 
+from sweeper.core.files import Json
 from sweeper.core.knobs import TrialConfig
-from sweeper.core.measures import Measure
+from sweeper.core.measures import SCORE, Measure
 from sweeper.core.outcomes import Completed
 from sweeper.core.sharing import Key, cost_key, loss_key, setting
 from sweeper.spec.domains import STANDING_IN, Choice, Domain, ends, searched
@@ -21,6 +22,7 @@ class Study:
 
     def __init__(self, manifest: Manifest, trials: Iterable[Trial]) -> None:
         in_order = sorted(trials, key=lambda trial: trial.number)
+        in_order = [_unscored(t) if t.number < manifest.scored_from else t for t in in_order]
         self.manifest = manifest
         self.domains = manifest.domains
         self.searched = searched(self.domains)
@@ -91,6 +93,11 @@ class Study:
         by_length = sorted(self.trainings, key=lambda trial: trial.fraction)
         return {setting(trial.config): trial for trial in by_length if trial.is_complete}
 
+    def test_scores(self, config: TrialConfig) -> Json | None:
+        """Of the full-length training of those settings, if it has been the pick."""
+        longest = self.longest(config)
+        return self.manifest.tested.get(str(longest.number)) if longest else None
+
     def examples_seen(self, trial: Trial) -> int:
         """If it ran to its end."""
         return self.manifest.size(trial.config, trial.fraction)[1]
@@ -125,6 +132,13 @@ class Study:
         full = [each for each in self.finalists if each.is_complete and each.fraction == 1]
         overrun = min((each.seconds / self.training_seconds(each) for each in full), default=1)
         return self.training_seconds(trial) * max(1, overrun)
+
+
+def _unscored(trial: Trial) -> Trial:
+    if not trial.is_complete:
+        return trial
+    metrics = {name: value for name, value in trial.result.metrics.items() if name != SCORE.name}
+    return replace(trial, outcome=replace(trial.result, metrics=metrics, example_scores=[]))
 
 
 def undominated(results: Sequence[Completed], objectives: Sequence[Measure]) -> list[bool]:

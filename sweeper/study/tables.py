@@ -1,20 +1,16 @@
 """The tables and the loss curves of a study's folder. They are views: nothing reads them back."""
 
-import csv
-import io
 import json
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
+from sweeper.core.csv_file import write_csv
 from sweeper.core.files import Json, write_text
-from sweeper.core.knob import label
 from sweeper.core.knobs import KNOBS
 from sweeper.core.measures import MEASURES
 from sweeper.study.study import Study
 from sweeper.study.trial import Trial
 
-FORMULA = re.compile(r"'*[-=+@\t\r]")  # A spreadsheet would run a cell that starts so.
 # People find columns by their place too, so a knob or a measure that is not named here goes last.
 _ORDER = """
     trial state model batch_size effective_batch_size method lora_rank lora_alpha lora_dropout
@@ -52,19 +48,6 @@ def write_tables(study: Study, folder: Path) -> None:
         write_csv(folder / f"{name}.csv", COLUMNS, (row(study, trial).values() for trial in trials))
     curves = {"trials": _curves(study, study.trials), "finalists": _curves(study, study.finalists)}
     write_text(folder / "curves.json", json.dumps(curves))
-
-
-def write_csv(path: Path, header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerows([_cell(value) for value in each] for each in (header, *rows))
-    write_text(path, text.getvalue())
-
-
-def _cell(value: object) -> str:
-    if isinstance(value, str) and FORMULA.match(value):
-        return f"'{value}"
-    return "" if value is None else label(value)
 
 
 def _curves(study: Study, trials: Sequence[Trial]) -> Json:

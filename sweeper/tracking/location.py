@@ -6,7 +6,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from sweeper.core.errors import InputError
-from sweeper.core.files import sqlite_url
+from sweeper.core.files import find_moved, sqlite_url
 from sweeper.core.masking import MASK, redact_url
 from sweeper.study.folder import StudyFolder
 
@@ -49,7 +49,7 @@ def stored_uri(study: StudyFolder | None) -> str:
     given = os.environ.get("MLFLOW_TRACKING_URI")
     uri = study.manifest().tracking.get("uri") if study else None
     if study and uri and (path := sqlite_path(uri)):
-        found = study.find(path)
+        found = find_moved(path, study.manifest().home, study.path)
         uri = _with_path(uri, found) if found else None
     if not uri:
         return _checked(given or _DEFAULT)

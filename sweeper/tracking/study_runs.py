@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from sweeper.core.errors import NoResultError
 from sweeper.core.measures import BITS_PER_BYTE, EVAL_LOSS, MEASURES, SPEED
 from sweeper.core.outcomes import Running
-from sweeper.reporting.reasons import as_json, gain_over_baseline, headline, reasons
+from sweeper.reporting.gains import gain_over_baseline
+from sweeper.reporting.reasons import as_json, headline, reasons, score_numbers
 from sweeper.reporting.words import labelled_numbers, title
 from sweeper.study.folder import StudyFolder
 from sweeper.study.pick import Pick
@@ -75,7 +76,11 @@ class StudyRuns:
         tags["picked_trial"] = str(pick.number)
         numbers = as_json(study, found) if found else {}
         numbers |= {f"pick_{each.name}": each.of(pick.result) for each in study.manifest.objectives}
-        metrics = [(name, n, 0) for name, n in numbers.items() if not isinstance(n, str)]
+        loss = study.manifest.loss.name
+        if ends := pick.result.intervals.get(loss):
+            numbers |= {f"pick_{loss}_low": ends[0], f"pick_{loss}_high": ends[1]}
+        numbers |= score_numbers(study, pick)
+        metrics = [(name, n, 0) for name, n in numbers.items() if isinstance(n, int | float)]
         log(self._client, self._parent, int(time.time() * 1000), {}, metrics, tags)
         picked = self._runs.get(_key(pick))
         for run in self._client.search_runs(

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from sweeper.core.errors import InputError
 from sweeper.core.models import ModelFacts, ModelSource
 from sweeper.data.chats.turns import Transcriber
+from sweeper.data.corpus import Corpus
 from sweeper.data.example import Sample
-from sweeper.data.sample import draw_sample
-from sweeper.data.split import Part, split
+from sweeper.data.held_out import HeldOut
+from sweeper.data.sample import draw_sample, part_held_out
+from sweeper.data.split import Part, also_in, given_test, split
 from sweeper.data.texts import open_files
 from sweeper.data.tokenizing import Tokenizer
 from sweeper.models.examining import examine
@@ -25,23 +27,59 @@ class Prepared:
     tokenizer: Tokenizer
     train: Part
     held_out: Part
+    test_file: Part | None
     seed: int
 
     def sample(self, sizes: SampleSizes) -> Sample:
-        return draw_sample(self.train, self.held_out, self.tokenizer, sizes)
+        return draw_sample(self.train, self.held_out, self.tokenizer, sizes, self.test_file)
+
+    def parted(self, sizes: SampleSizes) -> HeldOut:
+        return part_held_out(self.train, self.held_out, sizes, self.test_file)
 
 
 def prepare(wanted: Tokenization) -> Prepared:
+    facts, data, tokenizer, stop = _reading(wanted)
+    train, held_out = split(data, wanted.seed, tokenizer, stop)
+    test = given_test(data, wanted.seed, tokenizer, stop)
+    parts = [train, held_out] if test is None else [train, held_out, test]
+    if len(set(map(has_pairs, parts))) > 1:
+        other = "eval" if has_pairs(train) != has_pairs(held_out) else "test"
+        raise InputError(f"Of data.train and data.{other}, only one holds preference pairs.")
+    _check_fit(facts, parts)
+    return Prepared(facts, tokenizer, train, held_out, test, wanted.seed)
+
+
+def prepare_other(
+    wanted: Tokenization, other: DataSpec, has_own_files: bool
+) -> tuple[ModelFacts, Tokenizer, Part, int]:
+    """Another file in the data's prompt format, and how many of its rows the data has too."""
+    facts, data, tokenizer, stop = _reading(wanted)
+    other = other.within(facts.max_positions)
+    part = Part(Corpus(other, tokenizer, wanted.seed, stop, data if has_own_files else None))
+    _check_fit(facts, [part])
+    shared = 0
+    if has_own_files:
+        own = Corpus(data, tokenizer, wanted.seed, stop)
+        shared = part.where(also_in(part.corpus, own)).total("count(DISTINCT file_row)")
+    return facts, tokenizer, part, shared
+
+
+def has_pairs(part: Part) -> bool:
+    return bool(next(part.examples(limit=1)).second)
+
+
+def _reading(wanted: Tokenization) -> tuple[ModelFacts, DataSpec, Tokenizer, str | None]:
     facts = examine(wanted.model)
-    name = wanted.model.name
     data = wanted.data.within(facts.max_positions)
     tokenizer = load_tokenizer(facts.source)
     tokenizer.chat_template = data.chat_template or tokenizer.chat_template
     stop = _substitute_stop(data, facts.source, tokenizer) if wanted.check_stop_token else None
-    parts = split(data, wanted.seed, tokenizer, stop)
-    longest = min(data.limit, max(part.total("max(uncut)") for part in parts))
-    if len({bool(next(part.examples(limit=1)).second) for part in parts}) > 1:
-        raise InputError("Of data.train and data.eval, only one holds preference pairs.")
+    return facts, data, tokenizer, stop
+
+
+def _check_fit(facts: ModelFacts, parts: list[Part]) -> None:
+    name = facts.source.name
+    longest = max(min(part.corpus.spec.limit, part.total("max(uncut)")) for part in parts)
     if facts.max_positions and longest > facts.max_positions:
         raise InputError(
             f"{name} takes at most {facts.max_positions} tokens, and a row has {longest}. "
@@ -52,7 +90,6 @@ def prepare(wanted: Tokenization) -> Prepared:
             f"The tokenizer of {name} yields tokens that the model has no embedding for. "
             "Save the model with its own tokenizer."
         )
-    return Prepared(facts, tokenizer, *parts, wanted.seed)
 
 
 def _substitute_stop(data: DataSpec, source: ModelSource, tokenizer: Tokenizer) -> str | None:

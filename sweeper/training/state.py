@@ -9,7 +9,7 @@ from uuid import uuid4
 from sweeper.core.errors import InputError
 from sweeper.core.files import Json, write_text
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _NAME = "training.json"
 _CLEARLY = 2  # standard errors by which a share of right answers must differ to overrule the loss
 _PROGRESS = ("step", "train_losses", "evaluations", "tokens", "seconds")
@@ -33,6 +33,9 @@ class TrainingState:
     heaviest: list[list[int]] = field(default_factory=list)  # batches metered so far, on a CPU
     kept_step: int | None = None  # whose weights were saved, if it was not the last
     scores: dict[str, float] = field(default_factory=dict)  # the user's scorer, before and after
+    test: Json = field(default_factory=dict)  # the saved model's scores, with their intervals
+    labels: list[str] = field(default_factory=list)  # the answers, if they are a small set
+    origin: Json = field(default_factory=dict)  # its data and settings, for `sweeper eval`
     format_version: int = FORMAT_VERSION
 
     @classmethod

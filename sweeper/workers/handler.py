@@ -2,16 +2,18 @@
 
 import gc
 import traceback
+from dataclasses import replace
 from functools import singledispatchmethod
 from typing import cast
 
 from sweeper.core.errors import InputError
+from sweeper.core.files import Json
 from sweeper.core.models import ModelFacts
 from sweeper.core.outcomes import Outcome, Prediction, Untrained
 from sweeper.data.example import Example, Sample
 from sweeper.data.pretokenized import write_pretokenized
 from sweeper.data.shapes import Shape
-from sweeper.data.split import summarise
+from sweeper.data.split import held_out_share, summarise
 from sweeper.data.survey import Survey, survey, write_dump
 from sweeper.data.texts import open_files
 from sweeper.devices.device import Device, Rates
@@ -23,8 +25,10 @@ from sweeper.models.out_of_memory import explain, out_of_memory_message
 from sweeper.spec.schema import Tokenization
 from sweeper.training.preparation import Prepared, prepare
 from sweeper.workers.base_cache import BaseCache
+from sweeper.workers.final_scores import evaluate, score_test
 from sweeper.workers.messages import (
     Answer,
+    Evaluate,
     ExamineModel,
     MeasureRates,
     OnProgress,
@@ -36,6 +40,7 @@ from sweeper.workers.messages import (
     Reply,
     Request,
     RunTrial,
+    ScoreTest,
     ScoreUntrained,
     SurveyData,
     WriteTokens,
@@ -55,7 +60,7 @@ class Handler:
     def handle(self, request: Request[Answer]) -> Reply[Answer]:
         value = cast(Answer, self._answer(request))
         # An error's traceback references every activation, so memory is freed only out here.
-        has_trained = isinstance(request, RunTrial | ScoreUntrained)
+        has_trained = isinstance(request, RunTrial | ScoreUntrained | ScoreTest)
         return Reply(value, healthy=self._bases.tidy() if has_trained else True)
 
     @singledispatchmethod
@@ -78,28 +83,48 @@ class Handler:
 
     @_answer.register
     def _read_examples(self, request: ReadExamples) -> list[Example]:
-        data = self._prepared(request.tokenization)
-        if summarise(data.train, data.held_out).digest != request.digest:
-            raise InputError(
-                "The data has changed since the study began, and the worker that held the old rows "
-                "is gone. Put the old file back to go on, or start afresh with another --out."
-            )
+        data = self._unchanged(request.tokenization, request.digest)
         stream = data.train.first(data.seed, request.rows).stream(data.seed, 0, request.examples)
         once: dict[bytes, Example] = {}  # Later passes then take no more memory.
         return [once.setdefault(e.to_bytes(), e) for e in stream]
 
+    def _unchanged(self, wanted: Tokenization, digest: str) -> Prepared:
+        data = self._prepared(wanted)
+        if summarise(data.train, data.held_out).digest != digest:
+            raise InputError(
+                "The data has changed since the study began, and the worker that held the old rows "
+                "is gone. Put the old file back to go on, or start afresh with another --out."
+            )
+        return data
+
     def _prepared(self, wanted: Tokenization) -> Prepared:
         """A study goes on with the data that it began with, even if the file is edited."""
         if (key := repr(wanted)) not in self._data:
-            self._data[key] = prepare(wanted)
+            data = self._data[key] = prepare(wanted)
+            if wanted.data.eval == "auto" and not wanted.data.held_out():
+                # The study will ask for it again by the share that `auto` came to.
+                share = held_out_share(data.train.corpus, "auto")
+                sized = wanted.data.model_copy(update={"eval": share})
+                self._data[repr(replace(wanted, data=sized))] = data
         return self._data[key]
 
     @_answer.register
     def _survey(self, request: SurveyData) -> Survey:
         data = prepare(request.tokenization)
+        parted = data.parted(request.sizes)
         if request.dump:
-            write_dump(data.train, data.tokenizer, request.dump)
-        return survey(data.train, data.held_out, data.tokenizer)
+            parts = {"train": data.train, "eval": parted.choosing, "test": parted.test}
+            write_dump(parts[request.part], data.tokenizer, request.dump)
+        return survey(data.train, data.held_out, parted, data.tokenizer)
+
+    @_answer.register
+    def _score_test(self, request: ScoreTest) -> Json:
+        data = self._unchanged(request.tokenization, request.job.sample.summary.digest)
+        return score_test(request, data, self._bases, self._report)
+
+    @_answer.register
+    def _evaluate(self, request: Evaluate) -> Json:
+        return evaluate(request, self._bases.device, self._report)
 
     @_answer.register
     def _write_tokens(self, request: WriteTokens) -> None:

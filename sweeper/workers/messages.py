@@ -6,13 +6,16 @@ from pathlib import Path
 from typing import Generic, Protocol, TypeVar
 
 from sweeper.core.errors import InputError
+from sweeper.core.files import Json
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.models import ModelFacts, ModelSource
 from sweeper.core.outcomes import Completed, Fault, Prediction, Progress, Stopped, Untrained
+from sweeper.core.scorer import Scorer
 from sweeper.data.example import Example, Sample
 from sweeper.data.shapes import Shape
 from sweeper.data.survey import Survey
 from sweeper.devices.device import Device, Rates
+from sweeper.spec.data import DataSpec
 from sweeper.spec.schema import SampleSizes, Tokenization
 from sweeper.workers.job import Job
 
@@ -59,7 +62,9 @@ class ReadExamples(Request[list[Example]]):
 @dataclass(frozen=True)
 class SurveyData(Request[Survey]):
     tokenization: Tokenization
-    dump: Path | None = None  # a file to write every train example to
+    sizes: SampleSizes
+    dump: Path | None = None  # a file to write every example of `part` to
+    part: str = "train"
 
 
 @dataclass(frozen=True)
@@ -104,6 +109,33 @@ class RunTrial(Request[Completed | Stopped]):
 @dataclass(frozen=True)
 class ScoreUntrained(Request[Untrained]):
     job: Job
+
+
+@dataclass(frozen=True)
+class ScoreTest(Request[Json]):
+    """Score the weights in the job's folder, and the untrained model, on the test rows."""
+
+    job: Job
+    tokenization: Tokenization
+    sizes: SampleSizes
+
+
+@dataclass(frozen=True)
+class Evaluate(Request[Json]):
+    """Score a saved model: on `other`, or else on the test rows of its own data."""
+
+    folder: Path
+    tokenization: Tokenization
+    sizes: SampleSizes
+    digest: str  # of the data as it was trained on
+    other: DataSpec | None
+    has_own_files: bool  # If not, `tokenization` is of `other` too.
+    config: TrialConfig
+    trained_on: str  # the device's name
+    metric: str
+    scorer: Scorer | None
+    labels: list[str]
+    predictions: Path
 
 
 @dataclass(frozen=True)

@@ -83,9 +83,14 @@ class WorkerPool:
             reason = value.reason
         return Failed(reason)
 
-    def ask(self, request: Request[Answer], worker: Worker | None = None) -> Answer:
+    def ask(
+        self,
+        request: Request[Answer],
+        worker: Worker | None = None,
+        on_progress: OnProgress = lambda _: None,
+    ) -> Answer:
         """A call whose failure leaves nothing to go on with."""
-        value = self.call(request, worker)
+        value = self.call(request, worker, on_progress)
         if isinstance(value, Failed | OutOfMemory | Interrupted):
             self.switch.check()
             cause = value.detail if isinstance(value, OutOfMemory) else value.reason

@@ -9,7 +9,7 @@ import threading
 import traceback
 from typing import BinaryIO
 
-from sweeper.core.errors import InputError
+from sweeper.core.errors import InputError, ScorerError
 from sweeper.core.outcomes import Failed, Interrupted
 from sweeper.core.stopping import Stop
 from sweeper.workers.messages import DescribeDevice, Reply, Request
@@ -44,6 +44,8 @@ def main(device_type: str) -> None:
             send(handler.handle(request))
         except Stop:
             send(Reply(Interrupted("the worker was told to end"), healthy=False))
+        except ScorerError as error:
+            send(Reply(error, healthy=False))  # The next try imports the scorer's helpers anew.
         except InputError as error:
             send(Reply(InputError(str(error))))
         except Exception as error:  # noqa: BLE001 - the worker's boundary

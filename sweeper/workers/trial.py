@@ -9,8 +9,10 @@ from statistics import fmean
 from tempfile import TemporaryDirectory
 
 from sweeper.core.errors import InputError
-from sweeper.core.measures import Cost, Loss
+from sweeper.core.intervals import Ratio
+from sweeper.core.measures import BITS_PER_BYTE, EVAL_LOSS, MEASURES, SCORE, Cost, Loss
 from sweeper.core.outcomes import Completed, Phase, Progress, Stopped, Untrained
+from sweeper.core.scorer import Scorer
 from sweeper.core.sharing import execution, shares_loss
 from sweeper.core.stopping import StopSwitch
 from sweeper.measure.probe import probe
@@ -23,6 +25,7 @@ from sweeper.training.checkpoints import Damaged
 from sweeper.training.memory import PeakMeter
 from sweeper.training.run import Diverged, Schedule, TrainingRun
 from sweeper.training.state import TrainingState
+from sweeper.training.tasks.task import Ratios
 from sweeper.training.trainer import Trainer
 from sweeper.workers.base_cache import BaseCache
 from sweeper.workers.job import Job
@@ -127,6 +130,7 @@ class TrialRun:
             return Stopped(f"diverged: a weight has grown to {largest:.0e}", losses)
         if job.is_full_length:
             run.return_to_best()
+        if job.is_full_length or job.scorer:  # If the scorer fails, only it has to run again.
             run.keep_only_weights()
         found = self._evaluate(trainer)
         if not math.isfinite(found.eval_loss):
@@ -160,15 +164,43 @@ class TrialRun:
     def _evaluate(self, trainer: Trainer) -> Loss:
         job = self._job
         score = trainer.evaluate(job.sample.eval)
-        by_example = [each[job.metric] for each in score.examples if job.metric in each]
-        scores = [] if job.metric == "eval_loss" else [part / whole for part, whole in by_example]
+        examples = score.examples
         metrics = dict(score.metrics)
-        metrics["bits_per_byte"] = score.total_nats / math.log(2) / job.sample.eval_bytes
         if job.scorer and math.isfinite(score.loss):
-            scores = job.scorer.scores(job.sample.eval_rows, self._answers(trainer))
-            metrics["score"] = fmean(scores)
-        nats = [each["eval_loss"][0] for each in score.examples]
-        return Loss(metrics=metrics, example_nats=nats, example_scores=scores)
+            scores = self._scores(job.scorer, self._answers(trainer))
+            examples = [
+                own | {SCORE.name: (each, 1)} for own, each in zip(examples, scores, strict=True)
+            ]
+            metrics[SCORE.name] = fmean(scores)
+        sums = {name: _by_group(examples, name, job.sample.eval_groups) for name in metrics}
+        found = {
+            measure.name: Ratio(sums[measure.name]).interval(measure)
+            for measure in MEASURES
+            if measure.name in sums and math.isfinite(metrics[measure.name])
+        }
+        metrics[BITS_PER_BYTE.name] = score.total_nats / math.log(2) / job.sample.eval_bytes
+        ends = {
+            k: [v.low, v.high] for k, v in found.items() if v.low is not None and v.high is not None
+        }
+        if ends.get(EVAL_LOSS.name) and score.loss:
+            scale = metrics[BITS_PER_BYTE.name] / score.loss
+            ends[BITS_PER_BYTE.name] = [end * scale for end in ends[EVAL_LOSS.name]]
+        goal = [] if job.metric == EVAL_LOSS.name else sums.get(job.metric, [])
+        usual_whole = fmean([whole for _, whole in goal] or [1])
+        return Loss(
+            metrics=metrics,
+            intervals=ends,
+            example_nats=[nats for nats, _ in sums[EVAL_LOSS.name]],
+            example_scores=[part / usual_whole for part, _ in goal],
+        )
+
+    def _scores(self, scorer: Scorer, answers: list[str]) -> list[float]:
+        score = scorer.loaded()
+        scores = []
+        for row, answer in zip(self._job.sample.eval_rows, answers, strict=True):
+            self._enter("evaluation")  # A slow scorer is no hang, as long as each row ends.
+            scores.append(score(row, answer))
+        return scores
 
     def _answers(self, trainer: Trainer) -> list[str]:
         meter = PeakMeter(trainer, self._job.memory_limit_bytes)
@@ -182,6 +214,15 @@ class TrialRun:
         room = room_for_answers(prompts)
         answers = generate(trainer.retire(), tokenizer, prompts, room, within_limit)
         return [answer.text for answer in answers]
+
+
+def _by_group(examples: list[Ratios], name: str, groups: list[int]) -> list[tuple[float, float]]:
+    """The sums of one metric's parts and wholes."""
+    sums: dict[int, tuple[float, float]] = {}
+    for group, ratios in zip(groups, examples, strict=True):
+        part, whole = sums.get(group, (0, 0))
+        sums[group] = part + ratios[name][0], whole + ratios[name][1]
+    return list(sums.values())
 
 
 def _is_as_cheap(rival: Cost, cost: Cost) -> bool:

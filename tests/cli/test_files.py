@@ -256,8 +256,17 @@ def test_a_stored_checkpoint_goes_on_as_if_it_had_never_stopped(home, version):
     assert ours["train_losses"] == pytest.approx(anew["train_losses"], abs=1e-3)
 
 
-def test_a_stored_study_with_a_goal_still_has_its_trained_weights(home):
-    stored_project(home, 2, "training")
+def test_a_stored_model_scores_as_it_did_when_it_was_saved(home):
+    shutil.copytree(STORED / "training-3", home, dirs_exist_ok=True)
+    tiny.save_model(home / "model", "llama")
+    scores = json.loads(sweeper(home, "eval", "tuned", "--json").stdout)
+    stored = json.loads((home / "tuned/training.json").read_text())["test"]
+    assert scores["eval_loss"] == pytest.approx(stored["eval_loss"], abs=1e-3)
+
+
+@pytest.mark.parametrize(("version", "kind"), [(2, "training"), (3, "format")])
+def test_a_stored_study_with_a_goal_still_has_its_trained_weights(home, version, kind):
+    stored_project(home, version, kind)
     assert "its weights are used" in sweeper(home, "train", "reports/space", "--out", "kept").stderr
 
 

@@ -68,12 +68,18 @@ def test_stock_peft_prefers_the_chosen_answers_more_than_its_start_did(swept):
         AutoPeftModelForCausalLM.from_pretrained(home / n) for n in ("supervised", "tuned")
     )
     _, held_out = split(load_spec(home / "pairs.yaml").data, 0, tiny.byte_tokenizer())
+    beta = json.loads(sweeper(home, "best", "reports/pairs", "--json").stdout)["dpo_beta"]
+    losses = []
     for pair in held_out.examples():
         chosen, rejected = (
             each.n_trained * (families.own_loss(start, [each]) - families.own_loss(tuned, [each]))
             for each in pair.sequences
         )
         assert chosen > rejected
+        losses.append(-torch.nn.functional.logsigmoid(beta * (chosen - rejected)).item())
+    scores = json.loads(sweeper(home, "eval", "tuned", "--json").stdout)
+    assert (scores["rows"], scores["preference_accuracy"]) == (len(losses), 1)
+    assert scores["eval_loss"] == pytest.approx(sum(losses) / len(losses), abs=1e-4)
 
 
 def test_a_stopped_training_goes_on_to_the_same_weights(swept, tmp_path):

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from optuna.storages import RDBStorage
 
-from sweeper.reporting.reasons import gain_over_baseline
+from sweeper.reporting.gains import gain_over_baseline
 from sweeper.search.warm_start import WarmStart
 from sweeper.study.pick import Pick
 from tests.search.made_up import RATES, plain_loss, search
@@ -61,7 +61,7 @@ def test_the_baseline_is_the_first_trial_even_outside_the_space(goal):
     assert {name: getattr(study.baseline.config, name) for name in baseline} == baseline
     assert not any(trial.config.checkpointing for trial in study.trials[1:])
     gain = gain_over_baseline(study, Pick(prefer="goal" if goal == {} else "speed").of(study))
-    assert "less loss" in gain and f"{58 / (51 * 0.7):.2f} times the speed" in gain
+    assert "loss (-" in gain and f"{58 / (51 * 0.7):.2f} times the speed" in gain
 
 
 @pytest.mark.parametrize("goal", [None, {}])

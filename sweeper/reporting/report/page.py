@@ -11,7 +11,8 @@ from sweeper.core.knob import short_value
 from sweeper.core.measures import SPEED
 from sweeper.core.units import format_size
 from sweeper.reporting.cautions import cautions
-from sweeper.reporting.reasons import for_goal, gain_over_baseline, headline, reasons
+from sweeper.reporting.gains import gain_over_baseline
+from sweeper.reporting.reasons import for_goal, headline, reasons
 from sweeper.reporting.report import charts
 from sweeper.reporting.report.effects import effects
 from sweeper.reporting.report.fit_map import fit_map

@@ -5,7 +5,7 @@ goal: {epochs: 4, metric: eval_loss}
 model: /study/model
 data: {split: train, encoding: utf-8, train: /study/sums.jsonl, eval: 0.2, group: auto, chat: false, max_length: auto}
 device: {type: cpu, memory_limit: 8388608}
-budget: {eval_examples: 64, full_trainings: 2.0}
+budget: {eval_examples: 12, full_trainings: 2.0}
 search: {sampler: auto, predict_memory: true, share_training: true, stop_early: true, finalists: 0}
 space:
   batch_size: 4

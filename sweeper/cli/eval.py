@@ -1,0 +1,34 @@
+"""`sweeper eval`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sweeper.cli import options
+from sweeper.finetune.evaluation import evaluate
+from sweeper.reporting.scores import print_scores
+
+
+def eval(
+    model: Annotated[Path, typer.Argument(metavar="MODEL_DIR", help="A folder that train wrote.")],
+    data: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="The rows to score.", show_default="the test rows"),
+    ] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="For the predictions.", show_default="MODEL_DIR/predictions.csv"
+        ),
+    ] = None,
+    as_json: options.Json = False,
+    trust_remote_code: options.TrustRemoteCode = False,
+) -> None:
+    """Score a trained model, and list its mistakes."""
+    scores, predictions = evaluate(model, data, out, trust_remote_code)
+    if as_json:
+        print(json.dumps(scores, indent=2))
+    else:
+        print_scores(scores, predictions)

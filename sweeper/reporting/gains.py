@@ -1,0 +1,67 @@
+"""One trial against another. A difference is stated only with its interval."""
+
+import math
+
+from sweeper.core.intervals import NORMAL_QUANTILE, Interval, Ratio
+from sweeper.core.measures import EVAL_LOSS, HIGHER, PREFERENCE_ERROR, SPEED
+from sweeper.core.sharing import cost_key, setting
+from sweeper.reporting.scores import gain
+from sweeper.reporting.words import length
+from sweeper.study.forecast import Forecast
+from sweeper.study.study import Study
+from sweeper.study.trial import Trial
+
+
+def gain_over_baseline(study: Study, pick: Trial) -> str | None:
+    if not (baseline := study.baseline) or baseline.state == "interrupted":
+        return None
+    name = f"your baseline (trial {baseline.number})"
+    if not baseline.is_complete:
+        return f"Trial {pick.number} completes, and {name} does not: {baseline.outcome.reason}."
+    if baseline.config == pick.config:
+        return f"No trial has beaten {name}."
+    memory = pick.result.peak_memory_bytes / baseline.result.peak_memory_bytes - 1
+    return (
+        f"Against {name}, trial {pick.number} has {loss_against(study, pick, baseline)}. It trains "
+        f"at {_speed_against(pick, baseline)}, and needs {abs(memory):.0%} "
+        f"{'more' if memory > 0 else 'less'} memory."
+    )
+
+
+def loss_against(study: Study, trial: Trial, other: Trial) -> str:
+    """On the same held-out rows, after the longest training that both have had."""
+    if setting(trial.config) == setting(other.config):
+        return "the same loss"
+    ours, theirs = Forecast(study).longest_of_both(trial.config, other.config) or (trial, other)
+    metric = study.manifest.metric
+    parts = [] if study.manifest.loss is PREFERENCE_ERROR else [_loss(study, ours, theirs)]
+    scores = ours.result.example_scores, theirs.result.example_scores
+    if metric.better == HIGHER and len(scores[0]) == len(scores[1]) > 0:
+        change = Ratio((own - others, 1) for own, others in zip(*scores, strict=True))
+        parts.append(f"in {metric.label} {gain(change.difference(metric), metric)}")
+    return f"{', and '.join(parts) or 'no loss that compares'} after {length(study, ours)}"
+
+
+def _loss(study: Study, ours: Trial, theirs: Trial) -> str:
+    loss = study.manifest.loss
+    ratio = Interval(loss.of(ours.result) / max(loss.of(theirs.result), 1e-9))
+    nats = ours.result.example_nats, theirs.result.example_nats
+    if len(nats[0]) == len(nats[1]) and any(nats[1]):
+        ratio = Ratio(zip(*nats, strict=True)).interval(EVAL_LOSS)
+    ends = ratio.ends(lambda value: f"{value - 1:+.1%}")
+    if not ratio.excludes(1):
+        return f"no clearly different loss ({ratio.value - 1:+.1%}; {ends})"
+    return f"{abs(ratio.value - 1):.1%} {'more' if ratio.value > 1 else 'less'} loss ({ends})"
+
+
+def _speed_against(trial: Trial, other: Trial) -> str:
+    if cost_key(trial.config) == cost_key(other.config):
+        return "the same speed"
+    value = SPEED.of(trial.result) / SPEED.of(other.result)
+    error = math.hypot(trial.result.relative_error, other.result.relative_error)
+    factor = math.exp(NORMAL_QUANTILE * error)
+    ratio = Interval(value, value / factor, value * factor)
+    ends = ratio.ends("{:.2f}".format)
+    if not ratio.excludes(1):
+        return f"no clearly different speed ({value:.2f} times; {ends})"
+    return f"{value:.2f} times the speed ({ends})"

@@ -1,0 +1,1 @@
+"""Score a finished model row by row, beside the untrained one."""
