@@ -84,6 +84,10 @@ class _SpareWorker:
             time.sleep(0.005)
         return self.returncode
 
+    def terminate(self) -> None:
+        if self.poll() is None:
+            os.kill(self.pid, signal.SIGTERM)
+
     def kill(self) -> None:
         if self.poll() is None:
             with suppress(ProcessLookupError):

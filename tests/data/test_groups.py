@@ -80,7 +80,7 @@ LAYOUTS += [context_column, passage_inside_the_prompt, passage_as_system_prompt,
 
 def parts_of(folder, rows, seed=0, **data):
     (path := folder / "rows.json").write_text(json.dumps(rows))
-    spec = spec_from_dict({"model": "m", "data": {"train": path} | data})
+    spec = spec_from_dict({"model": "m", "data": {"train": path, "eval": 0.05} | data})
     return split(spec.data, seed, TOKENIZER)
 
 
