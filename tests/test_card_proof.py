@@ -90,8 +90,9 @@ def test_a_failed_trial_is_wrong_and_one_out_of_memory_is_not(
 
 @pytest.mark.parametrize("processes", [0, 1])
 def test_every_test_gets_a_triton_case_first_and_is_recorded_once(
-    tmp_path: Path, processes: int
+    tmp_path: Path, processes: int, monkeypatch: pytest.MonkeyPatch
 ) -> None:
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # The inner pytest is no worker.
     (tmp_path / "test_some.py").write_text(
         "import pytest\n"
         "each = pytest.mark.parametrize('ops', ['torch', 'triton'])\n"

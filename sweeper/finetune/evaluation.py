@@ -3,7 +3,7 @@
 import csv
 from contextlib import suppress
 from copy import deepcopy
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from sweeper.core.errors import InputError
@@ -33,7 +33,7 @@ def origin(
     """What a saved model needs in order to be scored without its study."""
     space = resolved_space(picked.spec)
     space = {key: space[key] for key in space.keys() - {"baseline", "search", "device"}}
-    space |= {"model": source.location, "space": {"method": config.method}}
+    space |= {"model": source.location, "space": {}}
     if not Path(source.location).is_absolute():
         space["revision"] = source.revision
     if config.prompt_template:
@@ -70,9 +70,10 @@ def evaluate(
             "--trust-remote-code."
         )
     rules = state.origin["split"]
+    tokenization = spec.as_stored({}, rules).tokenization(spec.sources[0], read_weights=False)
     request = Evaluate(
         folder=folder,
-        tokenization=spec.as_stored({}, rules).tokenization(spec.sources[0]),
+        tokenization=replace(tokenization, stop=state.origin["stop"]),
         sizes=spec.sample_sizes(),
         digest=state.settings["data digest"],
         other=other.data.under(rules) if other else None,

@@ -14,9 +14,11 @@ from sweeper.core.errors import InputError, NoResultError, ScorerError, not_fini
 from sweeper.core.files import Json
 from sweeper.core.knob import label
 from sweeper.core.knobs import TrialConfig
+from sweeper.core.models import holds_adapter
 from sweeper.core.scorer import Scorer
 from sweeper.core.stopping import Stop, StopSwitch
 from sweeper.core.units import format_size
+from sweeper.data.cache import name_for
 from sweeper.data.labels import labels_of
 from sweeper.devices.device import Device
 from sweeper.devices.kinds import HOST
@@ -312,18 +314,20 @@ class FinalTraining:
             self._try(model, "after")
             del model
             state.write(folder)
-        self._score_saved()
         if self._options.merge and (folder / model_folder.ADAPTER_CONFIG).exists():
             self._terminal.status("Merging")
             losses = merging.merge(self._source, self._config, folder, self._schedule.scored, where)
             state.usage["merged_eval_loss"] = losses
             state.write(folder)
             merging.remove_adapter(folder)
+        gc.collect()
+        backend_of(self._device).release()
         if stops := state.usage.get("eos_token_id"):
             saving.set_stops(folder, stops)
         saving.copy_processor(self._source, folder)
-        write_card(folder, self._source, self._config, state)
         model_folder.share_weights(folder)
+        self._score_saved()
+        write_card(folder, self._source, self._config, state)
 
     def _score_saved(self) -> None:
         options = self._options
@@ -332,7 +336,9 @@ class FinalTraining:
         picked = options.picked
         rows = self._data.parted(picked.spec.sample_sizes()).final
         state.origin = origin(picked, self._source, self._config, self._device.name, folder)
-        if state.test.get("digest") != rows.digest:
+        state.origin["stop"] = self._data.stop
+        digest = name_for(rows.digest, holds_adapter(folder))
+        if state.test.get("digest") != digest:
             state.test = {}
             own_rows = self._data.train.where("NOT is_repeat")
             state.labels = labels_of(own_rows.examples(), self._data.tokenizer)
@@ -349,11 +355,22 @@ class FinalTraining:
                 state.labels,
                 folder / PREDICTIONS,
             )
-            scores = score_saved(scoring, folder, self._source, self._config, self._device, True)
-            state.test = scores | {"digest": rows.digest}
+            state.test = self._scores(scoring) | {"digest": digest}
             state.write(folder)
-            gc.collect()
-            backend_of(self._device).release()
+
+    def _scores(self, scoring: Scoring) -> Json:
+        """A merged model is not quantized, so it may not fit where its training did."""
+        folder = self._options.folder
+        adapter = folder / model_folder.KEPT_ADAPTER
+        known = self._source, self._config, self._device, True
+        try:
+            return score_saved(scoring, folder, *known)
+        except (RuntimeError, MemoryError) as error:
+            if not (out_of_memory_message(error) and holds_adapter(adapter)):
+                raise
+        gc.collect()
+        backend_of(self._device).release()
+        return score_saved(scoring, adapter, *known) | {"before_merging": True}
 
     def _try(self, model: PreTrainedModel, when: str) -> None:
         if self._tryout.scorer:

@@ -29,7 +29,8 @@ def goal_metric(scores: Json) -> Measure:
 
 
 def rows_in_words(scores: Json) -> str:
-    return f"{scores['rows']:,} {_ROWS[scores['rows_are']]}"
+    unmerged = ", for the adapter before it was merged" if scores.get("before_merging") else ""
+    return f"{scores['rows']:,} {_ROWS[scores['rows_are']]}{unmerged}"
 
 
 def score_text(scores: Json, measure: Measure) -> str:

@@ -14,6 +14,7 @@ from sweeper.spec.domains import ends
 from sweeper.spec.resolved import resolved_space
 from sweeper.spec.rules import Rules
 from sweeper.spec.schema import Spec, dated
+from sweeper.study.folder import StudyFolder
 from sweeper.study.manifest import Manifest, trial_share
 from sweeper.study.study import Study
 
@@ -118,12 +119,14 @@ def check_same_measurements(old: Manifest, new: Manifest, folder: Path) -> None:
     _refuse(list(dict.fromkeys(changes)), folder)
 
 
-def forget_other_scorers(study: Study, new: Manifest) -> None:
+def forget_other_scorers(study: Study, new: Manifest, folder: StudyFolder) -> None:
     """After a failure the scorer or its rows may be mended. Earlier scores then no longer count."""
     old = study.manifest
     digests = {(each.scorer_digest, each.scorer_rows_digest) for each in (old, new)}
     if old.scorer_has_failed and len(digests) > 1:
         new.scored_from = 1 + max((trial.number for trial in study.ended), default=-1)
+        kept = (t for t in study.trainings if folder.training(t.config, t.fraction).exists())
+        new.to_score_again = [*old.to_score_again, *(t.number for t in kept if t.is_complete)]
         new.baselines = {}
         new.tested = {}
     new.scorer_has_failed = False

@@ -138,7 +138,7 @@ class _Run:
         setup.manifest.tracking = self._tracking
         if self._store:
             setup.manifest.outside = outside_the_space(self._store.snapshot().trials, setup)
-            forget_other_scorers(self._store.snapshot(), setup.manifest)
+            forget_other_scorers(self._store.snapshot(), setup.manifest, self._folder)
         score_untrained(setup, self._pool, self._terminal)
         self._folder.write_manifest(setup.manifest)
         store = self._store = self._store or self._open_store(setup.manifest)

@@ -98,6 +98,7 @@ class Tokenization:
     data: DataSpec
     seed: int
     check_stop_token: bool  # Look in the weights for whether the model knows how a turn ends.
+    stop: str | None = None  # what ends a trained turn in the template's place, if that is known
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,7 @@ class Manifest:
     scorer_rows_digest: str | None = None  # of every column of the rows that it is given
     scorer_has_failed: bool = False  # The user may then mend it, or its rows, and go on.
     scored_from: int = 0  # Trials before this number were scored by another scorer.
+    to_score_again: list[int] = field(default_factory=list)  # those of them whose weights are kept
     tested: dict[str, Json] = field(default_factory=dict)  # by a full-length trial's number
     pairs: bool = False  # The data is preference pairs.
     baseline: Json | None = None  # today's settings, as they run here. `baselines` are untrained.

@@ -10,7 +10,7 @@ import numpy as np
 from sweeper.core.files import Json
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.measures import SCORE, Measure
-from sweeper.core.outcomes import Completed
+from sweeper.core.outcomes import Completed, Interrupted
 from sweeper.core.sharing import Key, cost_key, loss_key, setting
 from sweeper.spec.domains import STANDING_IN, Choice, Domain, ends, searched
 from sweeper.study.manifest import Manifest
@@ -22,7 +22,7 @@ class Study:
 
     def __init__(self, manifest: Manifest, trials: Iterable[Trial]) -> None:
         in_order = sorted(trials, key=lambda trial: trial.number)
-        in_order = [_unscored(t) if t.number < manifest.scored_from else t for t in in_order]
+        in_order = [_under_todays_scorer(trial, manifest) for trial in in_order]
         self.manifest = manifest
         self.domains = manifest.domains
         self.searched = searched(self.domains)
@@ -134,8 +134,12 @@ class Study:
         return self.training_seconds(trial) * max(1, overrun)
 
 
-def _unscored(trial: Trial) -> Trial:
-    if not trial.is_complete:
+def _under_todays_scorer(trial: Trial, manifest: Manifest) -> Trial:
+    if trial.number in manifest.to_score_again:
+        return replace(
+            trial, outcome=Interrupted("its scorer has changed, and its weights are kept")
+        )
+    if not trial.is_complete or trial.number >= manifest.scored_from:
         return trial
     metrics = {name: value for name, value in trial.result.metrics.items() if name != SCORE.name}
     return replace(trial, outcome=replace(trial.result, metrics=metrics, example_scores=[]))

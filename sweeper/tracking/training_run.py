@@ -30,7 +30,7 @@ def deliver_training(picked: PickedTrial, state: TrainingState, status: str) -> 
         saved = {f"saved_{name}": value for name, value in state.kept_evaluation.items()}
         saved |= {f"score_{when}": value for when, value in state.scores.items()}
         rows = "test" if state.test.get("rows_are") == "test" else "chosen"
-        numbers = {k: v for k, v in state.test.items() if isinstance(v, int | float)}
+        numbers = {k: v for k, v in state.test.items() if type(v) in (int, float)}
         saved |= {f"{rows}_{name}": value for name, value in numbers.items()}
         log(client, run.info.run_id, 0, {}, [(name, value, 0) for name, value in saved.items()])
         client.log_dict(run.info.run_id, state.samples, "samples.json")

@@ -29,6 +29,7 @@ class Prepared:
     held_out: Part
     test_file: Part | None
     seed: int
+    stop: str | None  # what ends a trained turn, if not the template's own token
 
     def sample(self, sizes: SampleSizes) -> Sample:
         return draw_sample(self.train, self.held_out, self.tokenizer, sizes, self.test_file)
@@ -46,7 +47,7 @@ def prepare(wanted: Tokenization) -> Prepared:
         other = "eval" if has_pairs(train) != has_pairs(held_out) else "test"
         raise InputError(f"Of data.train and data.{other}, only one holds preference pairs.")
     _check_fit(facts, parts)
-    return Prepared(facts, tokenizer, train, held_out, test, wanted.seed)
+    return Prepared(facts, tokenizer, train, held_out, test, wanted.seed, stop)
 
 
 def prepare_other(
@@ -73,7 +74,9 @@ def _reading(wanted: Tokenization) -> tuple[ModelFacts, DataSpec, Tokenizer, str
     data = wanted.data.within(facts.max_positions)
     tokenizer = load_tokenizer(facts.source)
     tokenizer.chat_template = data.chat_template or tokenizer.chat_template
-    stop = _substitute_stop(data, facts.source, tokenizer) if wanted.check_stop_token else None
+    stop = (
+        _substitute_stop(data, facts.source, tokenizer) if wanted.check_stop_token else wanted.stop
+    )
     return facts, data, tokenizer, stop
 
 

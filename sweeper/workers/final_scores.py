@@ -29,7 +29,7 @@ def score_test(request: ScoreTest, data: Prepared, bases: BaseCache, report: OnP
     job = request.job
     assert job.folder
     state = TrainingState.read(job.folder)
-    weights = state.checkpoint(job.folder, state.kept_step)
+    weights = state.checkpoint(job.folder, state.best_step(job.metric, len(job.sample.eval)))
     checkpoints.verify(weights)
     rows = data.parted(request.sizes).final
     scoring = Scoring(rows, data.tokenizer, job.metric, report, job.scorer)

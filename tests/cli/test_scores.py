@@ -190,6 +190,9 @@ def test_a_scorer_that_fails_late_costs_no_training_and_its_rows_are_watched(hom
     states = list(home.glob("reports/space/full-trainings/*/training.json"))
     (kept,) = [state for path in states if (state := json.loads(path.read_text()))["step"] == 48]
 
+    # This one fails on the test rows, after the untrained and the trained model's eval rows.
+    (home / "score.py").write_text(SCORER.format(fails_after=33 + 32, seconds=0))
+    assert "Scoring the untrained model" in sweeper(home, "run", "space.yaml", expect=2).stderr
     (home / "score.py").write_text(SCORER.format(fails_after=999, seconds=0))
     sweeper(home, "run", "space.yaml")
     (path,) = home.glob("reports/space/full-trainings/*/training.json")

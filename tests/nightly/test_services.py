@@ -13,7 +13,7 @@ def test_postgres_holds_the_study_and_mlflow_catches_up_after_an_outage(home, ti
     port = services.free_port()
     uri = f"http://someone@corp.example:{services.PASSWORD}@127.0.0.1:{port}"
     with services.postgres() as storage:
-        budget = dict(trials=10_000, train_examples=1000, full_trainings=1000)
+        budget = dict(trials=10_000, train_examples=400, full_trainings=1000)
         sections = dict(goal={"epochs": 100}, storage=storage, tracking={"uri": uri})
         write_space(home, tiny_model(), RATES | {"lora_rank": [2, 4, 8]}, budget, **sections)
         with services.mlflow_server(home, port):
@@ -44,8 +44,10 @@ def test_postgres_holds_the_study_and_mlflow_catches_up_after_an_outage(home, ti
 def test_a_lost_ray_node_costs_its_trial_which_is_run_again(home, tiny_model, monkeypatch):
     (node_home := home / "node").mkdir()
     with services.ray_cluster(monkeypatch, node_home, cpus=[1, 1]) as (cluster, nodes):
-        sections = dict(cluster={"ray": cluster.address}, goal={"epochs": 80})
-        write_space(home, tiny_model(), RATES, dict(train_examples=1000), **sections)
+        sections = dict(cluster={"ray": cluster.address}, goal={"epochs": 40})
+        write_space(
+            home, tiny_model(), RATES, dict(train_examples=480, full_trainings=2), **sections
+        )
         process = start(home, "run", "space.yaml")
         try:
             wait_until(lambda: len(trials(home)) >= 1 or process.poll() is not None)

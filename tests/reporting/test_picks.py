@@ -50,7 +50,8 @@ def test_finalists_losses_decide_among_them(made_up):
 def test_the_command_prints_the_row_or_says_why_there_is_none(made_up, tmp_path):
     folder = made_up(TRIALS)
     row = json.loads(command(tmp_path, "best", folder, "--json").stdout)
-    assert list(row) == list(sweeper.load(folder).trials.columns)
+    columns = list(sweeper.load(folder).trials.columns)
+    assert list(row)[: len(columns)] == columns and row["test"] is None
     assert (row["trial"], row["pareto"], row["eval_loss"], row["reason"]) == (2, True, 1.0, None)
     done = command(tmp_path, "best", folder, "--max-memory", "50MiB", expect=3)
     assert "The smallest needs 100 MiB" in done.stderr
