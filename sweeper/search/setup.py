@@ -97,7 +97,9 @@ def set_up(
     rules = Rules(device, models, pairs=any(sample.has_pairs for sample in samples.values()))
     notes = rules.review(spec.domains)
     metric = METRICS.get(spec.goal.metric) if spec.goal else None
-    for config in filter(None, map(rules.resolve, ruled_points(spec.domains))):
+    firsts = {name: ends(domain)[0] for name, domain in spec.domains.items()}
+    points = ({**firsts, **point} for point in ruled_points(spec.domains))
+    for config in filter(None, map(rules.resolve, points)):
         if metric and metric not in TASK_METRICS[config.task]:
             raise InputError(f"goal.metric {metric.name} is not one of {config.task} training.")
     if spec.baseline:
