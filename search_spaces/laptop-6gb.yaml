@@ -15,9 +15,8 @@ goal:                        # the training that you will really run
   epochs: 1
 
 budget:
-  full_trainings: 2          # the whole search's work; a file as small as this one needs 6
+  full_trainings: auto       # it searches for as long as that pays; a number is spent
   time: 2h                   # for each run; the same command goes on with the study
-  eval_examples: 128
 
 space:
   batch_size: [1, 2, 4, 8]

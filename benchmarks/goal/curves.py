@@ -62,8 +62,9 @@ class Curves:
         from sweeper.devices.opening import open_device
 
         data = self._prepared[0]
-        rules = Rules(open_device("cpu"), {data.facts.source.name: data.facts})
-        return rules, data.sample(self.spec.sample_sizes())
+        sample = data.sample(self.spec.sample_sizes())
+        rules = Rules(open_device("cpu"), {data.facts.source.name: data.facts}, sample.has_pairs)
+        return rules, sample
 
     def _measure(self, rank: int, rate: float, share: float, seed: int) -> Json:
         from sweeper.models.adapters import make_trainable
@@ -85,16 +86,20 @@ class Curves:
         run = TrainingRun(trainer, schedule, TrainingState(), Path(os.devnull))
         looks = [round(place * run.total_steps) for place in CHECKPOINTS if share == 1 and not seed]
         found: Json = {"rows": len(part), "train_losses": run.state.train_losses, "checkpoints": []}
-        start = time.perf_counter()
+        trainer.prepare(sample.eval)
+        looking = 0.0
+        start = time.process_time()  # Run it on one thread, and other programs do not count.
         try:
             for _ in run.steps(StopSwitch(None), math.inf):
                 if run.state.step in looks:
+                    before = time.process_time()
                     found["checkpoints"].append(trainer.evaluate(sample.eval).loss)
+                    looking += time.process_time() - before
         except Diverged:
-            return found | {"loss": math.inf}
+            return found | {"loss": math.inf, "seconds": time.process_time() - start - looking}
         score = trainer.evaluate(sample.eval)
         return found | {
             "loss": score.loss,
             "example_nats": [example["eval_loss"][0] for example in score.examples],
-            "seconds": time.perf_counter() - start,
+            "seconds": time.process_time() - start - looking,
         }

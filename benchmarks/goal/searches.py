@@ -9,7 +9,7 @@ import optuna
 from optuna.storages import InMemoryStorage
 
 from benchmarks.goal.curves import CHECKPOINTS, Curves
-from benchmarks.goal.tasks import RANKS, RATES
+from benchmarks.goal.tasks import Task
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.measures import Cost, Loss
 from sweeper.core.outcomes import Completed, Prediction, Stopped
@@ -21,46 +21,51 @@ from sweeper.search.loop import TrialLoop
 from sweeper.search.setup import Setup
 from sweeper.spec.load import spec_from_dict
 from sweeper.study.folder import StudyFolder
-from sweeper.study.forecast import Estimate
+from sweeper.study.forecast import Estimate, Forecast
 from sweeper.study.pick import Pick
 from sweeper.study.store import StudyStore
+from sweeper.study.study import Study
 from sweeper.workers.messages import Predict, RunTrial
 from sweeper.workers.pool import WorkerPool
 
-_SHORT = 1 / 16  # of the goal: the trials of a study that has none
+_SHORT = 1 / 16  # of the goal: a training at a rate of zero, which gives the untrained loss
 
 
 @dataclass(frozen=True)
 class Found:
     rank: int
     rate: float
-    cost: float  # in full trainings
-    estimate: Estimate | None = None
+    work: float = 1  # in full trainings, with the pick's own
+    clock: float = 1  # the same by the seconds of training and scoring
+    estimate: Estimate | None = None  # before any training at full length
 
 
-def sweeper(curves: Curves, budget: float, seed: int, prefer: str = "goal", **search: str) -> Found:
+def sweeper(curves: Curves, seed: int, budget: float | str = "auto") -> Found:
     """The product's own loop, sampler, Optuna study and pick. Only the worker is replayed."""
-    task, written = curves.task, curves.space | {"seed": seed, "search": search}
-    if prefer == "goal":
-        written |= {"goal": {"epochs": task.epochs}, "budget": {"full_trainings": budget}}
-    else:
-        written |= {"budget": {"trials": round(budget / _SHORT)}}
+    task = curves.task
+    written = curves.space | {"seed": seed, "goal": {"epochs": task.epochs}}
+    written["budget"] = written["budget"] | {"full_trainings": budget}
     spec, (rules, sample) = spec_from_dict(written), curves.prepared_study
     samples = {(name, ""): sample for name in rules.models}
     manifest = new_manifest(spec, rules, samples)
     for name in rules.models:
         manifest.baselines[name] = {"eval_loss": curves.training(1, 0, _SHORT)["loss"]}
-    worker = _ReplayedWorker(curves, prefer == "goal")
+    worker = _ReplayedWorker(curves)
     pool = WorkerPool(Path(os.devnull), StopSwitch(None))
     pool.add(worker)
     known = spec, rules, samples, manifest, StudyFolder(Path(os.devnull))
     setup = Setup(*known, worker.read_examples, pool.switch.check)
     store = StudyStore(InMemoryStorage(), task.name, manifest)
     TrialLoop(setup, store, pool, Terminal(quiet=True), publish=lambda: None).run()
-    study, pick = store.snapshot(), Pick(prefer=prefer)
-    config, found = pick.of(study).config, pick.recommendation(study)
-    cost = study.work_done if found else len(study.trainings) * _SHORT
-    return Found(config.lora_rank, config.learning_rate, cost, found and found.estimate)
+    study = store.snapshot()
+    config = Pick().of(study).config
+    full = curves.training(config.lora_rank, config.learning_rate)
+    is_trained = any(trial.fraction == 1 for trial in study.trainings)
+    seconds = worker.seconds + (0 if is_trained else full["seconds"])
+    before = Study(manifest, [trial for trial in study.ended if trial.fraction < 1])
+    estimate = Forecast(before).estimate(config) if before.complete else None
+    work = study.work_done + (not is_trained)
+    return Found(config.lora_rank, config.learning_rate, work, seconds / full["seconds"], estimate)
 
 
 class _ReplayedWorker:
@@ -68,13 +73,13 @@ class _ReplayedWorker:
 
     alive = True
 
-    def __init__(self, curves: Curves, has_goal: bool) -> None:
+    def __init__(self, curves: Curves) -> None:
         self._curves = curves
-        self._has_goal = has_goal
+        self.seconds = 0.0
         self._share = _SHORT
 
     def read_examples(self, config: TrialConfig, share: float, worker: object) -> list[Example]:
-        self._share = share if self._has_goal else _SHORT
+        self._share = share
         return []
 
     def call(self, request: Predict | RunTrial, on_progress: object) -> object:
@@ -82,6 +87,7 @@ class _ReplayedWorker:
             return Prediction(request.config.lora_rank, 0, 0, 0, lower_bound=False)
         config = request.job.config
         found = self._curves.training(config.lora_rank, config.learning_rate, self._share)
+        self.seconds += found["seconds"]
         if not math.isfinite(found["loss"]):
             return Stopped("diverged")
         cost = Cost(
@@ -91,7 +97,7 @@ class _ReplayedWorker:
         return Completed.of(request.job.cost or cost, loss)
 
 
-def hyperband(curves: Curves, budget: float, seed: int) -> Found:
+def hyperband(curves: Curves, seed: int, budget: float = 2) -> Found:
     """Optuna's TPE with its Hyperband pruner, on trainings of the whole length.
 
     A repeated setting costs it nothing. Its pick is the lowest loss among those that went furthest.
@@ -107,11 +113,12 @@ def hyperband(curves: Curves, budget: float, seed: int) -> Found:
 
     def best() -> Found:
         rank, rate = min(reached, key=lambda pair: (-reached[pair][0], reached[pair][1]))
-        return Found(rank, rate, spent())
+        work = spent() + 1 - reached[rank, rate][0]
+        return Found(rank, rate, work, work)
 
     for _ in range(200):
         asked = study.ask()
-        pair = _suggest(asked)
+        pair = _suggest(asked, curves.task)
         full = curves.training(*pair)
         losses = [*[*full["checkpoints"], math.inf, math.inf][:2], full["loss"]]
         for length, loss in zip((*CHECKPOINTS, 1), losses, strict=True):
@@ -128,6 +135,6 @@ def hyperband(curves: Curves, budget: float, seed: int) -> Found:
     return best()
 
 
-def _suggest(trial: optuna.Trial) -> tuple[int, float]:
-    rank = trial.suggest_int("rank", 0, len(RANKS) - 1)
-    return RANKS[rank], RATES[trial.suggest_int("rate", 0, len(RATES) - 1)]
+def _suggest(trial: optuna.Trial, task: Task) -> tuple[int, float]:
+    rank = trial.suggest_int("rank", 0, len(task.ranks) - 1)
+    return task.ranks[rank], task.rates[trial.suggest_int("rate", 0, len(task.rates) - 1)]

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from sweeper.core.files import Json
 
-RANKS = [1, 4, 16, 64]
-RATES = [2e-4, 4.5e-4, 1e-3, 2.3e-3, 5e-3]
+WHOLE = "HuggingFaceTB/SmolLM2-135M"
 # A pretrained model, and the layers of it that are kept.
 _MODELS = {"pythia": ("EleutherAI/pythia-14m", None), "llama": ("HuggingFaceTB/SmolLM2-135M", 2)}
 _VOCABULARY = 4096  # tokens that are kept, since the output layer is most of a small model's work
@@ -20,30 +19,32 @@ class Task:
     name: str
     model: str
     file: str
-    columns: tuple[str, str]  # the prompt's and the completion's
+    columns: tuple[str, ...]  # the prompt's, and the completion's or else a pair's two
     rows: int  # to train on
     held_out: int
     epochs: int
     step: int  # examples
     max_length: int
+    ranks: tuple[int, ...] = (1, 4, 16, 64)
+    rates: tuple[float, ...] = (2e-4, 4.5e-4, 1e-3, 2.3e-3, 5e-3)
 
     def space(self, data: Path, folder: Path) -> Json:
         """Its space, once its model and its rows are in the folder."""
         model, rows = folder / self.model, folder / f"{self.name}.jsonl"
-        if not model.exists():
+        if self.model != WHOLE and not model.exists():
             _shrink(*_MODELS[self.model], model)
         if not rows.exists():
             self._write_rows(data / self.file, rows)
         share = self.held_out / (self.rows + self.held_out)
         return {
             "name": self.name,
-            "model": str(model),
+            "model": WHOLE if self.model == WHOLE else str(model),
             "data": {"train": str(rows), "eval": share, "max_length": self.max_length},
             "device": {"type": "cpu"},
             "budget": {"eval_examples": self.held_out},
             "space": {
-                "lora_rank": RANKS,
-                "learning_rate": RATES,
+                "lora_rank": list(self.ranks),
+                "learning_rate": list(self.rates),
                 "effective_batch_size": self.step,
                 "batch_size": self.step,
                 "precision": "fp32",
@@ -54,12 +55,16 @@ class Task:
         with source.open(encoding="utf-8", newline="") as file:
             readers = {".csv": csv.DictReader, ".json": json.load}
             rows = list(readers.get(source.suffix, lambda lines: map(json.loads, lines))(file))
-        prompt, completion = self.columns
+        prompt, *answers = self.columns
+        names = ("chosen", "rejected") if answers[1:] else ("completion",)
         # Prompts that would leave little room for their completions are passed over.
         short = [row for row in rows if len(row[prompt].encode()) < 1.5 * self.max_length]
         random.Random(0).shuffle(short)
         chosen = short[: self.rows + self.held_out]
-        pairs = ({"prompt": f"{row[prompt]}\n", "completion": row[completion]} for row in chosen)
+        pairs = (
+            {"prompt": f"{row[prompt]}\n"} | dict(zip(names, map(row.get, answers), strict=True))
+            for row in chosen
+        )
         target.write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
 
 
@@ -68,12 +73,23 @@ DEVELOPMENT = [
     Task("intents", "pythia", "banking77.csv", ("text", "category"), 1536, 128, 1, 8, 96),
     Task("seed-tasks", "pythia", "alpaca_seed.json", ("instruction", "output"), 112, 48, 5, 4, 96),
     Task("sums", "pythia", "gsm8k.jsonl", ("question", "answer"), 384, 48, 1, 2, 128),
-]
-# These were run only to report.
-REPORTED = [
     Task("intents-llama", "llama", "banking77.csv", ("text", "category"), 512, 96, 2, 4, 96),
     Task("korean", "pythia", "chatbot_ko.csv", ("Q", "A"), 768, 64, 1, 4, 96),
     Task("solutions", "pythia", "gsm8k_pairs.jsonl", ("prompt", "chosen"), 64, 48, 6, 2, 128),
+]
+# These were run only to report. Their rates were set before any had trained, and are far apart.
+_RANKS = (8, 64)
+_RATES = (5e-5, 1.3e-4, 3.2e-4, 8e-4, 2e-3, 5e-3)
+_PAIR_RATES = (1e-5, 2.5e-5, 6.3e-5, 1.6e-4, 4e-4, 1e-3)
+_SUMS = "gsm8k.jsonl", ("question", "answer")
+_PAIRS = "gsm8k_pairs.jsonl", ("prompt", "chosen", "rejected")
+REPORTED = [
+    Task("whole", WHOLE, *_SUMS, 64, 32, 1, 2, 96, (16, 64), (7e-5, 2e-4, 6e-4, 1.8e-3)),
+    Task("pairs", "pythia", *_PAIRS, 128, 48, 1, 1, 160, _RANKS, _PAIR_RATES),
+    Task(
+        "questions", "pythia", _SUMS[0], ("answer", "question"), 256, 48, 1, 1, 160, _RANKS, _RATES
+    ),
+    Task("korean-llama", "llama", "chatbot_ko.csv", ("A", "Q"), 384, 48, 1, 2, 96, _RANKS, _RATES),
 ]
 
 

@@ -52,6 +52,7 @@ class ModelFacts:
     fixed: Mapping[str, tuple[Value, str]] = field(default_factory=dict)
     unusual_adapter: bool = False  # It has parts that only peft's own layers compute.
     notes: tuple[str, ...] = ()
+    width: int | None = None  # its hidden size
 
     @property
     def attention_layers(self) -> list[str]:

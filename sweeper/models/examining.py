@@ -51,6 +51,7 @@ def examine(source: ModelSource) -> ModelFacts:
         has_sdpa=has_sdpa(model),
         can_checkpoint=model.supports_gradient_checkpointing,
         max_positions=getattr(config, "max_position_embeddings", None),
+        width=getattr(config, "hidden_size", None),
         vocabulary_size=len(model.get_input_embeddings().weight),
         has_tokenizer=not Path(source.location).is_dir()
         or any(Path(source.location).glob("*tokenizer*")),

@@ -13,7 +13,7 @@ from sweeper.data.tokenizing import Tokenizer
 from sweeper.models.out_of_memory import out_of_memory_message
 
 _OPENING = 64  # tokens of a plain text that serve as its prompt
-_LARGEST_BATCH = 16
+_LARGEST_BATCH = 64
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from sweeper.devices.parts import Part
 from sweeper.spec.domains import Range, ends, landmarks
 from sweeper.spec.rules import Rules
 from sweeper.spec.schema import FINALIST_LENGTH, Spec
+from sweeper.study.worth import USUAL_WORK
 from sweeper.workers.long_rows import long_row_costs
 from sweeper.workers.messages import (
     Ask,
@@ -127,7 +128,9 @@ class Plan:
         training = epoch * float(max(ends(self.spec.domains["epochs"])))
         trials = budget.trials + FINALIST_LENGTH * self.spec.search.finalists
         search = epoch * trials * budget.train_examples / sample.summary.train_examples
-        search = training * budget.full_trainings if self.spec.goal else search
+        if self.spec.goal:
+            work = USUAL_WORK if budget.full_trainings == "auto" else budget.full_trainings
+            search = training * work
         return replace(entry, estimate=TimeEstimate(speed, training, search))
 
     def tunings(self) -> float:

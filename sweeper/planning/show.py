@@ -64,7 +64,8 @@ def print_plan(plan: Plan, entries: list[Entry]) -> None:
         count = fitting * tunings
         size = f"{count:,} trial{'s' * (count > 1)}" if count < math.inf else "a continuous range"
         budget = plan.spec.budget
-        spent = f"{budget.full_trainings:g} full trainings" if plan.spec.goal else budget.trials
+        work = "at most 2" if budget.full_trainings == "auto" else f"{budget.full_trainings:g}"
+        spent = f"{work} full trainings" if plan.spec.goal else budget.trials
         print(f"The study has {size} to choose from, and a budget of {spent}.")
 
 
@@ -87,7 +88,9 @@ def print_times(plans: list[tuple[Plan, list[Entry]]]) -> None:
             times = best.training_seconds, best.search_seconds
             cells += [_range(seconds, format_duration) for seconds in times]
             if plan.gpu and plan.gpu.price is not None:
-                cells.append(_range(plan.gpu.price * sum(times) / 3600, "{:,.2f}".format))
+                # A goal's search includes its training, unless the budget is too small for one.
+                seconds = times[1] if plan.spec.goal and times[1] >= times[0] else sum(times)
+                cells.append(_range(plan.gpu.price * seconds / 3600, "{:,.2f}".format))
         table.add_row(plan.device.name, *cells)
     if any(entry.estimate for _, entries in plans for entry in entries):
         print("\nThese are estimates from the traced step. Loading and scoring add to them.")

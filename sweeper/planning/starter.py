@@ -1,8 +1,7 @@
 """`sweeper init`: a first space, from the device, the model and the data."""
 
 import json
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -20,17 +19,18 @@ from sweeper.planning.plan import Entry, Plan
 from sweeper.planning.starter_data import hint_of_set, prompt_format, refuse_unused_beside_text
 from sweeper.spec.data import FILE_KEYS
 from sweeper.spec.data import Entry as DataEntry
+from sweeper.spec.domains import ends
 from sweeper.spec.load import spec_from_dict
-from sweeper.study.manifest import trial_share
+from sweeper.study.prior import best_rate
 from sweeper.workers.messages import Ask, DescribeDevice, ExamineModel, ReadShape, SurveyData
 
 _BATCHES = (1, 2, 4, 8, 16)
-_RATES = "low: 1e-4, high: 2e-3"
-_PAIR_RATES = "low: 5e-6, high: 3e-4"
-_FULL_RATES = "low: 5e-6, high: 2e-4"
-_FULL_PAIR_RATES = "low: 2e-7, high: 1e-5"
+_RATE_SPREAD = 3  # times below and above the prior's rate
+_RANKS = {"low": 8, "high": 64, "log": True, "open": True}
+# The epochs to choose from, for a file that gives fewer steps than this in one.
+_EPOCHS = {250: [1, 2, 4], 1000: [1, 2]}
 _SEARCHED = ("batch_size", "lora_rank", "quantization", "checkpointing", "learning_rate")
-_FEWEST_TRIALS = 6
+_USUAL_WIDTH = 2048  # for a model that states none
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class _Findings:
     shapes: list[Shape]
     smallest: Entry
     long_rows: list[LongRowCost]
+    width: int
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def starter_space(model: str, data: Json, folder: Path, ask: Ask, imported: Impo
             for key, value in imported.top.items()
         },
         left_out=[" ".join(text.split()) for text in imported.left_out],
-        rates=_rates(written),
+        rates=_rates(written, found),
         fixed=fixed_values(imported.baseline),
         long_rows=found.long_rows,
         device=found.device,
@@ -101,11 +102,13 @@ def starter_space(model: str, data: Json, folder: Path, ask: Ask, imported: Impo
     return Starter(text, found.shapes, [str(cost) for cost in found.long_rows])
 
 
-def _rates(written: Json) -> str:
-    is_full = written["baseline"].get("method") == "full"
-    if written["goal"]["metric"] == "preference_accuracy":
-        return _FULL_PAIR_RATES if is_full else _PAIR_RATES
-    return _FULL_RATES if is_full else _RATES
+def _rates(written: Json, found: _Findings) -> str:
+    """Around the prior's rate for the longest training."""
+    spec = spec_from_dict(written)
+    epochs = float(max(ends(spec.domains["epochs"])))
+    config = replace(found.smallest.config, epochs=epochs)
+    rate = best_rate(config, found.width, found.survey.summary.train_examples)
+    return f"low: {rate / _RATE_SPREAD:.1e}, high: {rate * _RATE_SPREAD:.1e}"
 
 
 def fixed_values(baseline: Json) -> Json:
@@ -142,27 +145,27 @@ def _look(model: str, data: Json, ask: Ask, imported: Imported) -> _Findings:
     quick = device.accelerator
     baseline = imported.baseline
     step = baseline.get("effective_batch_size", 16 if quick else 8)
-    # A small file leaves trials little shorter than the goal, so it needs more whole trainings.
-    share = trial_share(survey.summary.train_examples * imported.epochs / step)
+    steps = survey.summary.train_examples / step
+    epochs = KNOBS["epochs"].check(imported.epochs)
+    choices = () if imported.tool else (each for most, each in _EPOCHS.items() if steps < most)
     metric = "exact_match" if survey.has_labels else "eval_loss"
     written["goal"] = {
-        "epochs": KNOBS["epochs"].check(imported.epochs),
+        "epochs": next(iter(choices), epochs),
         "metric": "preference_accuracy" if shapes[0].rejected else metric,
     }
-    written["budget"] = dict(
-        full_trainings=min(_FEWEST_TRIALS, max(2, math.ceil(_FEWEST_TRIALS * share) + 1)),
-    )
     written["space"] = dict(
         batch_size=[size for size in _BATCHES if size <= step],
         effective_batch_size=step,
-        lora_rank=[8, 16, 32, 64],
+        lora_rank=_RANKS,
         quantization=["none", "nf4"],
         checkpointing=[False, True] if facts.can_checkpoint else [False],
     )
     written["space"] |= fixed_values(baseline)
     written["baseline"] = baseline
     smallest, long_rows = _narrow(written, ask)
-    return _Findings(written, device, survey, shapes, smallest, long_rows)
+    return _Findings(
+        written, device, survey, shapes, smallest, long_rows, facts.width or _USUAL_WIDTH
+    )
 
 
 def _survey(written: Json, ask: Ask) -> Survey:
@@ -177,7 +180,7 @@ def _narrow(written: Json, ask: Ask) -> tuple[Entry, list[LongRowCost]]:
     Returns the smallest trial, and what a few very long rows add to it.
     """
     space = written["space"]
-    lightest = space | {"lora_rank": min(space["lora_rank"])}
+    lightest = space | {"lora_rank": _RANKS["low"]}
     lightest["checkpointing"] = space["checkpointing"][-1]
     plan = Plan(spec_from_dict(written | {"space": lightest}), ask)
     entries = sorted(map(plan.entry, plan.configs), key=lambda entry: entry.prediction.total_bytes)

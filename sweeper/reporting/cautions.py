@@ -8,7 +8,7 @@ from sweeper.core.knobs import KNOBS
 from sweeper.core.measures import PREFERENCE_ERROR, SPEED
 from sweeper.data.split import SCORED_ON_TRAINED
 from sweeper.reporting.words import RANKED_BY_ACCURACY
-from sweeper.spec.domains import Choice, Domain, ends
+from sweeper.spec.domains import Choice, Domain, Range, ends
 from sweeper.study.pick import Pick
 from sweeper.study.study import Study
 from sweeper.study.trial import Trial
@@ -88,6 +88,9 @@ def at_the_edge(study: Study, trial: Trial) -> Iterator[str]:
     for name, domain in study.searched.items():
         if name not in KNOBS or not KNOBS[name].number or not _is_numeric(domain):
             continue
+        is_free = isinstance(domain, Range) and domain.open and study.manifest.ends_by_itself
+        if is_free and domain.holds(2 * getattr(trial.config, name)):
+            continue  # The search could have gone on, and has judged that it would not pay.
         value, ran = trial.config.values()[name], [t for t in study.trials if t.uses_budget]
         tried = {other for t in ran if isinstance(other := t.config.values()[name], int | float)}
         if not isinstance(value, int | float) or len(tried) < 2 or min(tried) < value < max(tried):

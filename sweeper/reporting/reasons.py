@@ -1,19 +1,23 @@
 """The pick for a goal, with its reasons, for the terminal, the report and MLflow."""
 
+import math
+
 from sweeper.core.errors import NoResultError
 from sweeper.core.files import Json
 from sweeper.core.intervals import Interval
 from sweeper.core.knob import Affects
 from sweeper.core.knobs import describe
 from sweeper.core.measures import MEASURES
+from sweeper.core.sharing import setting
 from sweeper.core.units import format_duration, format_size
 from sweeper.reporting.gains import loss_against
 from sweeper.reporting.scores import against_untrained, goal_metric, rows_in_words, score_text
 from sweeper.reporting.words import length, with_interval
-from sweeper.study.pick import Pick, Recommendation, has_room
+from sweeper.study.pick import Pick, Recommendation, has_room, is_fully_trained
 from sweeper.study.study import Study
 from sweeper.study.tables import row
 from sweeper.study.trial import Trial
+from sweeper.study.worth import least_gain
 
 
 def for_goal(study: Study) -> Recommendation | str | None:
@@ -42,7 +46,22 @@ def reasons(study: Study, found: Recommendation) -> dict[str, str]:
     if (other := found.runner_up) and other is not found.in_place_of:
         gap = loss_against(study, trial, other)
         lines["runner-up"] = f"{_other(study, other, trial)}. Against it the pick has {gap}"
-    return lines | {"the search": f"{study.work_done:.2f} full trainings"}
+    if (first := study.first_guess) and setting(first.config) != setting(trial.config):
+        gap = loss_against(study, trial, first)
+        lines["first guess"] = f"trial {first.number}. Against it the pick has {gap}"
+    cost = f"{study.work_done:.2f} full trainings, in {format_duration(study.seconds)}"
+    return lines | {"the search": f"{cost}{_why_it_ended(study, trial)}"}
+
+
+def _why_it_ended(study: Study, pick: Trial) -> str:
+    if not (study.manifest.ends_by_itself and is_fully_trained(study, pick)):
+        return ""
+    cost = study.work(pick.config, study.manifest.first_fraction)
+    least = least_gain(len(study.trainings) - 1, study.trial_work, cost)
+    if math.isinf(least):
+        return ". One more trial would have taken it past 2 full trainings"
+    gain = f"under {least:.1%} of the loss, or less than the noise"
+    return f". It ended as one more trial was likely to gain {gain}"
 
 
 def pick_row(study: Study, pick: Pick) -> Json:
@@ -56,7 +75,8 @@ def pick_row(study: Study, pick: Pick) -> Json:
             k: longer[k] for k in (*names, "loss_from_trial", "share_of_goal", "optuna_trial")
         }
     found = pick.recommendation(study)
-    return cells | (as_json(study, found) if found else {}) | score_numbers(study, trial)
+    cells |= as_json(study, found) if found else {}
+    return cells | score_numbers(study, trial) | {"search_seconds": study.seconds}
 
 
 def as_json(study: Study, found: Recommendation) -> Json:

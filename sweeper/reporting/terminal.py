@@ -12,7 +12,7 @@ from rich.table import Column
 from sweeper.core import outcomes
 from sweeper.core.masking import printable, redact
 from sweeper.core.units import format_duration
-from sweeper.reporting.words import result, title
+from sweeper.reporting.words import how_long, result, title
 from sweeper.study.study import Study
 from sweeper.study.trial import Trial
 
@@ -156,3 +156,6 @@ class Terminal:
         took = f" in {format_duration(trial.seconds)}" if trial.seconds >= 0.5 else ""
         line = f"{title(study, trial)} -> {result(trial, study.manifest.metric)}{took}"
         self.say(line, _STYLES.get(trial.state, "dim"))
+        is_first = [each.number for each in study.complete] == [trial.number]
+        if is_first and study.manifest.goal and trial.fraction < 1:
+            self.say(how_long(study, trial))

@@ -14,6 +14,7 @@ from sweeper.core.units import format_duration
 from sweeper.study.status import State
 from sweeper.study.study import Study
 from sweeper.study.trial import Trial
+from sweeper.study.worth import USUAL_WORK
 
 RANKED_BY_ACCURACY = (
     "Losses under different values of dpo_beta or dpo_loss do not compare, so trials are ranked by "
@@ -54,6 +55,21 @@ def how_far(study: Study, state: State | None) -> str:
         return f"The study has used {done}."
     advice = "" if state in ("running", "finished") else " The same command goes on with it."
     return f"The study {_ENDINGS[state]}, after {done}.{advice}"
+
+
+def how_long(study: Study, trial: Trial) -> str:
+    """At that trial's speed."""
+    seconds = study.training_seconds(trial)
+    longest = seconds / study.work(trial.config, 1) if study.work(trial.config, 1) else seconds
+    search = format_duration(study.budget[1] * longest)
+    if study.manifest.ends_by_itself:
+        search = (
+            f"{format_duration(USUAL_WORK * longest)}, and at most {format_duration(2 * longest)}"
+        )
+    return (
+        f"The goal's training will take about {format_duration(seconds)}. The whole search, with "
+        f"any such training, will take about {search}."
+    )
 
 
 def counts(study: Study) -> str:

@@ -93,7 +93,8 @@ class Scoring:
                 sheet.add_ratios(model, row, key, ratios)
             is_text = not self.scorer and all(each.trained[1:].all() for each in examples)
             needed = _TEXT_TOKENS if is_text else room_for_answers(list(map(Prompt.of, examples)))
-            room = max(room, needed)
+            # An answer that only a person reads is cut where the longest expected one ends.
+            room = max(room, needed if self.scorer or is_text else max(32, needed // 2))
         if self.scorer or (self.predictions and model == "trained"):
             self._answer(sheet, model, trainer.retire(), room)
 

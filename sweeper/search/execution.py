@@ -261,10 +261,11 @@ def known_loss(study: Study, config: TrialConfig) -> Loss | None:
 
 
 def known_cost(study: Study, config: TrialConfig, is_long: bool) -> Cost | None:
-    """A short trial times it again if the error is large."""
+    """A short trial times it again if the error is large, unless the search is to be cheap."""
     same = study.costs.get(cost_key(config))
     is_shared = study.manifest.space["search"]["share_training"]
-    if same and (is_long or (is_shared and same.result.is_reliable)):
+    is_good_enough = same and (same.result.is_reliable or study.manifest.ends_by_itself)
+    if same and (is_long or (is_shared and is_good_enough)):
         return same.result.cost(same.number)
     return None
 

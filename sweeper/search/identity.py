@@ -37,6 +37,7 @@ def new_manifest(
         models[name] = {
             "revision": facts.source.revision,
             "architecture": facts.architecture,
+            "width": facts.width,
             "adapter": facts.source.adapter_digest,
             "data": asdict(first.summary),
             "scored": first.eval_digest,
@@ -70,7 +71,8 @@ def _trial_share(spec: Spec, rows: int) -> float:
     epochs = [float(value) for value in ends(spec.domains["epochs"])]
     if "train_examples" in spec.budget.model_fields_set:
         return min(1, spec.budget.train_examples / (rows * max(epochs)))
-    return trial_share(rows * min(epochs) / int(max(ends(spec.domains["effective_batch_size"]))))
+    steps = rows * min(epochs) / int(max(ends(spec.domains["effective_batch_size"])))
+    return trial_share(steps, spec.budget.full_trainings)
 
 
 def check_same_space(old: Manifest, spec: Spec, folder: Path) -> None:

@@ -1,6 +1,7 @@
 """A whole run: the quick checks and the lock, then the set-up, the search, and its results."""
 
 import re
+import time
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -87,6 +88,7 @@ class _Run:
     ) -> None:
         from sweeper.study.store import open_storage
 
+        self._started = time.monotonic()
         self._spec = spec
         self._folder = folder
         self._pool = pool
@@ -96,6 +98,7 @@ class _Run:
             check_same_space(manifest, spec, folder.path)
         self._storage = open_storage(spec.storage, folder)
         self._store = self._open_store(manifest) if manifest else None
+        self._ended_before = len(self._store.snapshot().ended) if self._store else 0
         self._runs = StudyRuns(uri, folder)
         self._logger = BackgroundLogger(terminal.warn, "the study goes on without it")
         self._logger.send(partial(connect, uri))  # The worker's own start hides its seconds.
@@ -144,7 +147,7 @@ class _Run:
         store = self._store = self._store or self._open_store(setup.manifest)
         store.manifest = setup.manifest
         self._publish(seconds=60)
-        before = len(store.snapshot().ended)
+        before = self._ended_before
         TrialLoop(setup, store, self._pool, self._terminal, self._publish).run()
         score_on_test_rows(setup, store.snapshot(), self._pool, self._terminal)
         self._folder.write_manifest(setup.manifest)
@@ -152,6 +155,10 @@ class _Run:
         has_trials_left = sum(t.uses_budget for t in study.trials) < self._spec.most_trials
         if has_trials_left and not self._spec.goal:
             self._terminal.say("Every configuration that might fit has been tried.")
+        elif len(study.ended) == before and has_trials_left and study.manifest.ends_by_itself:
+            self._terminal.say(
+                "The search has ended. To go on, give budget.full_trainings a number."
+            )
         elif len(study.ended) == before:
             key = "full_trainings" if has_trials_left else "trials"
             self._terminal.say(f"Nothing more fits in the budget. To go on, raise budget.{key}.")
@@ -164,6 +171,9 @@ class _Run:
         switch = self._pool.switch
         study = self._store.snapshot()
         self._folder.write(study)
+        if len(study.ended) > self._ended_before:
+            study.manifest.seconds += time.monotonic() - self._started
+            self._folder.write_manifest(study.manifest)
         self._delete_beaten_weights(study, keep_unfinished=state != "finished")
         write_report(self._folder, state, with_picture=not switch.signal)  # A stop is quick.
         status = "KILLED" if switch.signal else "FINISHED"

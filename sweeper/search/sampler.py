@@ -3,12 +3,15 @@
 A *setting* is a value for each knob that bears on the loss. An *execution* is a value for each
 knob that bears only on speed and memory, such as the batch size. A *rung* is a length of training.
 
-1. Every setting starts on the first rung, as a short trial. Each later rung trains the most
-   promising settings again for longer, as in successive halving (Jamieson and Talwalkar, 2016).
-2. Promise is the lower confidence bound of the loss at the goal's length (Srinivas et al., 2010),
-   by the Gaussian process in `study/loss_model.py`. So a setting that starts slowly keeps its turn
-   for as long as it might win.
-3. Each training runs on the fastest execution that fits. A few *probes* time other executions
+1. The first trial is the prior's best guess, from `study/prior.py`.
+2. Every setting starts on the first rung, as a short trial. A Gaussian process around the prior, in
+   `study/loss_model.py`, forecasts any setting's loss at the goal's length.
+3. By default, trials go on while one is likely to gain enough for its work (`study/worth.py`), and
+   then the best trains at full length. The rank and the quantization are the best that fit.
+4. A budget that is a number is spent as in successive halving (Jamieson and Talwalkar, 2016): each
+   later rung trains the most promising settings again for longer. Promise is the lower confidence
+   bound of the forecast (Srinivas et al., 2010), so a slow starter keeps its turn while it may win.
+5. Each training runs on the fastest execution that fits. A few *probes* time other executions
    without training, which finds the fastest and fills in the frontier.
 
 A space without a goal has one rung, and its budget counts trials. `search.finalists` adds a second.
@@ -18,8 +21,8 @@ The sampler keeps no history of its own, so a study that was killed goes on as i
 import math
 import random
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from itertools import islice
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -27,27 +30,34 @@ import optuna
 from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial
 
+from sweeper.core.errors import NoResultError
 from sweeper.core.knob import Point
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.measures import SPEED
-from sweeper.core.sharing import FAMILY, SETTING, Key, loss_key, setting
+from sweeper.core.sharing import FAMILY, Key, loss_key, setting
+from sweeper.search.candidates import CANDIDATES, candidates
 from sweeper.search.execution import Executions, PredictPeak, Wish, known_loss
 from sweeper.search.setup import Setup
-from sweeper.spec.domains import Choice, draw, ends, every_point, is_inside, steps
+from sweeper.spec.domains import draw, ends, every_point, is_inside, landmarks
 from sweeper.spec.schema import FINALIST_LENGTH
+from sweeper.study import prior
 from sweeper.study.forecast import Forecast
-from sweeper.study.pick import is_in_time, leader
+from sweeper.study.pick import Pick, is_fully_trained, is_in_time, leader
 from sweeper.study.study import Study
 from sweeper.study.trial import Trial
+from sweeper.study.worth import least_gain
 
 _OPTIMISM = 1.0  # standard deviations that count in a setting's favour, except at full length
-_CANDIDATES = 200  # new settings that are ranked at a time
 _MIDDLE = 1 / 4  # of the goal's rows
-_FULL_FROM = 2  # From this budget on, half of it goes to trainings of the goal's whole length.
+_PER_FULL = 2  # Of so many trainings in a budget, one is of the goal's whole length.
 _FIRST_PART = 0.375  # of the rest goes to the first rung, before any longer training starts
 _WARM_PART = 0.15  # of the budget at most goes to another study's best
-_PROBES = 6  # in a study with a goal
+_PROBES = 6  # at most, in a study with a goal
+# Unless the budget is a number above 1, probes take a tenth of the goal's steps, at about 6 each.
+_STEPS_PER_PROBE = 60
+_MOST_NOISE = 0.02  # A gain above this share of the loss is sought, however noisy the rows are.
 _TRAINED_PART = 0.4  # of `budget.trials` train before the probes start, and as many again probe
+_FEWEST_FAILURES = 4  # trainings that give no result, before a search with no work left gives up
 _IN_A_ROW = 4  # trials on one model, since loading another is slow
 _ROUNDING = 1e-9
 
@@ -61,7 +71,7 @@ class Rung:
 def rungs(budget: float, first: float) -> list[Rung]:
     if first >= 1:
         return [Rung(1, budget)]
-    shorter = budget - budget // _FULL_FROM
+    shorter = budget - max(budget // _PER_FULL, budget > 1 + first)
     if 2 * first > _MIDDLE:
         return [Rung(first, shorter), Rung(1, budget)]
     has_plenty = shorter >= 4 * _MIDDLE
@@ -104,10 +114,13 @@ class RungSampler(optuna.samplers.BaseSampler):
         yield from self._unfinished(study, trials_left)
         if trials_left > 0:
             yield from self._short(self._given(study))
-            if study.manifest.goal:
-                yield from self._for_goal(study)
-            else:
+            budget = self._setup.spec.budget.full_trainings
+            if not study.manifest.goal:
                 yield from self._for_frontier(study, trials_left)
+            elif budget == "auto":
+                yield from self._while_it_pays(study)
+            else:
+                yield from self._spending(study, budget)
         if not study.manifest.goal and not any(t.parent is None for t in study.running):
             yield from self._finalists(study)
 
@@ -125,14 +138,93 @@ class RungSampler(optuna.samplers.BaseSampler):
         if spec.baseline:
             yield spec.baseline_point
         spent = study.work_done + self._first * len(study.running)
-        if not spec.goal or spent < _WARM_PART * spec.budget.full_trainings:
+        budget = 1 if spec.budget.full_trainings == "auto" else spec.budget.full_trainings
+        if not spec.goal or spent < _WARM_PART * budget:
             yield from self._setup.warm_points
 
-    def _for_goal(self, study: Study) -> Iterator[Wish]:
+    def _while_it_pays(self, study: Study) -> Iterator[Wish]:
+        pick = None
+        with suppress(NoResultError):
+            pick = Pick().of(study)
+        is_allowed = pick is not None and pick.number not in study.manifest.outside
+        pick = pick if is_allowed else None
+        if not (pick and self._first < 1 and is_fully_trained(study, pick)):
+            for point in self._worth_trying(study, pick):
+                yield from self._short(self._executions.fastest_first(study, point))
+        if study.running:
+            return
+        yield from self._probes(study)
+        inside = (t for t in study.trainings if t.name not in study.manifest.outside)
+        has_full = any(
+            t.fraction == 1 and t.is_complete and study.work(t.config, 1) for t in inside
+        )
+        if pick and not has_full:
+            yield Wish(self._executions.fastest_measured(study, pick), 1, pick.number)
+        yield from self._short(self._executions.closing(study))
+
+    def _worth_trying(self, study: Study, pick: Trial | None) -> Iterator[Point]:
+        """The likeliest gain first. Each comes in every size, and the first that fits runs."""
+        forecast = Forecast(study)
+        top_rank = int(max(ends(study.domains["lora_rank"])))
+
+        def apart_from_size(config: TrialConfig) -> Key:
+            rank = max(config.lora_rank, top_rank)
+            return setting(replace(config, lora_rank=rank, quantization="none"))
+
+        made = self._trainings(study)
+        tried = {apart_from_size(t.config) for t in made if t.name not in study.manifest.outside}
+        untried: dict[Key, tuple[Point, TrialConfig]] = {}
+        for point, config in self._ranked(study, self._first):
+            if apart_from_size(config) not in tried and self._might_be_in_time(study, config):
+                untried.setdefault(apart_from_size(config), (point, config))
+        ranked = list(untried.values())
+        gains = [math.inf] * len(ranked)
+        noise = 0.0
+        if pick and ranked:
+            gains = forecast.likely_gains([config for _, config in ranked], pick.config).tolist()
+            noises = [forecast.noise(pick.config, trial.config) for trial in study.complete]
+            noise = min([_MOST_NOISE, *filter(None, noises)]) if any(noises) else 0
+        elif study.running:
+            return  # Until the first guess has been tried, nothing is known to pay.
+        spent = study.trial_work + sum(study.work(t.config, t.fraction) for t in study.running)
+        for gain, (point, config) in sorted(zip(gains, ranked, strict=True), key=lambda g: -g[0]):
+            least = least_gain(len(made), spent, study.work(config, self._first))
+            if gain >= max(least, noise) and (math.isfinite(least) or len(made) < _FEWEST_FAILURES):
+                yield from self._sizes(point, top_rank)
+
+    def _sizes(self, point: Point, top_rank: int) -> Iterator[Point]:
+        """The best loss first. A rank past the top of an open range comes only as it is."""
+        domains = self._setup.spec.domains
+        if int(point["lora_rank"]) > top_rank:
+            yield point
+            return
+        for quantization in filter(domains["quantization"].holds, prior.QUANTIZATIONS):
+            for rank in sorted(landmarks(domains["lora_rank"]), reverse=True):
+                yield {**point, "quantization": quantization, "lora_rank": rank}
+
+    def _might_be_in_time(self, study: Study, config: TrialConfig) -> bool:
+        """At the speed of the fastest trial so far."""
+        at_its_length = (
+            replace(trial, config=replace(trial.config, epochs=config.epochs))
+            for trial in study.complete
+        )
+        return not study.complete or any(is_in_time(study, trial) for trial in at_its_length)
+
+    def _probes(self, study: Study) -> Iterator[Wish]:
         budget = self._setup.spec.budget.full_trainings
+        allowed: float = _PROBES
+        if study.complete and (budget == "auto" or budget <= 1):
+            config = study.complete[0].config
+            goal_steps = study.manifest.size(config, 1)[1] / config.effective_batch_size
+            allowed = min(_PROBES, goal_steps // _STEPS_PER_PROBE)
+            if not any(is_in_time(study, trial) for trial in study.complete):
+                allowed = _PROBES
+        if self._executions.probes_made(study) < allowed:
+            yield from self._short(self._executions.probes(study))
+
+    def _spending(self, study: Study, budget: float) -> Iterator[Wish]:
         made = self._trainings(study)
         spent = [(trial.fraction, study.work(trial.config, trial.fraction)) for trial in made]
-        probes_left = _PROBES - self._executions.probes_made(study)
         for rung in rungs(budget, self._first):
             if rung.fraction == 1 > self._first and any(t.fraction < 1 for t in study.running):
                 return  # The dearest choice waits for all the evidence.
@@ -149,12 +241,12 @@ class RungSampler(optuna.samplers.BaseSampler):
                     yield from self._short(self._executions.fastest_first(study, point))
                     continue
                 # Probes come before it, so that the long trainings run on the fastest execution.
-                yield from self._short(self._executions.probes(study) if probes_left > 0 else ())
+                yield from self._probes(study)
                 yield Wish(
                     self._executions.fastest_measured(study, short), rung.fraction, short.name
                 )
         if not study.running:
-            yield from self._short(self._executions.probes(study) if probes_left > 0 else ())
+            yield from self._probes(study)
             yield from self._short(self._executions.closing(study))
 
     def _for_frontier(self, study: Study, trials_left: float) -> Iterator[Wish]:
@@ -172,7 +264,7 @@ class RungSampler(optuna.samplers.BaseSampler):
             yield from self._short(self._executions.probes(study))
         # The rest comes in the end, so that a space is known for certain to be used up.
         rng = self._random(study)
-        draws = 0 if spec.search.sampler == "grid" else _CANDIDATES
+        draws = 0 if spec.search.sampler == "grid" else CANDIDATES
         yield from self._short(draw(spec.domains, rng) for _ in range(draws))
         yield from self._short(every_point(spec.domains, rng))
 
@@ -217,41 +309,19 @@ class RungSampler(optuna.samplers.BaseSampler):
         closed = forecast.diverged | self._too_slow(study)
         closed |= {setting(t.config) for t in self._trainings(study) if t.fraction >= fraction}
         closed |= {setting(trial.config) for trial in study.running}
-        candidates = [pair for key, pair in self._candidates(study).items() if key not in closed]
+        offered = candidates(self._setup.spec, study, self._executions, self._random(study))
+        open_ones = [pair for key, pair in offered.items() if key not in closed]
         if not self._setup.spec.search.is_guided and fraction == self._first:
-            yield from candidates
+            yield from open_ones
             return
-        means, deviations = forecast.log_losses([config for _, config in candidates])
-        bounds = means - (0 if fraction == 1 > self._first else _OPTIMISM) * deviations
-        ranked = [candidates[place] for place in np.argsort(bounds, kind="stable")]
+        means, deviations = forecast.log_losses([config for _, config in open_ones])
+        is_sober = fraction == 1 > self._first or (study.manifest.goal and not study.complete)
+        bounds = np.round(means - (0 if is_sober else _OPTIMISM) * deviations, 12)
+        ranked = [open_ones[place] for place in np.argsort(bounds, kind="stable")]
         trained = [found for _, config in ranked if (found := study.longest(config))]
         if trained and (best := leader(forecast, trained)) is not trained[0]:
             yield best.point, best.config  # The goal's own metric clearly prefers it.
         yield from ranked
-
-    def _candidates(self, study: Study) -> dict[Key, tuple[Point, TrialConfig]]:
-        """The settings that were tried, their neighbours, and others from all over the space."""
-        spec = self._setup.spec
-        rng = self._random(study)
-        grid = {name: steps(domain) for name, domain in spec.domains.items()}
-        allowed = {name: spec.domains[name] for name in SETTING}
-        grid |= {name: Choice(grid[name].values[:1]) for name in grid.keys() - allowed}
-        points: list[Point] = [trial.point for trial in study.complete]
-        if math.prod(len(ends(domain)) for domain in grid.values()) <= _CANDIDATES:
-            others = list(every_point(grid, rng))
-        elif spec.search.sampler == "grid":
-            others = list(islice(every_point(grid, rng), len(points) + _CANDIDATES))
-        else:
-            others = [draw(grid, rng) for _ in range(_CANDIDATES)]
-            for best in sorted(study.complete, key=lambda trial: trial.result.eval_loss)[:1]:
-                others += [best.point | {k: value} for k in SETTING for value in ends(grid[k])]
-        if spec.search.sampler != "grid":
-            rng.shuffle(others)
-        found: dict[Key, tuple[Point, TrialConfig]] = {}
-        for point in (*points, *others):
-            if is_inside(point, allowed) and (config := self._executions.any_config(point)):
-                found.setdefault(setting(config), (point, config))
-        return found
 
     def _too_slow(self, study: Study) -> set[Key]:
         """For `goal.time`, on every execution that has been timed."""

@@ -64,7 +64,7 @@ def points_of(
                 # If it is not listed, it may be what `auto` or `2r` comes to.
                 options[name] = (value,) if value in domain.values else domain.values
             else:
-                options[name] = (min(max(value, domain.low), domain.high),)
+                options[name] = (min(max(value, domain.reach.low), domain.reach.high),)
         for values in product(*options.values()):
             point = dict(zip(options, values, strict=True))
             found = rules.resolve(point)

@@ -3,10 +3,10 @@
 import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
-from sweeper.core.knob import Knob, Point, Value
+from sweeper.core.knob import Point, Value
 from sweeper.core.knobs import KNOBS
 
 
@@ -25,21 +25,35 @@ class Choice:
 
 @dataclass(frozen=True)
 class Range:
-    """Every number from `low` to `high`."""
+    """Every number from `low` to `high`. A search may follow its evidence past an open one."""
 
     low: float
     high: float
     log: bool
     whole: bool
+    open: bool = False
 
     def written(self) -> object:
-        return {"low": self.low, "high": self.high, "log": self.log}
+        ends = {"low": self.low, "high": self.high, "log": self.log}
+        return ends | ({"open": True} if self.open else {})
 
     def holds(self, value: Value) -> bool:
-        return not isinstance(value, str) and self.low <= value <= self.high
+        return not isinstance(value, str) and self.reach.low <= value <= self.reach.high
+
+    @property
+    def reach(self) -> "Range":
+        """As far as a search may go."""
+        if not self.open:
+            return self
+        if self.whole:
+            return replace(self, high=self.high * _RANK_REACH, open=False)
+        low, high = (float(f"{end:.6g}") for end in (self.low / _REACH, self.high * _REACH))
+        return replace(self, low=low, high=high, open=False)
 
 
 Domain = Choice | Range
+_REACH, _RANK_REACH = 30, 4  # times past the ends of an open range
+_MAY_BE_OPEN = ("learning_rate", "lora_rank")
 _STEPS = 8  # in a continuous range, or in each of its factors of ten
 STANDING_IN = (("auto",), ("r",), ("2r",))  # fixed values that come to others, trial by trial
 
@@ -63,6 +77,7 @@ def landmarks(domain: Domain) -> tuple[Value, ...]:
 
 def steps(domain: Domain) -> Choice:
     """A range in a few steps, or trainings would be spent on telling 1.45e-3 from 1.5e-3."""
+    domain = domain.reach if isinstance(domain, Range) else domain
     if isinstance(domain, Choice) or domain.whole:
         return Choice(landmarks(domain))
     decades = math.log10(domain.high / domain.low) if domain.log else 0
@@ -109,7 +124,7 @@ def parse_domain(name: str, written: object) -> Domain:
     """Raises a ValueError that completes "space.<name> ..."."""
     knob = KNOBS[name]
     if isinstance(written, dict):
-        return _parse_range(knob, written)
+        return _parse_range(name, written)
     listed = written if isinstance(written, list) else [written]
     if not listed or written is None:
         raise ValueError("is empty. Give it a value, or remove it.")
@@ -123,22 +138,30 @@ def parse_domain(name: str, written: object) -> Domain:
     return Choice(values)
 
 
-def _parse_range(knob: Knob, written: dict[str, object]) -> Domain:
+def _parse_range(name: str, written: dict[str, object]) -> Domain:
+    knob = KNOBS[name]
     if not knob.number:
         raise ValueError("is not a number, so it cannot be a range. List its values in brackets.")
-    if not {"low", "high"} <= set(written) <= {"low", "high", "log"}:
+    if not {"low", "high"} <= set(written) <= {"low", "high", "log", "open"}:
         found = ", ".join(map(str, written))
         raise ValueError(f"must have low, high and perhaps log, and has: {found}")
     low, high = knob.check(written["low"]), knob.check(written["high"])
     if isinstance(low, str) or isinstance(high, str) or low > high:
         raise ValueError(f"must run from a low number to a higher one, not from {low} to {high}")
-    try:
-        log = bool(KNOBS["padding_free"].check(written.get("log", False)))
-    except ValueError:
-        raise ValueError(f"has log: {written['log']}, which must be true or false") from None
+    log = _flag(written, "log")
+    is_open = _flag(written, "open")
+    if is_open and not (log and name in _MAY_BE_OPEN):
+        raise ValueError(f"has open: true, which needs log: true, and {' or '.join(_MAY_BE_OPEN)}")
     if log and low == 0:
         raise ValueError("has log: true, so low must be above 0")
-    return Choice((low,)) if low == high else Range(low, high, log, knob.number is int)
+    return Choice((low,)) if low == high else Range(low, high, log, knob.number is int, is_open)
+
+
+def _flag(written: dict[str, object], key: str) -> bool:
+    try:
+        return bool(KNOBS["padding_free"].check(written.get(key, False)))
+    except ValueError:
+        raise ValueError(f"has {key}: {written[key]}, which must be true or false") from None
 
 
 def searched(domains: Mapping[str, Domain]) -> dict[str, Domain]:

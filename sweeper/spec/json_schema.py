@@ -22,6 +22,7 @@ _ENTRY: Schema = {
     "anyOf": [_TEXT, {"type": "object", "additionalProperties": False, "properties": _OWN_KEYS}]
 }
 _ENTRIES: Schema = {"anyOf": [_ENTRY, {"type": "array", "items": _ENTRY, "minItems": 1}]}
+_FLAG: Schema = {"type": "boolean"}
 # The keys that are written differently from how they are held.
 _WRITTEN: dict[str, Schema] = {
     "model": _NAMES,
@@ -31,6 +32,7 @@ _WRITTEN: dict[str, Schema] = {
     "new_tokens": _NAMES,
     "prompt_template": _NAMES,
     "test": _ENTRIES,
+    "full_trainings": {"anyOf": [{"const": "auto"}, {"type": "number", "exclusiveMinimum": 0}]},
     "eval_examples": {"anyOf": [{"const": "auto"}, {"type": "integer", "minimum": 1}]},
     "eval": {
         "anyOf": [
@@ -90,7 +92,7 @@ def _domain(knob: Knob) -> Schema:
         number["exclusiveMinimum" if knob.positive else "minimum"] = 0
         number |= {"exclusiveMaximum": knob.below} if knob.below < math.inf else {}
         values.append(number)
-        bounds = _closed({"low": number, "high": number, "log": {"type": "boolean"}})
+        bounds = _closed({"low": number, "high": number, "log": _FLAG, "open": _FLAG})
         forms.append(bounds | {"required": ["low", "high"]})
     forms += [*values, {"type": "array", "items": {"anyOf": values}, "minItems": 1}]
     return {"description": knob.help, "default": knob.default, "anyOf": forms}

@@ -28,6 +28,7 @@ from sweeper.spec.values import (
     PostgresUrl,
     Seconds,
     Size,
+    Trainings,
 )
 
 _STARTED = date.today()  # One date for the whole run, even across midnight.
@@ -62,7 +63,7 @@ class Budget(Section):
     hang_timeout: Seconds = 600
     train_examples: Count = 256
     eval_examples: CountOrAuto = "auto"
-    full_trainings: Annotated[float, Field(gt=0, le=1000), NOT_A_FLAG] = 2
+    full_trainings: Trainings = "auto"
 
 
 class Search(Section):

@@ -143,6 +143,17 @@ def _count_or_auto(value: object) -> int | str:
         raise ValueError(f"must be auto or a whole number above 0, not {value}") from None
 
 
+def _amount_or_auto(value: object) -> float | str:
+    if _lower(value) == "auto":
+        return "auto"
+    amount = Annotated[float, Field(gt=0, le=1000), BeforeValidator(_not_a_flag)]
+    try:
+        return float(TypeAdapter(amount).validate_python(value))
+    except ValidationError:
+        raise ValueError(f"must be auto, or above 0 and at most 1000, not {value}") from None
+
+
+Trainings = Annotated[float | Literal["auto"], PlainValidator(_amount_or_auto)]
 Count = Annotated[int, Field(gt=0, le=10_000_000), BeforeValidator(_not_a_flag)]
 CountOrAuto = Annotated[int | Literal["auto"], PlainValidator(_count_or_auto)]
 Size = Annotated[int, BeforeValidator(parse_size)]

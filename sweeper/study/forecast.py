@@ -5,12 +5,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import NormalDist
 
 import numpy as np
 
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.measures import SCORE, Measure
 from sweeper.core.sharing import Key, setting
+from sweeper.study import prior
 from sweeper.study.loss_model import Array, LossModel, Observation
 from sweeper.study.study import Study
 from sweeper.study.trial import Trial
@@ -26,6 +28,8 @@ _USUAL_MEDIANS, _USUAL_GAP = 3, 0.3
 _CLEARLY = 2  # standard errors by which a task's metric must differ to overrule the loss
 _LEAST = {"preference_error": 0.005}  # A few held-out pairs that are all right prove no less.
 _MOST_SEEN = 150  # trainings, the longest and latest. Fitting takes the cube of their number.
+_REVEALED = 0.7  # of the doubt about a setting's final loss, by one short trial
+_LEAST_FALL = 0.05  # in log loss. A trial that gains less may only have had a poor rate.
 _NEAREST = 4  # trainings, the lowest in loss, from which a metric is related to the loss
 
 
@@ -50,7 +54,36 @@ class Forecast:
             self._by_length[training.fraction][setting(training.config)] = training
         self.diverged = {setting(each.config) for each in study.trainings if each.has_diverged}
         seen = [found for share in self._by_length for found in self._observations(share)]
-        self.model = LossModel(study.domains | study.varied, seen[-_MOST_SEEN:])
+        self.model = LossModel(
+            study.domains | study.varied, seen[-_MOST_SEEN:], self.prior_rate, self._gap_size()
+        )
+
+    def prior_rate(self, config: TrialConfig) -> float | None:
+        """None without a goal, or for a model whose width is not on record."""
+        manifest = self._study.manifest
+        if not (manifest.goal and (width := manifest.models[config.model].get("width"))):
+            return None
+        return prior.best_rate(config, width, manifest.data(config)["train_examples"])
+
+    def likely_gains(self, configs: Sequence[TrialConfig], best: TrialConfig) -> Array:
+        """The expected improvement on `best` (Jones et al., 1998), as a share of the final loss."""
+        gaps, covariance = self.model.gaps([best, *configs])
+        variances = covariance[0, 0] + covariance.diagonal() - 2 * covariance[0]
+        deviations = _REVEALED * np.sqrt(variances.clip(1e-12))[1:]
+        scores = (gaps[0] - gaps[1:]) / deviations
+        normal = NormalDist()
+        return deviations * np.array([z * normal.cdf(z) + normal.pdf(z) for z in scores])
+
+    def _gap_size(self) -> float | None:
+        manifest = self._study.manifest
+        if not (manifest.goal and self._anchors):
+            return None
+        model = self._anchors[0].config.model
+        untrained = manifest.baselines.get(model, {}).get(self._loss.name)
+        if not (untrained and (width := manifest.models[model].get("width"))):
+            return None
+        fall = abs(math.log(untrained) - self._log_loss(self._anchors[0]))
+        return prior.gap_size(max(fall, _LEAST_FALL), width)
 
     def log_losses(self, configs: Sequence[TrialConfig]) -> tuple[Array, Array]:
         """At the goal's length, and the standard deviation of each, less what all share."""

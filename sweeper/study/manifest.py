@@ -24,14 +24,20 @@ from sweeper.spec.domains import Choice, Domain, ends, parse_domain
 FORMAT_VERSION = 3
 _SHORTEST = 1 / 16  # of the goal's rows
 _FEWEST_STEPS = 4  # A shorter trial says nothing about the learning rate.
+# Under `auto` there are few trials and no second look, so each is longer where it can be.
+_AUTO_SHORTEST, _AUTO_USUAL_LONGEST, _AUTO_LONGEST, _AUTO_STEPS = 1 / 32, 1 / 8, 1 / 4, 12
 
 
-def trial_share(goal_steps: float) -> float:
-    """The least power of two, from `_SHORTEST` on, that leaves a trial enough steps."""
-    share = _SHORTEST
+def trial_share(goal_steps: float, budget: float | str) -> float:
+    """The least power of two that leaves a trial enough steps, or 1 if short trials cannot pay."""
+    if budget == 1:
+        return 1
+    share = _AUTO_SHORTEST if budget == "auto" else _SHORTEST
+    while budget == "auto" and share < _AUTO_USUAL_LONGEST and share * goal_steps < _AUTO_STEPS:
+        share *= 2
     while share < 1 and share * goal_steps < _FEWEST_STEPS:
         share *= 2
-    return share
+    return 1 if budget == "auto" and share > _AUTO_LONGEST else share
 
 
 @dataclass
@@ -44,7 +50,7 @@ class Manifest:
     device: Json
     memory_limit_bytes: int
     versions: dict[str, str]
-    models: dict[str, Json]  # by name: revision, architecture, data, scored
+    models: dict[str, Json]  # by name: revision, architecture, width, data, scored
     baselines: dict[str, Json] = field(default_factory=dict)
     tracking: dict[str, str] = field(default_factory=dict)  # MLflow's uri, masked, and experiment
     split: SplitRules = "group"
@@ -60,6 +66,7 @@ class Manifest:
     pairs: bool = False  # The data is preference pairs.
     baseline: Json | None = None  # today's settings, as they run here. `baselines` are untrained.
     outside: list[int] = field(default_factory=list)  # trials that the space no longer allows
+    seconds: float = 0  # by the clock, in all the runs that have ended
     format_version: int = FORMAT_VERSION
 
     @property
@@ -131,6 +138,10 @@ class Manifest:
     @property
     def goal(self) -> Json | None:
         return self.space.get("goal")
+
+    @property
+    def ends_by_itself(self) -> bool:
+        return self.space["budget"].get("full_trainings") == "auto"
 
     @property
     def metric(self) -> Measure:

@@ -40,7 +40,7 @@ def manifest(stored: Json, folder: Path) -> Manifest:
     space = stored["space"]
     space["space"] = {**defaults(SPACE_KNOBS), **_ABSENT_KNOBS, **space["space"]}
     kept = {"data": {"max_length": space["data"]["max_length"], "eval": 0.05}}
-    kept["budget"] = {"eval_examples": 64}
+    kept["budget"] = {"eval_examples": 64, "full_trainings": 2}
     if space["space"]["share_prefix"] is False:
         kept["space"] = {"share_prefix": False}
     stored = {"split": "text", "home": _guessed_home(stored, folder)} | stored

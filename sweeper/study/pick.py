@@ -127,7 +127,12 @@ def recommend(study: Study, trials: Sequence[Trial]) -> Recommendation:
         is_worse = forecast.clearly_better(best.config, trial.config)
         return is_equal and not is_worse and saving > _LEAST_SAVING + error
 
-    chosen = min(filter(is_equal_and_faster, options), key=study.training_seconds, default=best)
+    if is_fully_trained(study, best):  # Any training is slower than none.
+        rivals = [trial for trial in options if is_fully_trained(study, trial)]
+    else:
+        rivals = options
+
+    chosen = min(filter(is_equal_and_faster, rivals), key=study.training_seconds, default=best)
     others = [trial for trial in options if trial is not chosen]
     second = min(others, key=lambda trial: risk[trial.number], default=None)
     in_place_of = None if chosen is best else best
@@ -141,6 +146,11 @@ def leader(forecast: Forecast, by_loss: Sequence[Trial]) -> Trial:
         if forecast.clearly_better(trial.config, best.config):
             best = trial
     return best
+
+
+def is_fully_trained(study: Study, trial: Trial) -> bool:
+    longest = study.longest(trial.config)
+    return longest is not None and longest.fraction == 1
 
 
 def has_room(study: Study, trial: Trial) -> bool:

@@ -94,9 +94,9 @@ class StudyStore:
         if isinstance(domain, Choice):
             own = CategoricalDistribution(domain.values)
         elif domain.whole:
-            own = IntDistribution(int(domain.low), int(domain.high), log=domain.log)
+            own = IntDistribution(int(domain.reach.low), int(domain.reach.high), log=domain.log)
         else:
-            own = FloatDistribution(domain.low, domain.high, log=domain.log)
+            own = FloatDistribution(domain.reach.low, domain.reach.high, log=domain.log)
         names = chain([knob], (f"{knob} ({number})" for number in count(2)))
         return next(name for name in names if self._parameters.setdefault(name, own) == own), own
 

@@ -116,9 +116,36 @@ class Study:
         return sum(self.work(trial.config, trial.fraction) for trial in self.trainings)
 
     @property
+    def trial_work(self) -> float:
+        """Of all but one training of the goal's whole length."""
+        works = (
+            self.work(t.config, 1) for t in self.trainings if t.fraction == 1 and t.is_complete
+        )
+        return self.work_done - max(works, default=0)
+
+    @property
+    def seconds(self) -> float:
+        """By the clock. A run that was killed has recorded only its trials' own."""
+        spans = sorted((trial.started, trial.started + trial.seconds) for trial in self.ended)
+        total = reached = 0.0
+        for start, end in spans:
+            total += max(0, end - max(start, reached))
+            reached = max(reached, end)
+        return max(self.manifest.seconds, total)
+
+    @property
+    def first_guess(self) -> Trial | None:
+        """The first trial that fitted, apart from the user's own baseline."""
+        own = (trial for trial in self.complete if trial.config != self.manifest.baseline_config)
+        return next(own, None)
+
+    @property
     def budget(self) -> tuple[float, float, str]:
         """What is spent, what may be, and the unit."""
         allowed = self.manifest.space["budget"]
+        if self.manifest.ends_by_itself:  # as far as is known: the goal's training is yet to come
+            has_full = any(trial.fraction == 1 for trial in self.trainings)
+            return self.work_done, self.work_done + (not has_full), "full trainings"
         if self.manifest.goal:
             return self.work_done, allowed["full_trainings"], "full trainings"
         return sum(trial.uses_budget for trial in self.trials), allowed["trials"], "trials"

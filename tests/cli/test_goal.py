@@ -141,6 +141,9 @@ def test_a_scorer_templates_and_epochs_go_from_the_search_to_the_saved_model(hom
     goal = {"epochs": [2, 4], "metric": "score.py:score"}
     space = {"learning_rate": 0.01, "checkpointing": True, "kernels": "none"}
     write_goal(home, tiny_model(), goal, space, prompt_template=templates, completion="answer")
+    written = json.loads((home / "space.yaml").read_text())
+    written["budget"]["full_trainings"] = 2  # so that it tries every value
+    (home / "space.yaml").write_text(json.dumps(written))
     sweeper(home, "run", "space.yaml")
     assert set(trials(home).prompt_template) == set(templates)
     assert set(trials(home).epochs) == {2, 4}

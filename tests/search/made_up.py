@@ -1,6 +1,7 @@
 """The real loop, sampler and Optuna, over a made-up worker whose numbers are known."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -23,7 +24,7 @@ from sweeper.workers.messages import Predict
 from sweeper.workers.pool import WorkerPool
 from tests.spec.test_rules import CPU, LLAMA
 
-MB, ROWS = 10**6, 3200
+MB, ROWS, WIDTH = 10**6, 3200, 256
 RATES = {"low": 1e-4, "high": 1e-2, "log": True}
 GRID = {"batch_size": [1, 2, 4, 8], "checkpointing": [False, True], "learning_rate": [1e-4, 1e-3]}
 
@@ -78,18 +79,20 @@ def plain_loss(config, share):
 def search(
     space, trials=100, limit=10**4, bias=1.0, seed=0, model="m", errors=(), loss=plain_loss,
     goal=None, budget=None, workers=1, storage=None, switch=None, publish=None,
-    baseline=None, warm_start=None, **search,
+    baseline=None, warm_start=None, untrained=None, width=WIDTH, **search,
 ):  # fmt: skip
     """Returns the study's store. `errors` has a speed's relative error, or a fault, by trial."""
     written = dict(model=model, space=space, search=search, seed=seed, budget={"trials": trials})
     written["baseline"] = baseline
     if goal is not None:
-        written |= dict(goal=goal, budget=budget or {})
+        written |= dict(goal=goal, budget={"full_trainings": 2} | (budget or {}))
     spec = spec_from_dict(written | {"device": {"memory_limit": limit * MB}}, needs_data=False)
-    rules = Rules(CPU, {source.name: LLAMA for source in spec.model})
+    spec = spec.sized(0, 64)
+    rules = Rules(CPU, {source.name: replace(LLAMA, width=width) for source in spec.model})
     sample = Sample([], [], 1, [], DataSummary(ROWS, 0, 10 * ROWS, 0, 0, 0, ""))
     samples = {(name, ""): sample for name in rules.models}
     manifest = new_manifest(spec, rules, samples)
+    manifest.baselines = {name: {"eval_loss": untrained} for name in rules.models if untrained}
     pool = WorkerPool(Path("unused"), switch or StopSwitch(None))
 
     def read_examples(config, fraction, worker):

@@ -32,7 +32,7 @@ def study(space=SPACE, goal=None, loss=drifting, **options):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("budget", [0.5, 1, 2, 5])
+@pytest.mark.parametrize("budget", [0.5, 0.95, 2, 5])
 def test_the_pick_is_near_the_best_within_the_budget(seed, budget):
     found = study(budget={"full_trainings": budget}, seed=seed)
     trained = [r.job for r in MadeUpWorker.requests if isinstance(r, RunTrial) and not r.job.loss]
@@ -40,7 +40,7 @@ def test_the_pick_is_near_the_best_within_the_budget(seed, budget):
     assert sum(trial.fraction for trial in found.finalists) >= found.work_done / 2
     pick = Pick().recommendation(found)
     final, best = drifting(pick.trial.config, 1), 1 + 0.2 / 32
-    assert final < best * (1.02 if budget >= 1 else 1.15)
+    assert final < best * (1.02 if budget > 0.5 else 1.15)
     assert pick.estimate.low <= final <= pick.estimate.high
     assert pick.estimate.is_measured == (budget >= 2)
 
