@@ -40,7 +40,8 @@ class Bench:
             summary.train_examples,
         )
         self.examples = self.handler.handle(ReadExamples(*wanted, budget["train_examples"])).value
-        self.rules = Rules(device, {str(model): self.facts})
+        usual_tokens = {(str(model), ""): self.sample.usual_tokens}
+        self.rules = Rules(device, {str(model): self.facts}, self.sample.has_pairs, usual_tokens)
 
     def job(self, limit=2**33, **knobs):
         point = dict(batch_size=4, effective_batch_size=8, precision="fp32", learning_rate=0.003)

@@ -16,6 +16,7 @@ from sweeper.reporting.data_view import print_survey
 from sweeper.reporting.terminal import Terminal
 from sweeper.spec.load import load_spec
 from sweeper.workers.messages import SurveyData
+from sweeper.workers.surveys import survey_of
 from sweeper.workers.temporary import temporary_worker
 
 _DUMP_START = b'{"pieces": '
@@ -42,8 +43,9 @@ def data(
     with Terminal() as terminal, temporary_worker(HOST) as ask:
         terminal.status("Tokenizing the data")
         sizes = spec.sample_sizes()
-        surveys = {first.name: ask(SurveyData(spec.tokenization(first), sizes, dump, part))}
-        surveys |= {each.name: ask(SurveyData(spec.tokenization(each), sizes)) for each in others}
+        surveys = {first.name: survey_of(SurveyData(spec.tokenization(first), sizes, dump, part), ask)}
+        for each in others:
+            surveys[each.name] = survey_of(SurveyData(spec.tokenization(each), sizes), ask)
     for model, survey in surveys.items():
         if as_json:
             sharing: dict[str, object] = {

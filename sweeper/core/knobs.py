@@ -135,6 +135,15 @@ class TrialConfig:
         "auto", _LOSS, "The loss on preference pairs.", words=("auto", "sigmoid", "ipo", "simpo"),
         pairs_only=True, trl="loss_type", axolotl="rl",
     )
+    batch_tokens: int | str = _knob(
+        "auto", _COST, "The most tokens in a forward pass.", short="tokens", words=("auto", "none"),
+        number=int, positive=True, grows_memory=True,
+    )
+
+    @property
+    def most_batch_tokens(self) -> float:
+        """`auto` is still a word only where no data is known."""
+        return math.inf if isinstance(self.batch_tokens, str) else self.batch_tokens
 
     @property
     def is_for_pairs(self) -> bool:

@@ -5,6 +5,7 @@ The knobs fall in three groups. Some change only speed and memory (`EXECUTION`),
 probes give the numbers of their whole product.
 """
 
+import math
 from dataclasses import replace
 from functools import lru_cache
 
@@ -17,6 +18,7 @@ FAMILY = ["model", *(name for name, knob in KNOBS.items() if knob.affects == Aff
 SETTING = [*FAMILY, *TUNING]  # all that bears on the loss
 Key = tuple[object, ...]
 GROWING = [name for name, knob in KNOBS.items() if knob.grows_memory]
+_OF_THE_BATCH = [name for name in GROWING if name in EXECUTION]
 _ON_OR_OFF = [name for name, knob in KNOBS.items() if knob.costs_same_unless_zero]
 
 
@@ -46,11 +48,17 @@ def setting(config: TrialConfig) -> Key:
 def needs_as_much_memory(config: TrialConfig, other: TrialConfig) -> bool:
     """True if `config` is `other` with a batch or a rank that is no smaller."""
     # A batch that fills its step meets no older gradients, so it may need less than a smaller one.
-    if config.batch_size == config.effective_batch_size != other.batch_size:
+    is_one_batch = config.batch_size == config.effective_batch_size
+    if is_one_batch and any(size(config, name) != size(other, name) for name in _OF_THE_BATCH):
         return False
-    if any(getattr(config, name) < getattr(other, name) for name in GROWING):
+    if any(size(config, name) < size(other, name) for name in GROWING):
         return False
     return _apart_from_size(config) == _apart_from_size(other)
+
+
+def size(config: TrialConfig, name: str) -> float:
+    value = getattr(config, name)
+    return math.inf if isinstance(value, str) else value
 
 
 @lru_cache(maxsize=2**16)

@@ -64,10 +64,10 @@ def corpus_name(spec: DataSpec, tokenizer: Tokenizer, seed: int) -> str:
     code = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
     own = [(entry.own, entry.weight) for entry in spec.train]
     settings = spec.model_dump(exclude={*FILE_KEYS, "eval_split"}), own, spec.rules
-    return name_for(code, settings, seed, *tokens, tokenizer.chat_template, *_contents(spec))
+    return name_for(code, settings, seed, *tokens, tokenizer.chat_template, *contents(spec))
 
 
-def _contents(spec: DataSpec) -> Iterator[tuple[str, str]]:
+def contents(spec: DataSpec) -> Iterator[tuple[str, str]]:
     for entry in spec.train:
         source = entry.source
         if isinstance(source, str):

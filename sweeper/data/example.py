@@ -1,5 +1,6 @@
 """Tokenized examples, and the few of them that a study's trials need."""
 
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import sha256
@@ -107,6 +108,13 @@ class Sample:
     eval_groups: list[int] = field(default_factory=list)  # the group of each eval example
     held_out_share: float = 0  # of the file, unless another file is held out
     test_digest: str | None = None  # of the test rows, if there are enough
+    held_tokens: int = 0  # of the longest prefix that is worth computing once a step
+
+    def usual_tokens(self, batch_size: int) -> int:
+        """What `batch_tokens: auto` comes to: the longest row, or a typical batch."""
+        summary = self.summary
+        mean = summary.tokens / summary.train_examples if summary.tokens else len(self.longest[0])
+        return max(len(self.longest[0]), math.ceil(batch_size * mean))
 
     @property
     def has_pairs(self) -> bool:

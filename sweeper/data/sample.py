@@ -9,10 +9,12 @@ from sweeper.data.example import Example, Sample
 from sweeper.data.file_rows import file_rows
 from sweeper.data.held_out import HeldOut, rows_to_choose_by
 from sweeper.data.pairs import worst_pairs
-from sweeper.data.prefixes import with_token
+from sweeper.data.prefixes import usual_prefix, with_token
 from sweeper.data.split import Part, held_out_share, long_rows, notes, summarise
 from sweeper.data.tokenizing import Tokenizer
 from sweeper.spec.schema import SampleSizes
+
+_PREFIX_SAMPLE = 128  # rows
 
 
 def draw_sample(
@@ -23,11 +25,12 @@ def draw_sample(
     texts = (tokenizer.decode(row.tokens[row.trained], skip_special_tokens=True) for row in scored)
     spec = train.corpus.spec
     final = parted.final
+    common = train.common_prefix()
     return Sample(
         timed=_typical(train, sizes.timed),
         eval=scored,
         eval_bytes=max(1, sum(len(text.encode()) for text in texts)),
-        longest=_longest(train, sizes.longest),
+        longest=_longest(train, sizes.longest, common),
         summary=summarise(train, held_out),
         shapes=train.corpus.shapes,
         notes=notes(train, held_out),
@@ -36,6 +39,7 @@ def draw_sample(
         eval_groups=parted.in_order("key"),
         held_out_share=0 if spec.held_out() else held_out_share(train.corpus, spec.eval),
         test_digest=final.digest if final.role == "test" else None,
+        held_tokens=usual_prefix(list(train.shuffled(0, limit=_PREFIX_SAMPLE)), common),
     )
 
 
@@ -59,9 +63,9 @@ def _typical(train: Part, count: int) -> list[Example]:
     return [train.corpus[int(row)] for row in np.random.default_rng(0).permutation(rows)]
 
 
-def _longest(train: Part, count: int) -> list[Example]:
+def _longest(train: Part, count: int, common: int) -> list[Example]:
     if next(train.examples(limit=1)).second:
-        return worst_pairs(train.select, count, train.common_prefix(), train.corpus.spec.limit)
+        return worst_pairs(train.select, count, common, train.corpus.spec.limit)
     most_trained = train.select("n_trained", f"ORDER BY n_trained DESC LIMIT {count}")
     longest = [
         Example(example.tokens, np.arange(len(example)) >= len(example) - n_trained)
@@ -70,5 +74,4 @@ def _longest(train: Part, count: int) -> list[Example]:
         )
     ]
     # These few may share more than the whole file does, so they are made to differ where it does.
-    common = train.common_prefix()
     return [with_token(example, common, place % 2) for place, example in enumerate(longest)]

@@ -32,7 +32,7 @@ def export(picked: PickedTrial, tool: str, ask: Ask) -> str:
     settings = recipe.trl() if tool == "trl" else recipe.axolotl()
     ask(WriteTokens(picked.tokenization, data))
 
-    stock = replace(config, kernels="none", padding_free=False)
+    stock = replace(config, kernels="none", padding_free=False, batch_tokens="none")
     if config.attention == "flash" and not facts.fused:
         stock = replace(stock, attention="sdpa")
     if config.checkpointing == "selective":

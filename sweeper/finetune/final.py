@@ -19,6 +19,7 @@ from sweeper.core.scorer import Scorer
 from sweeper.core.stopping import Stop, StopSwitch
 from sweeper.core.units import format_size
 from sweeper.data.cache import name_for
+from sweeper.data.example import Sample
 from sweeper.data.labels import labels_of
 from sweeper.devices.device import Device
 from sweeper.devices.kinds import HOST
@@ -46,7 +47,7 @@ from sweeper.training import checkpoints
 from sweeper.training.memory import PeakMeter
 from sweeper.training.parallel.processes import ProcessGroup
 from sweeper.training.parallel.replicated import Replicated
-from sweeper.training.parallel.sharded import Sharded, sharding
+from sweeper.training.parallel.sharded import Sharded, sharding, with_fixed_batches
 from sweeper.training.preparation import prepare
 from sweeper.training.run import Diverged, Schedule, TrainingRun
 from sweeper.training.state import TrainingState
@@ -84,9 +85,10 @@ class FinalTraining:
         self._data = data = prepare(options.picked.tokenization)
         self._source, self._sharding = data.facts.source, self._choose_sharding()
         sample = data.sample(spec.sample_sizes())
-        self._config = config = self._settle_config(sample.has_pairs)
+        self._config = config = self._settle_config(sample)
         scorer = Scorer.read(*spec.goal.scorer) if spec.goal and spec.goal.scorer else None
         self._longest, self._tryout = len(sample.longest[0]), Tryout(data.tokenizer, sample, scorer)
+        self._held_tokens = sample.held_tokens
         examples = max(1, round(options.epochs * len(data.train)))
         self._schedule = Schedule(
             lambda start: data.train.stream(spec.seed, start, examples),
@@ -124,8 +126,9 @@ class FinalTraining:
             return None
         return sharding()
 
-    def _settle_config(self, pairs: bool) -> TrialConfig:
+    def _settle_config(self, sample: Sample) -> TrialConfig:
         picked, device = self._options.picked, self._device
+        pairs = sample.has_pairs
         point = picked.point(device)
         if device.name != (measured_on := picked.study.manifest.device["name"]):
             self._terminal.warn(f"The study ran on {measured_on}, and this is {device.name}.")
@@ -153,13 +156,14 @@ class FinalTraining:
         for knob, (value, cause) in self._data.facts.fixed.items():
             if picked.changes.get(knob, value) != value:
                 raise InputError(f"--set cannot change {knob}: it is {label(value)}, as {cause}.")
-        rules = Rules(device, {self._source.name: self._data.facts}, pairs)
+        usual_tokens = {(self._source.name, point["prompt_template"]): sample.usual_tokens}
+        rules = Rules(device, {self._source.name: self._data.facts}, pairs, usual_tokens)
         rules.review({name: Choice((value,)) for name, value in point.items()})
         for note in rules.switched_off():
             self._terminal.warn(note)
         config = rules.resolve(point)
         assert config is not None
-        return config
+        return with_fixed_batches(config, len(sample.longest[0])) if self._sharding else config
 
     def run(self, switch: StopSwitch) -> None:
         options, state = self._options, self._state
@@ -229,6 +233,7 @@ class FinalTraining:
             stock_optimizer=sharded,
             parallelism=parallelism,
             source=self._source,
+            held_tokens=self._held_tokens,
         )
         if isinstance(trainer.loss, GeneralLoss):
             self._terminal.say(f"It trains on the general path. {trainer.loss.parts}")

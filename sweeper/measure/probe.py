@@ -3,15 +3,17 @@
 from dataclasses import replace
 from itertools import cycle, islice
 
+from sweeper.data.dealing import Group
 from sweeper.data.example import Example
-from sweeper.data.prefixes import sharing_least
+from sweeper.data.prefixes import LEAST_HELD, common_to_all
+from sweeper.data.worst import worst_batches
 from sweeper.models.attention import takes_cudnn
 from sweeper.models.batch import Batch
 from sweeper.training.trainer import Trainer
 
 
 def probe(trainer: Trainer, longest: list[Example], held_out: list[Example]) -> None:
-    """Run the worst micro-batch, an optimizer step and the worst evaluation batch.
+    """Run the worst micro-batches, an optimizer step and the worst evaluation batches.
 
     The rate is zero, so the weights stay as they are. `trainer.reset()` clears the rest.
     """
@@ -19,14 +21,16 @@ def probe(trainer: Trainer, longest: list[Example], held_out: list[Example]) -> 
     trainer.on_phase("optimizer")
     trainer.create_optimizer_state()
 
-    worst = sharing_least(list(islice(cycle(longest), config.batch_size)), among=longest)
-    batch = trainer.batch(worst)
-    for variant in _for_each_attention_kernel(trainer, batch):
-        # Only under accumulation does a batch meet older gradients.
-        if config.effective_batch_size <= config.batch_size:
-            trainer.optimizer.zero_grad()
-        with trainer.rehearsing():
-            trainer.accumulate(variant, variant.n_trained)
+    rows = list(islice(cycle(longest), config.batch_size))
+    # Only in a step of several micro-batches does one meet older gradients, or a held prefix.
+    is_split = config.effective_batch_size > config.batch_size or not trainer.limits.allow(rows)
+    batches = _worst(trainer, rows, common_to_all(longest), may_hold=is_split)
+    for batch in batches:
+        for variant in _for_each_attention_kernel(trainer, batch):
+            if not is_split:
+                trainer.optimizer.zero_grad()
+            with trainer.rehearsing():
+                trainer.accumulate(variant, variant.n_trained)
     trainer.optimizer.zero_grad(set_to_none=False)  # Zero times an overflowed gradient is NaN.
     trainer.update()
 
@@ -34,11 +38,24 @@ def probe(trainer: Trainer, longest: list[Example], held_out: list[Example]) -> 
     if not held_out:
         return
     by_length = sorted(held_out, key=len, reverse=True)[: config.batch_size]
-    scored = trainer.batch(sharing_least(by_length, among=held_out))
-    most_trained = sorted(example.n_trained for example in held_out)[-config.batch_size :]
-    longer = any(len(ours) > len(its) for ours, its in zip(by_length, worst, strict=False))
-    if longer or sum(scored.lengths) > sum(batch.lengths) or sum(most_trained) > batch.n_trained:
-        trainer.tally(scored)
+    most_trained = sum(sorted(example.n_trained for example in held_out)[-config.batch_size :])
+    trains_more = min(most_trained, trainer.limits.tokens) > batches[0].n_trained
+    is_longer = any(len(ours) > len(its) for ours, its in zip(by_length, rows, strict=False))
+    for scored in _worst(trainer, by_length, common_to_all(held_out), may_hold=True):
+        if is_longer or trains_more or sum(scored.lengths) > sum(batches[0].lengths):
+            trainer.tally(scored)
+
+
+def _worst(trainer: Trainer, rows: list[Example], common: int, may_hold: bool) -> list[Batch]:
+    """Memory is convex in the length of a held prefix, so its two ends stand for every length."""
+    most = trainer.limits.held_tokens if may_hold else 0
+    lengths = [0, *sorted(n for n in {min(common, most), most} if n >= LEAST_HELD)]
+    return [
+        batch
+        for held_tokens in lengths
+        for examples in worst_batches(rows, common, trainer.limits, held_tokens)
+        for batch in trainer.batches(Group([examples], held_tokens))
+    ]
 
 
 def _for_each_attention_kernel(trainer: Trainer, worst: Batch) -> list[Batch]:

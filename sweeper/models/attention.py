@@ -1,6 +1,7 @@
 """Causal attention over a flat row of examples, which never computes across two of them."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,7 @@ from sweeper.core.internals import EFFICIENT_ATTENTION, FLASH_ATTENTION
 from sweeper.core.knobs import TrialConfig
 from sweeper.devices.device import Device
 from sweeper.models.batch import Batch
+from sweeper.models.held_prefix import Slot
 
 # On Hopper, long rows go to cuDNN's kernel; the threshold is a guess that no run has checked. cuDNN
 # plans anew for each shape, so it serves only batches whose shape recurs.
@@ -56,22 +58,42 @@ class Attention:
         self._masks: dict[tuple[int | None, torch.dtype], Tensor] = {}
         # A batch that stands in for shared ones has to hold their mask too.
         self._is_always_masked = batch.gathers_anyway
+        self._prefix = batch.prefix
+        self._is_prefix = batch.is_prefix
+        self._distinct_keys = sum(batch.lengths) + len(batch.prefix or ())
+        # The keys of a single segment are already in order.
+        self._gathered = batch.key_places if len(batch.lengths) > 1 else None
 
-    def spread(self, x: Tensor) -> Tensor:
+    def spread(self, x: Tensor, slot: Slot) -> Tensor:
         """From a row for each distinct token, one for each token of each example."""
-        return x if self._key_places is None else x.index_select(0, self._key_places)
+        if self._prefix and self._is_prefix:
+            self._prefix.hold(slot, x)
+        elif self._prefix:
+            x = self._prefix.before(slot, x)
+        return x.index_select(0, self._gathered) if self._gathered is not None else x
 
     def apart(self, x: Tensor) -> Tensor:
         """Once keys and values are spread, a view beside their originals must not keep those."""
         is_view = x.untyped_storage().nbytes() > x.nbytes
         return x.clone() if self._key_places is not None and is_view else x
 
-    def summed_back(self, grad: Tensor) -> Tensor:
+    def summed_back(self, grad: Tensor, slot: Slot) -> Tensor:
         """The gradient of `spread`. It is summed in fp32."""
-        if self._key_places is None:
-            return grad.contiguous()
-        total = grad.new_zeros(sum(self._lengths), *grad.shape[1:], dtype=torch.float32)
-        return total.index_add_(0, self._key_places, grad.float()).to(grad.dtype)
+        dtype = grad.dtype
+        if self._gathered is not None:
+            total = grad.new_zeros(self._distinct_keys, *grad.shape[1:], dtype=torch.float32)
+            grad = total.index_add_(0, self._gathered, grad.float())
+        if self._prefix and self._is_prefix:
+            grad = self._prefix.give_gradient(slot, grad)
+        elif self._prefix:
+            grad = self._prefix.take_gradient(slot, grad)
+        return grad.to(dtype).contiguous()
+
+    def spread_differentiably(self, x: Tensor, slot: Slot) -> Tensor:
+        """`spread` as a step of autograd, for use outside a fused layer."""
+        if self._prefix is None and self._key_places is None:
+            return x
+        return _Spread.apply(x, self, slot)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> list[Tensor]:
         """The result in consecutive pieces, so that nobody need keep a joined copy too."""
@@ -164,6 +186,18 @@ class Attention:
                 q, k, v, mask, is_causal=mask is None, scale=rule.scale, enable_gqa=grouped
             )
         return mixed.transpose(1, 2).flatten(0, 1)
+
+
+class _Spread(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, attention: Attention, slot: Slot) -> Tensor:
+        ctx.attention = attention
+        ctx.slot = slot
+        return attention.spread(x, slot).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.attention.summed_back(grad, ctx.slot), None, None
 
 
 def join(pieces: list[Tensor]) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 from sweeper.data.example import Example
 from sweeper.data.prefixes import in_sharing_order, needed, shared_lengths
 from sweeper.devices.backend import Backend
+from sweeper.models.held_prefix import HeldPrefix
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,8 @@ class Batch:
     """Each example has a segment of the row. Padding follows it, where causal attention ignores it.
 
     If examples share a prefix, a segment holds only the tokens that no earlier one has. Its queries
-    then attend to the keys of the whole example, which `key_places` gathers.
+    then attend to the keys of the whole example, which `key_places` gathers. A held prefix is not
+    in the row at all, and `key_places` counts its keys first.
     """
 
     numbers: Tensor  # every index below, so that the batch reaches the device in one copy
@@ -31,6 +33,9 @@ class Batch:
     is_filler: bool = False  # It counts for nothing, and keeps this process in step with others.
     per_token: bool = False  # Its loss is wanted for each trained token, and not summed.
     gathers_anyway: bool = False  # It takes a shared batch's path, though it shares nothing.
+    prefix: HeldPrefix | None = None  # that all its examples begin with
+    is_prefix: bool = False  # It is that prefix alone, and has no loss.
+    ends_prefix: bool = False  # No later micro-batch needs that prefix.
 
     @classmethod
     def of(
@@ -40,8 +45,9 @@ class Batch:
         longest: int,
         lean: bool = False,
         share: bool = False,
+        prefix: HeldPrefix | None = None,
     ) -> "Batch":
-        """Only a flat batch can be `lean`, and only a lean one can `share`."""
+        """Only a flat batch can be `lean`, and only a lean one can `share` or have a `prefix`."""
         sequences = [sequence for example in examples for sequence in example.sequences]
         sequences = in_sharing_order(sequences) if share else sequences
         rows = [needed(example) if lean else example.tokens for example in sequences]
@@ -49,14 +55,17 @@ class Batch:
             width = max(map(len, rows))
             rows = [np.pad(row, (0, width - len(row))) for row in rows]
         taken_over = shared_lengths(rows) if share else [0] * len(rows)
+        held = len(prefix or ())
+        taken_over = [max(held, shared) for shared in taken_over]
 
         tokens, positions, paths, predictors, targets = [], [], [], [], []
-        path, end = np.arange(0), 0  # where each of an example's tokens lies in the row
+        path = np.arange(held)  # where each of an example's tokens lies among the keys
+        end = held
         for example, row, shared in zip(sequences, rows, taken_over, strict=True):
             path = np.concatenate([path[:shared], end + np.arange(len(row) - shared)])
             end += len(row) - shared
             (trained,) = example.trained.nonzero()
-            predictors.append(path[trained - 1])
+            predictors.append(path[trained - 1] - held)
             targets.append(example.tokens[trained])
             if shared < len(row):  # A repeated row needs no segment.
                 tokens.append(row[shared:])
@@ -81,6 +90,7 @@ class Batch:
             sequences,
             set(lengths) == {longest - lean},
             lean,
+            prefix=prefix,
         )
 
     @property

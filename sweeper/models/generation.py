@@ -1,15 +1,18 @@
 """Greedy answers to held-out prompts, in batches that shrink until they fit."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from transformers import PreTrainedModel
+from transformers import Cache, DynamicCache, PreTrainedModel
 
 from sweeper.data.example import Example
+from sweeper.data.prefixes import LEAST_HELD, common_length
 from sweeper.data.tokenizing import Tokenizer
+from sweeper.models.architectures import is_tested, rope_switch
 from sweeper.models.out_of_memory import out_of_memory_message
 
 _OPENING = 64  # tokens of a plain text that serve as its prompt
@@ -85,18 +88,47 @@ def generate(
 def _generate(
     model: PreTrainedModel, batch: list[Prompt], new_tokens: int, stops: list[int]
 ) -> list[list[int]]:
+    """Padding lies between what the prompts share and the rest, where the mask hides it."""
     width = len(batch[0].tokens)
-    padding = [width - len(prompt.tokens) for prompt in batch]
-    rows = [[stops[0]] * n + [*prompt.tokens] for n, prompt in zip(padding, batch, strict=True)]
+    shared, cache = _shared_beginning(model, batch)
+    rows = []
+    masks = []
+    for prompt in batch:
+        padding = width - len(prompt.tokens)
+        rows.append([*prompt.tokens[:shared], *[stops[0]] * padding, *prompt.tokens[shared:]])
+        masks.append([1] * shared + [0] * padding + [1] * (len(prompt.tokens) - shared))
     return model.generate(
         input_ids=torch.tensor(rows, device=model.device),
-        attention_mask=torch.tensor([[0] * n + [1] * (width - n) for n in padding]).to(
-            model.device
-        ),
+        attention_mask=torch.tensor(masks, device=model.device),
         max_new_tokens=new_tokens,
         do_sample=False,
         num_beams=1,
         repetition_penalty=1.0,
         eos_token_id=stops,
         pad_token_id=stops[0],
+        **(
+            {"past_key_values": cache, "use_cache": True, "cache_implementation": None}
+            if cache
+            else {}
+        ),
     )[:, width:].tolist()
+
+
+def _shared_beginning(model: PreTrainedModel, batch: list[Prompt]) -> tuple[int, Cache | None]:
+    """Its length, and its keys and values for each prompt.
+
+    A sliding window would count the padding after it, and long RoPE would turn it by other angles.
+    """
+    openings = [np.array(prompt.tokens[:-1], np.int32) for prompt in batch]
+    shared = min(common_length(openings[0], opening) for opening in openings)
+    is_plain = is_tested(model) and math.isinf(rope_switch(model.config))
+    if len(batch) == 1 or shared < LEAST_HELD or not is_plain:
+        return 0, None
+    cache = DynamicCache(config=model.config)
+    if any(cache.is_sliding):
+        return 0, None
+    with torch.no_grad():
+        tokens = torch.tensor([batch[0].tokens[:shared]], device=model.device)
+        model(input_ids=tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)
+    cache.batch_repeat_interleave(len(batch))
+    return shared, cache

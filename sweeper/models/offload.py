@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from sweeper.devices.backend import Backend
+from sweeper.models.batch import Batch
 
 
 class Offloader:
@@ -62,3 +63,17 @@ class Offloader:
             buffer = self._buffers[place] = self._backend.host_buffer(x.numel(), x.dtype)
         self._stack.append(buffer[: x.numel()].view(x.shape))
         return self._stack[-1]
+
+
+class Offloaders:
+    """A held prefix has its own, since its activations outlast the batches that follow it."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._for_prefix = Offloader(backend)
+        self._for_batch = Offloader(backend)
+        self.current = self._for_batch
+
+    def begin(self, batch: Batch) -> Offloader:
+        self.current = self._for_prefix if batch.is_prefix else self._for_batch
+        self.current.begin_batch()
+        return self.current

@@ -16,7 +16,7 @@ from sweeper.devices.backend import Backend
 from sweeper.devices.device import Device
 from sweeper.models.attention import Attention, AttentionRule, join
 from sweeper.models.batch import Batch
-from sweeper.models.offload import Offloader
+from sweeper.models.offload import Offloaders
 from sweeper.models.precision import compute_dtype
 
 _FLAT_ATTENTION, _UNGROUPED_ATTENTION = "sweeper_flat", "sweeper_ungrouped_sdpa"
@@ -30,7 +30,7 @@ class OwnForward:
     ) -> None:
         self.model, self._config, self._device = model, config, device
         self.call: Callable[..., Any] = model  # A sharding library puts its wrapper here.
-        self._offloader = Offloader(backend)
+        self._offloaders = Offloaders(backend)
         self.windows: set[int] = set()  # that the model has asked the flat attention for
         self.lay_flat(False)
         if config.checkpointing == "selective":
@@ -40,7 +40,7 @@ class OwnForward:
         elif config.checkpointing:
             wrap = partial(checkpoint, use_reentrant=False)
             if config.checkpointing == "offload":
-                wrap = partial(_offloaded, self._offloader)
+                wrap = partial(_offloaded, self._offloaders)
             set_checkpointing(model, wrap)
 
     def lay_flat(self, is_flat: bool) -> None:
@@ -50,7 +50,7 @@ class OwnForward:
 
     def __call__(self, batch: Batch) -> Tensor:
         """The logits, a row for each of the batch's tokens."""
-        self._offloader.begin_batch()
+        self._offloaders.begin(batch)
         rows = 1 if self.is_flat else len(batch.lengths)
         inputs: dict[str, object] = {"input_ids": batch.tokens.view(rows, -1)}
         if self.is_flat:
@@ -92,9 +92,9 @@ def _attend_ungrouped(
 
 
 def _offloaded(
-    offloader: Offloader, function: Callable[..., object], *arguments: object, **keywords: Any
+    offloaders: Offloaders, function: Callable[..., object], *arguments: object, **keywords: Any
 ) -> object:
-    with offloader.saving():
+    with offloaders.current.saving():
         return checkpoint(function, *arguments, use_reentrant=False, **keywords)
 
 
@@ -115,7 +115,8 @@ def _attend(
     q, k, v = (x.squeeze(0).transpose(0, 1).to(dtype) for x in (q, k, v))
     scale = rule.get("scaling") or q.shape[-1] ** -0.5
     settings = AttentionRule(scale, *map(rule.get, ("sliding_window", "softcap", "s_aux")))
-    k, v = flat_attention.spread(k), flat_attention.spread(v)
+    k = flat_attention.spread_differentiably(k, (module, "keys"))
+    v = flat_attention.spread_differentiably(v, (module, "values"))
     return join(flat_attention(flat_attention.apart(q), k, v, settings))[None], None
 
 

@@ -36,5 +36,6 @@ def choose_loss(
         parts = check.parts(compute, device, config.padding_free, longest)
     else:
         parts = by_structure(model)
-        parts = replace(parts, flat=parts.flat and config.padding_free)
+        is_flat = parts.flat and config.padding_free
+        parts = replace(parts, flat=is_flat, held_prefix=is_flat)
     return GeneralLoss(forward, parts, compute, device)

@@ -10,6 +10,8 @@ from sweeper.models.own_forward import OwnForward
 
 
 class StockLoss:
+    can_hold_prefix = False
+
     def __init__(self, forward: OwnForward) -> None:
         self.forward, self.working_tensors = forward, list[Tensor]()
         # Elsewhere a flat row could leak between examples, through recurrence or position biases.

@@ -99,7 +99,8 @@ class Plan:
         self._rules = Rules(self.device, models)
         self._samples = {pair: self._sample(*pair) for pair in product(models, spec.templates)}
         rows = [sample.longest[0] for sample in self._samples.values()]
-        self._rules = replace(self._rules, pairs=any(row.second for row in rows))
+        usual_tokens = {variant: sample.usual_tokens for variant, sample in self._samples.items()}
+        self._rules = Rules(self.device, models, any(row.second for row in rows), usual_tokens)
         self.notes += self._rules.review(spec.domains)
         self.longest = max(len(sequence) for row in rows for sequence in row.sequences)
         self.configs = self._enumerate()
@@ -110,7 +111,7 @@ class Plan:
     def entry(self, config: TrialConfig) -> Entry:
         source = self._rules.models[config.model].source
         sample = self._samples[config.model, config.prompt_template]
-        prediction = self._ask(Predict(source, config, self.device, sample.longest, sample.eval))
+        prediction = self._ask(Predict.of(source, config, self.device, sample))
         return Entry(config, prediction, prediction.total_bytes <= self.limit_bytes)
 
     def timed_entry(self, config: TrialConfig) -> Entry:
@@ -121,7 +122,8 @@ class Plan:
         if not (entry.fits and self._rates):
             return entry
         source = self._rules.models[config.model].source
-        speed = self._ask(PredictSpeed(source, config, self.device, self._rates, sample.timed))
+        known = self.device, self._rates, sample.timed, sample.held_tokens
+        speed = self._ask(PredictSpeed(source, config, *known))
         if not speed or not sample.summary.tokens:
             return replace(entry, estimate=TimeEstimate(speed, None, None) if speed else None)
         epoch, budget = sample.summary.tokens / speed, self.spec.budget

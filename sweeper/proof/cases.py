@@ -85,7 +85,9 @@ def _compare_attention(
         attention = Attention(batch, TrialConfig("", attention=kind), device)
         q, k, v = (x.to(dtype, copy=True).requires_grad_() for x in inputs)
         rule = AttentionRule(scale=0.125, window=window)
-        out = join(attention(q, attention.spread(k), attention.spread(v), rule))
+        keys = attention.spread_differentiably(k, (None, "keys"))
+        values = attention.spread_differentiably(v, (None, "values"))
+        out = join(attention(q, keys, values, rule))
         return [out, *torch.autograd.grad(out, (q, k, v), grad.to(dtype))]
 
     for window in (None, 16):

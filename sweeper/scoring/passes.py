@@ -22,12 +22,14 @@ from sweeper.core.measures import (
     TASK_METRICS,
     Measure,
 )
+from sweeper.core.models import ModelSource
 from sweeper.core.outcomes import Progress
 from sweeper.core.scorer import Scorer
 from sweeper.data.example import Example
 from sweeper.data.file_rows import file_rows
 from sweeper.data.held_out import Rows
 from sweeper.data.tokenizing import Tokenizer
+from sweeper.devices.device import Device
 from sweeper.models.generation import Prompt, generate, room_for_answers
 from sweeper.scoring.labels import label_scores
 from sweeper.scoring.sheet import Model, Sheet
@@ -50,9 +52,13 @@ class Scoring:
     labels: Sequence[str] = ()
     predictions: Path | None = None
 
-    @property
-    def longest(self) -> int:
-        return self.rows.part.total("max(length)")
+    def trainer(
+        self, model: PreTrainedModel, config: TrialConfig, device: Device, source: ModelSource
+    ) -> Trainer:
+        part = self.rows.part
+        longest = part.total("max(length)")
+        held_tokens = part.common_prefix()
+        return Trainer(model, config, device, longest, source=source, held_tokens=held_tokens)
 
     def run(self, untrained: MakeTrainer | None, trained: MakeTrainer) -> Json:
         """The device holds one model at a time. Pairs need the untrained one, as the reference."""

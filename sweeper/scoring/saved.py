@@ -36,7 +36,7 @@ def score_saved(
         return load_base(source, config.quantization, dtype, where)
 
     def trainer(model: PreTrainedModel, settings: TrialConfig = config) -> Trainer:
-        return Trainer(model, settings, device, scoring.longest, source=source)
+        return scoring.trainer(model, settings, device, source)
 
     def untrained() -> Trainer:
         model = make_trainable(base(), config, 0, source)

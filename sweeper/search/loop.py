@@ -134,8 +134,7 @@ class TrialLoop:
 
     def _predict(self, config: TrialConfig) -> int | None:
         job = self._setup.job(config)
-        rows = job.sample.longest, job.sample.eval
-        request = Predict(job.source, config, self._setup.rules.device, *rows)
+        request = Predict.of(job.source, config, self._setup.rules.device, job.sample)
         prediction = self._pool.call(request, self._free_worker())
         return prediction.total_bytes if isinstance(prediction, Prediction) else None
 

@@ -94,7 +94,9 @@ def set_up(
         spec = spec.sized(samples[variant].held_out_share, len(samples[variant].eval))
         tokenizations[variant] = spec.tokenization(source, template=template)
         _check_same_answers(samples[source.name, spec.templates[0]], samples[variant], template)
-    rules = Rules(device, models, pairs=any(sample.has_pairs for sample in samples.values()))
+    has_pairs = any(sample.has_pairs for sample in samples.values())
+    usual_tokens = {variant: sample.usual_tokens for variant, sample in samples.items()}
+    rules = Rules(device, models, has_pairs, usual_tokens)
     notes = rules.review(spec.domains)
     metric = METRICS.get(spec.goal.metric) if spec.goal else None
     firsts = {name: ends(domain)[0] for name, domain in spec.domains.items()}

@@ -1,8 +1,8 @@
 """Which combinations of knobs can exist, and what `auto` means for a device and a model."""
 
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from itertools import product
 
 from sweeper.core.errors import InputError, suggest
@@ -55,6 +55,8 @@ class Rules:
     device: Device
     models: dict[str, ModelFacts]
     pairs: bool = False  # The data is preference pairs.
+    # By model and prompt template: what `batch_tokens: auto` comes to for a batch size.
+    usual_tokens: Mapping[tuple[str, str], Callable[[int], int]] = field(default_factory=dict)
 
     def resolve(self, point: Point) -> TrialConfig | None:
         """What would really run, or None. Points that would run alike give equal configurations."""
@@ -108,6 +110,10 @@ class Rules:
             changes |= defaults(PAIR_KNOBS)
         elif not config.is_for_pairs:
             changes["dpo_loss"] = "sigmoid"
+
+        usual_tokens = self.usual_tokens.get((config.model, config.prompt_template))
+        if config.batch_tokens == "auto" and usual_tokens:
+            changes["batch_tokens"] = usual_tokens(config.batch_size)
 
         precision = self._best_precision(config) if config.precision == "auto" else config.precision
 
@@ -207,7 +213,7 @@ class Rules:
             notes.append(f"Trials with {cause} train on the stock path.")
         if point["share_prefix"] is True and not config.share_prefix:
             notes.append(
-                "share_prefix is off in some trials. It needs the flat row and fused kernels, and "
+                "share_prefix is off in some trials. It needs padding_free and fused kernels, and "
                 "no dropout, int8 or long RoPE."
             )
         if config.attention == "eager" and point["attention"] != "eager":

@@ -19,9 +19,10 @@ from sweeper.study.trial import Trial
 
 _INTERVAL = 1.28  # standard deviations to each side, which hold 8 outcomes in 10
 # The standard deviation of an extrapolation of the log loss: this share of it, and this much for
-# each e-fold of the length.
-_TREND_DEVIATION, _LENGTH_DEVIATION = 0.5, 0.015
-_UNTRAINED_LENGTH = 1 / 30  # of a trial's. With one length only, the trend starts from there.
+# each e-fold of the length. These three are fitted to the development tasks of `benchmarks/goal`.
+_TREND_DEVIATION = 0.45
+_LENGTH_DEVIATION = 0.015
+_UNTRAINED_LENGTH = 1 / 10  # of a trial's. With one length only, the trend starts from there.
 # Gaps above a length's best log loss count in full up to about this many median gaps, or this
 # much if that is more. Beyond it they count only by their logarithm.
 _USUAL_MEDIANS, _USUAL_GAP = 3, 0.3

@@ -4,6 +4,7 @@
 | --- | --- |
 | 1 | It has no goals, no `share_prefix` and no record of its folder, and hashes a row's text. |
 | 2 | Its tables are its only plain record, and a longer training is an attribute of the study. |
+|   | It has no `batch_tokens`. |
 
 No other code knows of formats. Only the folders of kept weights are changed on disk.
 """
@@ -29,7 +30,7 @@ from sweeper.study.trial import OUTCOMES, Trial
 from sweeper.training import checkpoints
 from sweeper.training.state import TrainingState
 
-_ABSENT_KNOBS = {"share_prefix": False}
+_ABSENT_KNOBS = {"share_prefix": False, "batch_tokens": "none"}
 _METRICS = {"bits_per_byte", "score", *(m.name for task in TASK_METRICS.values() for m in task)}
 _LEVELS = 3  # above a study's folder, in which to look for its data by the end of its old path
 
@@ -41,8 +42,7 @@ def manifest(stored: Json, folder: Path) -> Manifest:
     space["space"] = {**defaults(SPACE_KNOBS), **_ABSENT_KNOBS, **space["space"]}
     kept = {"data": {"max_length": space["data"]["max_length"], "eval": 0.05}}
     kept["budget"] = {"eval_examples": 64, "full_trainings": 2}
-    if space["space"]["share_prefix"] is False:
-        kept["space"] = {"share_prefix": False}
+    kept["space"] = {k: v for k, v in _ABSENT_KNOBS.items() if space["space"][k] == v}
     stored = {"split": "text", "home": _guessed_home(stored, folder)} | stored
     return replace(Manifest(**stored), defaults=kept, format_version=FORMAT_VERSION)
 

@@ -77,6 +77,8 @@ class PickedTrial:
         # An alpha that the space ties to the rank stays tied to it.
         if "lora_rank" in changes and (tie := self._written("lora_alpha")) in ("r", "2r"):
             changes.setdefault("lora_alpha", tie)
+        if "batch_size" in changes and self._written("batch_tokens") == "auto":
+            changes.setdefault("batch_tokens", "auto")
         if reason := contradiction(replace(self.trial.config, **changes)):
             raise InputError(f"--set: {reason}.")
         return replace(self, changes=changes)

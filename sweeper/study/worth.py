@@ -12,7 +12,7 @@ _ROUNDING = 1e-9
 
 
 def least_gain(trials: int, spent: float, cost: float) -> float:
-    """The last two are in full trainings. The training of the goal's whole length is not counted."""
+    """The last two are in full trainings. The goal's own training is not counted."""
     if spent + cost > _MOST_WORK + _ROUNDING:
         return math.inf
     if spent + cost > _FREE_WORK + _ROUNDING or trials >= _FREE_TRIALS:

@@ -54,7 +54,8 @@ class PeakMeter:
             # Later batches meet the earlier ones' gradients, and later steps the optimizer's state.
             meets = [training, training and place > 0, step > 0]
             sizes = [sum(batch.lengths), max(batch.key_lengths), batch.n_trained, *map(int, meets)]
-            sizes.append(sum(batch.key_lengths))
+            held = len(batch.prefix or ())
+            sizes += [sum(batch.key_lengths), held, held + sum(batch.lengths)]
             if not any(all(map(ge, old, sizes)) for old in self.heaviest):
                 self.heaviest.append(sizes)
         return self.measuring() if len(self.heaviest) > known else nullcontext()

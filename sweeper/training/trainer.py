@@ -14,14 +14,15 @@ from sweeper.core.knobs import TrialConfig
 from sweeper.core.measures import TASK_METRICS
 from sweeper.core.models import ModelSource
 from sweeper.core.outcomes import Phase
+from sweeper.data.dealing import Group, Limits, deal
 from sweeper.data.example import Example
-from sweeper.data.prefixes import in_sharing_order
 from sweeper.devices.backend import Backend
 from sweeper.devices.device import Device
 from sweeper.devices.opening import backend_of
 from sweeper.models.architectures import rope_switch
 from sweeper.models.batch import Batch
 from sweeper.models.general.loss import GeneralLoss
+from sweeper.models.held_prefix import HeldPrefix
 from sweeper.models.paths import choose_loss
 from sweeper.models.precision import INITIAL_LOSS_SCALE
 from sweeper.training.optimizers import build_optimizer
@@ -47,11 +48,13 @@ class Trainer:
         parallelism: Parallelism | None = None,
         traced: bool = False,
         source: ModelSource | None = None,
+        held_tokens: int = 0,
     ) -> None:
         """`longest` is the length of the data's longest row. The default is to train alone.
 
         A `traced` model has fake tensors, on which nothing can be checked. With its `source`, what
-        the task learns of the untrained model is kept for later trainers.
+        the task learns of the untrained model is kept for later trainers. A prefix of up to
+        `held_tokens` is computed once for all the micro-batches of a step.
         """
         self.model, self.config, self.device = model, config, device
         self.backend, self._stock_optimizer = backend or backend_of(device), stock_optimizer
@@ -69,6 +72,14 @@ class Trainer:
         # Under long RoPE even a token that is not needed can change the angles.
         self._is_lean = is_flat and config.kernels != "none" and math.isinf(self._rope_switch)
         self.shares_prefixes = self._is_lean and config.share_prefix is True
+        can_hold = self.shares_prefixes and self.loss.can_hold_prefix
+        self.limits = Limits(
+            config.batch_size,
+            config.most_batch_tokens,
+            is_padded=not is_flat,
+            shares_prefixes=self.shares_prefixes,
+            held_tokens=held_tokens if can_hold else 0,
+        )
         self.reset()
         self.parallelism.attach(self)
 
@@ -95,17 +106,24 @@ class Trainer:
 
     def micro_batches(self, examples: Sequence[Example]) -> list[Batch]:
         """Under long RoPE a batch's longest row sets the angles, so short rows are kept apart."""
-        if self.shares_prefixes:
-            examples = in_sharing_order(examples)  # Neighbours share most.
         sides = [
             [e for e in examples if (max(map(len, e.sequences)) > self._rope_switch) is long]
             for long in (False, True)
         ]
-        return [self.batch(part) for side in sides for part in chunks(side, self.config.batch_size)]
+        groups = (group for side in sides for group in deal(side, self.limits))
+        return [batch for group in groups for batch in self.batches(group)]
 
-    def batch(self, examples: Sequence[Example]) -> Batch:
-        is_flat = self.config.padding_free and self.loss.is_flat
-        batch = Batch.of(examples, not is_flat, self._longest, self._is_lean, self.shares_prefixes)
+    def batches(self, group: Group) -> list[Batch]:
+        """They must run in this order."""
+        if not group.held_tokens:
+            return list(map(self.batch, group.micro_batches))
+        prefix = HeldPrefix(group.micro_batches[0][0].tokens[: group.held_tokens])
+        *earlier, last = (self.batch(examples, prefix) for examples in group.micro_batches)
+        return [*earlier, replace(last, ends_prefix=True)]
+
+    def batch(self, examples: Sequence[Example], prefix: HeldPrefix | None = None) -> Batch:
+        layout = self.limits.is_padded, self._longest, self._is_lean, self.shares_prefixes
+        batch = Batch.of(examples, *layout, prefix)
         return replace(batch, per_token=self.task.needs_token_losses)
 
     def step(self, examples: Sequence[Example], rate: float) -> float:
@@ -121,12 +139,25 @@ class Trainer:
     def accumulate(self, batch: Batch, count: int) -> Tensor:
         with self.parallelism.accumulating():
             self.on_phase("forward")
+            self._hold_prefix(batch)
             loss = self.task.loss(self.loss(batch.to(self._where, self.backend)), batch) / count
             if batch.is_filler:
                 loss = loss * 0
             self.on_phase("backward")
             self.parallelism.backward(self, loss)
+            self._release_prefix(batch)
         return loss.detach()
+
+    def _hold_prefix(self, batch: Batch) -> None:
+        prefix = batch.prefix
+        if prefix and prefix.output is None:
+            prefix.is_trained = torch.is_grad_enabled()
+            alone = replace(self.batch([prefix.example]), prefix=prefix, is_prefix=True)
+            prefix.output = self.loss(alone.to(self._where, self.backend))
+
+    def _release_prefix(self, batch: Batch) -> None:
+        if batch.prefix and batch.ends_prefix:
+            batch.prefix.finish()
 
     def update(self) -> None:
         self.on_phase("optimizer")
@@ -172,7 +203,9 @@ class Trainer:
         self.on_phase("evaluation")
         tally = torch.empty(2, batch.n_trained, device=self._where)
         with self._evaluating():
+            self._hold_prefix(batch)
             self.loss(batch.to(self._where, self.backend), tally)
+            self._release_prefix(batch)
         return tally
 
     def retire(self) -> PreTrainedModel:

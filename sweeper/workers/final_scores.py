@@ -37,7 +37,7 @@ def score_test(request: ScoreTest, data: Prepared, bases: BaseCache, report: OnP
     def built(config: TrialConfig) -> Trainer:
         report(Progress("load", 0))
         model = make_trainable(bases.base(job.source, config), config, job.seed, job.source)
-        return Trainer(model, config, bases.device, scoring.longest, source=job.source)
+        return scoring.trainer(model, config, bases.device, job.source)
 
     def trained() -> Trainer:
         trainer = built(job.config)

@@ -85,6 +85,14 @@ class Predict(Request[Prediction]):
     longest: list[Example]
     held_out: list[Example]
     stock_optimizer: bool = False  # as another trainer would step bf16 weights
+    held_tokens: int = 0
+
+    @classmethod
+    def of(
+        cls, source: ModelSource, config: TrialConfig, device: Device, sample: Sample
+    ) -> "Predict":
+        rows = sample.longest, sample.eval
+        return cls(source, config, device, *rows, held_tokens=sample.held_tokens)
 
 
 @dataclass(frozen=True)
@@ -99,6 +107,7 @@ class PredictSpeed(Request[float | None]):
     device: Device
     rates: Rates
     typical: list[Example]
+    held_tokens: int = 0
 
 
 @dataclass(frozen=True)

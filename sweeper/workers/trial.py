@@ -9,6 +9,7 @@ from statistics import fmean
 from tempfile import TemporaryDirectory
 
 from sweeper.core.errors import InputError
+from sweeper.core.files import Json
 from sweeper.core.intervals import Ratio
 from sweeper.core.measures import BITS_PER_BYTE, EVAL_LOSS, MEASURES, SCORE, Cost, Loss
 from sweeper.core.outcomes import Completed, Phase, Progress, Stopped, Untrained
@@ -91,7 +92,8 @@ class TrialRun:
         model = make_trainable(base, job.config, job.seed, job.source)
         longest = len(job.sample.longest[0])
         device = self._bases.device
-        return Trainer(model, job.config, device, longest, self._enter, source=job.source)
+        known: Json = {"source": job.source, "held_tokens": job.sample.held_tokens}
+        return Trainer(model, job.config, device, longest, self._enter, **known)
 
     def _measure_cost(self, trainer: Trainer) -> Cost:
         job = self._job

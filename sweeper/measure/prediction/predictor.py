@@ -17,7 +17,7 @@ from sweeper.core.models import ModelSource
 from sweeper.core.outcomes import Prediction
 from sweeper.core.sharing import EXECUTION, TUNING
 from sweeper.data.example import Example
-from sweeper.data.prefixes import sharing_least
+from sweeper.data.prefixes import common_to_all, with_token
 from sweeper.devices.device import Device, Rates
 from sweeper.measure.prediction.clock import Clock
 from sweeper.measure.prediction.fake_model import fake_model
@@ -50,6 +50,7 @@ class Predictor:
         longest: list[Example],
         held_out: list[Example],
         stock_optimizer: bool = False,
+        held_tokens: int = 0,
     ) -> Prediction:
         whole = self._skeleton(source)
         depth = _uniform_depth(whole, len(longest[0]))
@@ -57,7 +58,9 @@ class Predictor:
             depth = None
         traces = [
             self._trace(
-                self._trainer(source, layers, config, device, len(longest[0]), stock_optimizer),
+                self._trainer(
+                    source, layers, config, device, len(longest[0]), held_tokens, stock_optimizer
+                ),
                 longest,
                 held_out,
             )
@@ -87,16 +90,19 @@ class Predictor:
         device: Device,
         rates: Rates,
         typical: list[Example],
+        held_tokens: int = 0,
     ) -> float | None:
         """Tokens a second on such examples, or None if the trace cannot follow the model."""
         depth = _uniform_depth(self._skeleton(source), max(map(len, typical)))
         depths = [2, 3] if depth and not _names_a_layer(source, config) else [None]
         step = list(islice(cycle(typical), config.effective_batch_size))
         if len(typical) < len(step):  # Repeats would be shared, and real rows are not repeats.
-            step = sharing_least(step, among=typical)
+            common = common_to_all(typical)
+            step = [with_token(example, common, place) for place, example in enumerate(step)]
         try:
             times = [
-                self._time(self._trainer(source, n, config, device, 0), rates, step) for n in depths
+                self._time(self._trainer(source, n, config, device, 0, held_tokens), rates, step)
+                for n in depths
             ]
         except _DEPENDS_ON_VALUES:
             _log.warning("The time trace stopped early.", exc_info=True)
@@ -131,11 +137,12 @@ class Predictor:
         config: TrialConfig,
         device: Device,
         longest: int,
+        held_tokens: int,
         stock_optimizer: bool = False,
     ) -> Trainer:
         # Only the fused path leaves the model as it is, so that one model can serve many.
         is_fused = config.kernels != "none" and is_tested(self._skeleton(source))
-        no_part_of_it = EXECUTION if is_fused else ["batch_size"]
+        no_part_of_it = EXECUTION if is_fused else ["batch_size", "batch_tokens"]
         same_model = replace(config, **defaults([*TUNING, *no_part_of_it]))
         model, backend = self._model(source, depth, same_model, type(device)), TracingBackend()
         return Trainer(
@@ -146,6 +153,7 @@ class Predictor:
             backend=backend,
             stock_optimizer=stock_optimizer,
             traced=True,
+            held_tokens=held_tokens,
         )
 
     def _trace(

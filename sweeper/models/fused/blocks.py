@@ -80,7 +80,8 @@ class AttentionBlock:
         self._ops.rope_(q, k, context.cos, context.sin)
 
         # The attention kernels bring their own backward passes, so autograd records this one call.
-        k, v = context.attention.spread(k), context.attention.spread(v)
+        k = context.attention.spread(k, (self, "keys"))
+        v = context.attention.spread(v, (self, "values"))
         q = context.attention.apart(q)
         del parts
         leaves = [t.detach().requires_grad_(kept is not None) for t in (q, k, v)]
@@ -110,7 +111,8 @@ class AttentionBlock:
         piece_grads = mixed_grad.split([len(piece) for piece in pieces])
         leaf_grads = torch.autograd.grad(pieces, kept.pop("leaves"), piece_grads)
         q_grad = leaf_grads[0].contiguous()
-        k_grad, v_grad = map(context.attention.summed_back, leaf_grads[1:])
+        k_grad = context.attention.summed_back(leaf_grads[1], (self, "keys"))
+        v_grad = context.attention.summed_back(leaf_grads[2], (self, "values"))
         del out_grads, pieces, mixed_grad, piece_grads, leaf_grads
 
         self._ops.rope_(q_grad, k_grad, context.cos, context.sin, backward=True)

@@ -18,13 +18,14 @@ from sweeper.models.fused.compute import Compute
 from sweeper.models.fused.layer import Layer
 from sweeper.models.fused.norm import Norm
 from sweeper.models.head import Head, LogitRule
-from sweeper.models.offload import Offloader
+from sweeper.models.offload import Offloaders
 
 
 class FusedLoss:
     """The counterpart of `StockLoss`, for the architectures that it is tested on."""
 
     is_flat = True
+    can_hold_prefix = True
 
     def __init__(
         self, model: PreTrainedModel, config: TrialConfig, device: Device, backend: Backend
@@ -43,7 +44,7 @@ class FusedLoss:
         ]
         copies = [pair for layer in self._layers for pair in layer.copies]
         self.working_tensors = [working for working, _ in copies]
-        self._offloader = Offloader(backend) if config.checkpointing == "offload" else None
+        self._offloaders = Offloaders(backend) if config.checkpointing == "offload" else None
         self._originals = [parameter for _, parameter in copies]
 
     def __call__(self, batch: Batch, tally: Tensor | None = None) -> Tensor:
@@ -57,14 +58,15 @@ class FusedLoss:
             arguments: Context(attention, *self._angles(batch, arguments), training)
             for arguments in set(self._rope_arguments)
         }
-        if self._offloader:
-            self._offloader.begin_batch()
+        offloader = self._offloaders.begin(batch) if self._offloaders else None
         x = self._body.embed_tokens(batch.tokens)
         for layer, arguments in zip(self._layers, self._rope_arguments, strict=True):
             context = contexts[arguments]
             if batch.is_lean and layer is self._layers[-1]:
                 context = replace(context, rows=batch.predictors)
-            x = layer(x, context, self._offloader)
+            x = layer(x, context, offloader)
+        if batch.is_prefix:
+            return x
         x = self._norm.differentiable(x if batch.is_lean else x.index_select(0, batch.predictors))
         return self._head.loss(x, batch, tally)
 

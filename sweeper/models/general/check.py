@@ -26,6 +26,7 @@ from sweeper.models.general.blocks import FusedMlp, FusedNorm
 from sweeper.models.general.loss import GeneralLoss
 from sweeper.models.general.structure import Parts, by_structure, mlp_layers
 from sweeper.models.head import LogitRule
+from sweeper.models.held_prefix import HeldPrefix
 from sweeper.models.out_of_memory import out_of_memory_message
 from sweeper.models.own_forward import OwnForward
 
@@ -81,6 +82,7 @@ class Check:
         found = Parts(head=seeming.head and self._attempt(self._logit_rule))
         if seeming.flat and flat:
             found = replace(found, flat=bool(self._attempt(lambda: self._can_be_flat(longest))))
+            found = replace(found, held_prefix=found.flat and bool(self._attempt(self._can_hold)))
         self._forward.lay_flat(False)
         modules = dict(self._model.named_modules())
         mlps = {name: self._attempt(self._gelu, modules[name], compute) for name in seeming.mlps}
@@ -165,6 +167,16 @@ class Check:
             batch = replace(batch, numbers=batch.numbers.to(self._where))
             found.append(self._forward(batch).float()[batch.predictors[-_LENGTHS[1] :]])
         return self._agree(found[0], found[1])
+
+    def _can_hold(self) -> bool:
+        """Each module must attend just once, since a held prefix finds its keys by the module."""
+        prefix = HeldPrefix(self._first[: _LENGTHS[0] // 2])
+        example = Example(self._first, np.arange(len(self._first)) > len(prefix))
+        alone = Batch.of([prefix.example], padded=False, longest=0, lean=True)
+        rest = Batch.of([example], padded=False, longest=0, lean=True, prefix=prefix)
+        for batch in (replace(alone, prefix=prefix, is_prefix=True), rest):
+            logits = self._forward(replace(batch, numbers=batch.numbers.to(self._where))).float()
+        return self._agree(logits, self._own[len(prefix) : _LENGTHS[0] - 1])
 
     def _gelu(self, module: Module, compute: Compute) -> bool | None:
         """Whether that MLP is gated by GELU or by SiLU, and None if the fused one differs."""

@@ -28,6 +28,7 @@ class GeneralLoss:
 
     def __init__(self, forward: OwnForward, parts: Parts, compute: Compute, device: Device) -> None:
         self.forward, self.parts, self.is_flat = forward, parts, parts.flat
+        self.can_hold_prefix = parts.held_prefix
         model = forward.model
         forward.lay_flat(parts.flat)
         self._blocks = _blocks(model, parts, compute)
@@ -49,8 +50,11 @@ class GeneralLoss:
             with torch.no_grad():
                 copy_each_(self.working_tensors, self._originals)
         if self._head:
-            return self._head.loss(self._hidden(batch), batch, tally)
+            hidden = self._hidden(batch)
+            return hidden if batch.is_prefix else self._head.loss(hidden, batch, tally)
         logits = self.forward(batch).index_select(0, batch.predictors)
+        if batch.is_prefix:
+            return logits
         losses = F.cross_entropy(logits.float(), batch.targets, reduction="none")
         if tally is not None:
             tally[0], tally[1] = losses, logits.argmax(-1) == batch.targets

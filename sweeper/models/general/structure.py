@@ -25,6 +25,7 @@ _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
 class Parts:
     head: LogitRule | None = None  # The loss takes chunks of the trained positions.
     flat: bool = False
+    held_prefix: bool = False  # A prefix can be computed once for several micro-batches.
     mlps: dict[str, bool] = field(default_factory=dict)  # by path: whether it gates by GELU
     norms: dict[str, float] = field(default_factory=dict)  # by path: what is added to its weight
     adapters: bool = False  # LoRA layers keep only their input and their low-rank activations.
@@ -32,7 +33,7 @@ class Parts:
     def __str__(self) -> str:
         names = {
             "the chunked loss": self.head,
-            "the flat row": self.flat,
+            "padding-free batches": self.flat,
             "fused MLPs": self.mlps,
             "fused norms": self.norms,
             "fused adapters": self.adapters,

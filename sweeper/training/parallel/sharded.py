@@ -16,6 +16,7 @@ from torch import Tensor
 
 from sweeper.core.errors import InputError
 from sweeper.core.files import Json
+from sweeper.core.knobs import TrialConfig
 from sweeper.data.example import Example
 from sweeper.models.architectures import rope_switch
 from sweeper.models.batch import Batch
@@ -33,6 +34,12 @@ def sharding() -> str | None:
         os.environ.get(f"ACCELERATE_USE_{name.upper()}", "").lower() == "true" for name in names
     )
     return next((name for name, on in zip(names, asked, strict=True) if on), None)
+
+
+def with_fixed_batches(config: TrialConfig, longest: int) -> TrialConfig:
+    """Every step must have as many micro-batches, so each holds only what any rows would allow."""
+    batch_size = int(max(1, min(config.batch_size, config.most_batch_tokens / longest)))
+    return replace(config, batch_size=batch_size, batch_tokens="none")
 
 
 def _accelerator(precision: str) -> Accelerator:
