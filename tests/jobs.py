@@ -19,14 +19,14 @@ def needs(device, precision="", attention="", **_):
 
 
 class Bench:
-    def __init__(self, device, model, folder, data=None, **budget):
+    def __init__(self, device, model, folder, data=None, space=None, **budget):
         data = {"train": tiny.write_sums(folder / "sums.jsonl"), "eval": 0.2} | (data or {})
         budget = {"train_examples": 16, "eval_examples": 8} | budget
         written = {
             "model": model,
             "data": data,
             "budget": budget,
-            "space": {"batch_size": 8, "effective_batch_size": 8},
+            "space": {"batch_size": 8, "effective_batch_size": 8} | (space or {}),
         }
         self.spec = spec_from_dict(written)
         self.handler = Handler(device, lambda progress: None)
@@ -46,7 +46,8 @@ class Bench:
     def job(self, limit=2**33, **knobs):
         point = dict(batch_size=4, effective_batch_size=8, precision="fp32", learning_rate=0.003)
         config = self.rules.resolve({"model": self.facts.source.name} | point | knobs)
-        return Job(config, self.facts.source, self.sample, 0, limit, self.examples)
+        sample = self.sample.mixing(config.retain_share)
+        return Job(config, self.facts.source, sample, 0, limit, self.examples)
 
     def run(self, **knobs):
         return self.handler.handle(RunTrial(self.job(**knobs))).value

@@ -5,6 +5,7 @@ import json
 from sweeper.cli import options
 from sweeper.reporting import reasons
 from sweeper.reporting.cautions import cautions, loss_given_up
+from sweeper.reporting.questions import forgetting
 from sweeper.reporting.summary import print_recommendation
 from sweeper.reporting.terminal import Terminal
 from sweeper.reporting.words import command, labelled_numbers, settings
@@ -30,7 +31,8 @@ def best(
         print()
     else:
         print(f"Trial {chosen.number}")
-        for block in (settings(chosen.config, study.varied), labelled_numbers(study, chosen)):
+        numbers = labelled_numbers(study, chosen) | forgetting(study, chosen)
+        for block in (settings(chosen.config, study.varied), numbers):
             print("".join(f"  {name}: {value}\n" for name, value in block.items()))
     print(f"Next: {command('train', folder, '--trial', chosen.number, '--out', 'model')}")
     for caution in [*loss_given_up(study, pick), *cautions(study, [chosen])]:

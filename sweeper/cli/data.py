@@ -43,7 +43,9 @@ def data(
     with Terminal() as terminal, temporary_worker(HOST) as ask:
         terminal.status("Tokenizing the data")
         sizes = spec.sample_sizes()
-        surveys = {first.name: survey_of(SurveyData(spec.tokenization(first), sizes, dump, part), ask)}
+        surveys = {
+            first.name: survey_of(SurveyData(spec.tokenization(first), sizes, dump, part), ask)
+        }
         for each in others:
             surveys[each.name] = survey_of(SurveyData(spec.tokenization(each), sizes), ask)
     for model, survey in surveys.items():

@@ -139,6 +139,19 @@ class TrialConfig:
         "auto", _COST, "The most tokens in a forward pass.", short="tokens", words=("auto", "none"),
         number=int, positive=True, grows_memory=True,
     )
+    retain_share: float = _knob(
+        0, _BOTH, "Share of a step's examples that are from `data.retain`.", short="retain",
+        number=float, below=1, costs_same_unless_zero=True,
+    )
+
+    def retained_in(self, steps: int) -> int:
+        """How many rows of `data.retain` the first steps take, on top of the task's own."""
+        own = steps * self.effective_batch_size
+        return round(own * self.retain_share / (1 - self.retain_share))
+
+    @property
+    def most_step_examples(self) -> int:
+        return math.ceil(self.effective_batch_size / (1 - self.retain_share))
 
     @property
     def most_batch_tokens(self) -> float:

@@ -131,6 +131,11 @@ SCORE = Measure("score", Affects.LOSS, HIGHER, "{:.4g}".format, label="score")
 # These two are of a final model's generated answers, where those should be labels.
 MACRO_F1 = _share("macro_f1", "macro F1")
 NO_LABEL = _share("no_label", "answers that are no label", LOWER)
+# The rise in the loss per token on general rows, over the untrained model's.
+FORGETTING = Measure(
+    "forgetting", Affects.LOSS, LOWER, "{:.3f}".format, unit=" nats", noun="forgetting",
+    label="forgetting", heading="forgetting", changes=("less forgetting", "more forgetting"),
+)  # fmt: skip
 PREDICTION_COLUMNS = ("expected", "generated", "loss", "score")  # after a row's own
 # It ranks trials whose losses are of different kinds, and is an objective that falls as they do.
 PREFERENCE_ERROR = Measure(
@@ -150,7 +155,7 @@ _OF_TASKS = tuple(dict.fromkeys(each for metrics in TASK_METRICS.values() for ea
 # What `goal.metric` can name. Anything else is the user's own scorer, which gives `SCORE`.
 METRICS = {each.name: each for each in _OF_TASKS if each is EVAL_LOSS or each.better == HIGHER}
 MEASURES = (
-    *(SPEED, MEMORY, BITS_PER_BYTE, SCORE, *_OF_TASKS),
+    *(SPEED, MEMORY, BITS_PER_BYTE, SCORE, *_OF_TASKS, FORGETTING),
     Measure("tokens_per_second_error", Affects.COST),
     Measure("uncorrected_tokens_per_second", Affects.COST, HIGHER),
     Measure("yardstick_seconds", Affects.COST),

@@ -120,6 +120,7 @@ class Prediction:
     optimizer: int
     activations: int
     lower_bound: bool  # the trace could not follow the model to the end
+    host_bytes: int = 0  # that `checkpointing: offload` keeps outside the device
 
     @property
     def total_bytes(self) -> int:

@@ -1,7 +1,7 @@
 """Tokenized examples, and the few of them that a study's trials need."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from hashlib import sha256
 
@@ -68,6 +68,7 @@ class DataSummary:
     left_out: int = 0  # train rows that the eval file or the test file has too
     lost_share: float = 0  # of the tokens to train, that the cut has taken
     scored_on_trained: bool = False  # The same rows were given for both.
+    distinct_rows: int = 0  # to train on, not counting copies or the repeats that a weight adds
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,22 @@ class LongRows:
 
 
 @dataclass(frozen=True)
+class GeneralRows:
+    """What forgetting is measured on, and what is known of the rows that can be mixed in."""
+
+    scored: list[Example] = field(default_factory=list)
+    is_built_in: bool = True
+    mixed_digest: str | None = None
+    mixed_row_tokens: float = 0  # on average
+    heaviest: list[Example] = field(default_factory=list)  # the longest, and the most trained
+
+    @property
+    def probed(self) -> list[Example]:
+        """The built-in rows are scored within what the task's own need."""
+        return [] if self.is_built_in else self.scored
+
+
+@dataclass(frozen=True)
 class Sample:
     """All that a worker needs of the data, small enough to travel with each job."""
 
@@ -109,6 +126,22 @@ class Sample:
     held_out_share: float = 0  # of the file, unless another file is held out
     test_digest: str | None = None  # of the test rows, if there are enough
     held_tokens: int = 0  # of the longest prefix that is worth computing once a step
+    general: GeneralRows = GeneralRows()
+
+    def mixing(self, retain_share: float) -> "Sample":
+        """For a training that may have general rows in any micro-batch, which share nothing."""
+        if not (retain_share and self.general.heaviest):
+            return self
+        rows = {row.to_bytes(): row for row in self.general.heaviest}.values()
+        # A file that is gone through many times can meet itself in one step.
+        every = [*self.longest, *rows, *[max(rows, key=len)] * (len(self.longest) - len(rows))]
+        by_length = sorted(every, key=len, reverse=True)[: len(self.longest)]
+        most_trained = sorted((row.n_trained for row in every), reverse=True)
+        longest = []
+        for place, (row, n_trained) in enumerate(zip(by_length, most_trained, strict=False)):
+            tokens = np.concatenate([[place % 2], row.tokens[1:]], dtype=np.int32)
+            longest.append(Example(tokens, np.arange(len(row)) >= max(1, len(row) - n_trained)))
+        return replace(self, longest=longest, general=replace(self.general, heaviest=[]))
 
     def usual_tokens(self, batch_size: int) -> int:
         """What `batch_tokens: auto` comes to: the longest row, or a typical batch."""
@@ -127,7 +160,8 @@ class Sample:
     @property
     def eval_digest(self) -> str:
         """Two losses can be compared only if this is the same for both."""
-        digest = sha256()
-        for example in self.eval:
-            digest.update(example.to_bytes())
-        return digest.hexdigest()
+        return digest_of(self.eval)
+
+
+def digest_of(examples: list[Example]) -> str:
+    return sha256(b"".join(example.to_bytes() for example in examples)).hexdigest()

@@ -278,4 +278,7 @@ def _summary(train: Part, held_out: Part) -> DataSummary:
         left_out=train.left_out,
         lost_share=_lost_share(train, held_out),
         scored_on_trained=train.is_also_scored,
+        distinct_rows=train.total(
+            "count(DISTINCT (SELECT copy FROM file_rows WHERE id = file_row))"
+        ),
     )

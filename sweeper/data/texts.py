@@ -22,7 +22,7 @@ from sweeper.data.meanings import MeaningCheck
 from sweeper.data.reader import Reader
 from sweeper.data.row_links import id_columns, row_links
 from sweeper.data.shapes import Shape, Unclear, is_header
-from sweeper.spec.data import DataSpec, Entry
+from sweeper.spec.data import DataSpec, Entry, Reading
 
 
 @dataclass(frozen=True)
@@ -146,6 +146,22 @@ def open_files(
     return [OpenFile(entry, spec.reading_of(entry), note, has_alpaca) for entry in spec.train]
 
 
+def retained(data: DataSpec) -> DataSpec | None:
+    """How to read `data.retain`: each file by the columns that `data` names, if it has them."""
+    if not data.retain:
+        return None
+    spec = data.of_other(data.retain).model_copy(update={"group": "auto", "chat": False})
+    unnamed = {name: key.default for name, key in Reading.model_fields.items()}
+    entries = []
+    for entry in data.retain:
+        try:
+            next(OpenFile(entry, spec.reading_of(entry), _ignore).items())
+            entries.append(entry)
+        except InputError:
+            entries.append(replace(entry, own=unnamed | entry.own))
+    return spec.model_copy(update={"train": tuple(entries)}).under("group")
+
+
 def check_first_rows(spec: DataSpec) -> list[Shape]:
     """Catch a file's wrong column or format at once, before anything slow starts."""
     shapes = []
@@ -154,6 +170,10 @@ def check_first_rows(spec: DataSpec) -> list[Shape]:
         for file in open_files(part.model_copy(update={"train": local})) if local else []:
             next(file.items())
             shapes.append(file.shape)
+    files = [entry for entry in spec.retain if isinstance(entry.source, Path)]
+    if general := retained(spec.model_copy(update={"retain": tuple(files)})):
+        for file in open_files(general):
+            next(file.items())
     return shapes
 
 

@@ -25,6 +25,8 @@ def export(picked: PickedTrial, tool: str, ask: Ask) -> str:
             f"An export cannot carry {what}. Use `sweeper train`, or run a study that starts from "
             "a merged model, which `sweeper train --merge` saves."
         )
+    if config.retain_share:
+        raise InputError("An export cannot mix in the rows of data.retain. Use `sweeper train`.")
     data = picked.folder.path.resolve() / f"tokens-{sample.summary.digest[:8]}"
     longest = max(map(len, (*sample.longest, *sample.eval)))
     max_length = longest if spec.data.max_length == "auto" else spec.data.max_length

@@ -116,6 +116,8 @@ class Recipe:
         for name, knob in KNOBS.items():
             if values[name] is None or knob.section == "data":  # That is in the tokens.
                 continue
+            if name == "retain_share" and not values[name]:
+                continue
             if key := getattr(knob, tool):
                 is_real = knob.number is float and name not in ("lora_alpha", "epochs")
                 settings[key] = float(values[name]) if is_real else values[name]

@@ -34,6 +34,7 @@ def origin(
     space = resolved_space(picked.spec)
     space = {key: space[key] for key in space.keys() - {"baseline", "search", "device"}}
     space |= {"model": source.location, "space": {}}
+    space["data"].pop("retain", None)
     if not Path(source.location).is_absolute():
         space["revision"] = source.revision
     if config.prompt_template:

@@ -14,6 +14,7 @@ from sweeper.core.errors import InputError, NoResultError, ScorerError, not_fini
 from sweeper.core.files import Json
 from sweeper.core.knob import label
 from sweeper.core.knobs import TrialConfig
+from sweeper.core.measures import FORGETTING
 from sweeper.core.models import holds_adapter
 from sweeper.core.scorer import Scorer
 from sweeper.core.stopping import Stop, StopSwitch
@@ -36,6 +37,7 @@ from sweeper.models.out_of_memory import out_of_memory_message
 from sweeper.models.precision import weight_dtype
 from sweeper.reporting.terminal import Terminal
 from sweeper.reporting.trained import show_step
+from sweeper.scoring.forgetting import ForgettingMeter
 from sweeper.scoring.passes import Scoring
 from sweeper.scoring.saved import score_saved
 from sweeper.spec.domains import Choice
@@ -84,11 +86,15 @@ class FinalTraining:
         terminal.status("Tokenizing the data")
         self._data = data = prepare(options.picked.tokenization)
         self._source, self._sharding = data.facts.source, self._choose_sharding()
-        sample = data.sample(spec.sample_sizes())
+        sizes = replace(
+            spec.sample_sizes(),
+            mixes=spec.mixes or bool(options.picked.changes.get("retain_share")),
+        )
+        sample = data.sample(sizes)
         self._config = config = self._settle_config(sample)
+        self._sample = sample.mixing(config.retain_share)
         scorer = Scorer.read(*spec.goal.scorer) if spec.goal and spec.goal.scorer else None
-        self._longest, self._tryout = len(sample.longest[0]), Tryout(data.tokenizer, sample, scorer)
-        self._held_tokens = sample.held_tokens
+        self._tryout = Tryout(data.tokenizer, sample, scorer)
         examples = max(1, round(options.epochs * len(data.train)))
         self._schedule = Schedule(
             lambda start: data.train.stream(spec.seed, start, examples),
@@ -97,6 +103,7 @@ class FinalTraining:
             spec.seed,
             sample.eval,
             options.picked.study.manifest.metric.name if options.keep_best else None,
+            partial(data.to_mix_in, sizes),
         )
 
         for note in sample.notes:
@@ -116,6 +123,10 @@ class FinalTraining:
             terminal.warn(f"{self._source.name} has changed since the study.")
         settings = {"revision": self._source.revision, "data digest": sample.summary.digest}
         settings |= {"precision": config.precision}
+        if config.retain_share:
+            settings["data.retain digest"] = sample.general.mixed_digest
+            studied = options.picked.study.manifest.models[config.model].get("general", {})
+            self._is_as_studied &= sample.general.mixed_digest == studied.get("mixed")
         if not state.saved:
             settings["sharding"] = self._sharding and f"{self._sharding} over {group.size}"
         state.require_same(settings, options.folder)
@@ -163,7 +174,8 @@ class FinalTraining:
             self._terminal.warn(note)
         config = rules.resolve(point)
         assert config is not None
-        return with_fixed_batches(config, len(sample.longest[0])) if self._sharding else config
+        longest = len(sample.mixing(config.retain_share).longest[0])
+        return with_fixed_batches(config, longest) if self._sharding else config
 
     def run(self, switch: StopSwitch) -> None:
         options, state = self._options, self._state
@@ -229,11 +241,11 @@ class FinalTraining:
             model,
             config,
             self._device,
-            self._longest,
+            len(self._sample.longest[0]),
             stock_optimizer=sharded,
             parallelism=parallelism,
             source=self._source,
-            held_tokens=self._held_tokens,
+            held_tokens=self._sample.held_tokens,
         )
         if isinstance(trainer.loss, GeneralLoss):
             self._terminal.say(f"It trains on the general path. {trainer.loss.parts}")
@@ -241,9 +253,12 @@ class FinalTraining:
         if self._device.counts_memory or not sharded:  # A CPU's meter cannot see into shards.
             meter = PeakMeter(trainer, peak_bytes=state.peak_memory_bytes, heaviest=state.heaviest)
         run = TrainingRun(trainer, self._schedule, state, options.folder, meter)
+        forgetting = None if sharded else ForgettingMeter(trainer, self._sample, self._source)
         if not self._adopt(run):
             self._step_through(run, switch, publish)
             run.return_to_best()
+        if forgetting and (found := forgetting.measure()):
+            state.forgetting = found.as_json(FORGETTING.name)
 
         weights = parallelism.weights(trainer)
         if group.is_main:

@@ -4,9 +4,12 @@ import json
 from pathlib import Path
 
 from sweeper.core.files import Json, write_text
+from sweeper.core.intervals import Interval
 from sweeper.core.knob import label
 from sweeper.core.knobs import TrialConfig
+from sweeper.core.measures import FORGETTING
 from sweeper.core.models import ModelSource
+from sweeper.reporting.questions import forgetting_in_words
 from sweeper.reporting.scores import rows_in_words, score_lines
 from sweeper.training.state import TrainingState
 
@@ -50,6 +53,9 @@ def write_card(
     sections: dict[str, Json] = {}
     if state.test:
         sections[f"Scores on {rows_in_words(state.test)}"] = score_lines(state.test)
+    if state.forgetting:
+        found = Interval.named(state.forgetting, FORGETTING.name)
+        sections["General ability"] = {FORGETTING.label: forgetting_in_words(found)}
     sections |= {
         "Origin": origin,
         f"Scores on {rows}, before and after": scores,

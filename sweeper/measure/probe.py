@@ -12,8 +12,8 @@ from sweeper.models.batch import Batch
 from sweeper.training.trainer import Trainer
 
 
-def probe(trainer: Trainer, longest: list[Example], held_out: list[Example]) -> None:
-    """Run the worst micro-batches, an optimizer step and the worst evaluation batches.
+def probe(trainer: Trainer, longest: list[Example], *scored: list[Example]) -> None:
+    """Run the worst micro-batches, an optimizer step and the worst of each set of scored rows.
 
     The rate is zero, so the weights stay as they are. `trainer.reset()` clears the rest.
     """
@@ -23,7 +23,7 @@ def probe(trainer: Trainer, longest: list[Example], held_out: list[Example]) -> 
 
     rows = list(islice(cycle(longest), config.batch_size))
     # Only in a step of several micro-batches does one meet older gradients, or a held prefix.
-    is_split = config.effective_batch_size > config.batch_size or not trainer.limits.allow(rows)
+    is_split = config.most_step_examples > config.batch_size or not trainer.limits.allow(rows)
     batches = _worst(trainer, rows, common_to_all(longest), may_hold=is_split)
     for batch in batches:
         for variant in _for_each_attention_kernel(trainer, batch):
@@ -33,16 +33,21 @@ def probe(trainer: Trainer, longest: list[Example], held_out: list[Example]) -> 
                 trainer.accumulate(variant, variant.n_trained)
     trainer.optimizer.zero_grad(set_to_none=False)  # Zero times an overflowed gradient is NaN.
     trainer.update()
+    for held_out in filter(None, scored):
+        _probe_scoring(trainer, held_out, rows, batches[0])
 
-    # Evaluating needs less than training on as many tokens, so only a larger batch is worth trying.
-    if not held_out:
-        return
-    by_length = sorted(held_out, key=len, reverse=True)[: config.batch_size]
-    most_trained = sum(sorted(example.n_trained for example in held_out)[-config.batch_size :])
-    trains_more = min(most_trained, trainer.limits.tokens) > batches[0].n_trained
+
+def _probe_scoring(
+    trainer: Trainer, held_out: list[Example], rows: list[Example], trained: Batch
+) -> None:
+    """Evaluating needs less than training on as many tokens, so only a larger batch is tried."""
+    size = trainer.config.batch_size
+    by_length = sorted(held_out, key=len, reverse=True)[:size]
+    most_trained = sum(sorted(example.n_trained for example in held_out)[-size:])
+    trains_more = min(most_trained, trainer.limits.tokens) > trained.n_trained
     is_longer = any(len(ours) > len(its) for ours, its in zip(by_length, rows, strict=False))
     for scored in _worst(trainer, by_length, common_to_all(held_out), may_hold=True):
-        if is_longer or trains_more or sum(scored.lengths) > sum(batches[0].lengths):
+        if is_longer or trains_more or sum(scored.lengths) > sum(trained.lengths):
             trainer.tally(scored)
 
 

@@ -1,5 +1,6 @@
 """A micro-batch: examples laid end to end in one row of tokens."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -33,6 +34,7 @@ class Batch:
     is_filler: bool = False  # It counts for nothing, and keeps this process in step with others.
     per_token: bool = False  # Its loss is wanted for each trained token, and not summed.
     gathers_anyway: bool = False  # It takes a shared batch's path, though it shares nothing.
+    most_logits: float = math.inf  # rows of them at a time
     prefix: HeldPrefix | None = None  # that all its examples begin with
     is_prefix: bool = False  # It is that prefix alone, and has no loss.
     ends_prefix: bool = False  # No later micro-batch needs that prefix.

@@ -51,7 +51,7 @@ class Head:
                 weight,
                 batch.targets,
                 self._rule.softcap,
-                self._chunk,
+                int(min(self._chunk, batch.most_logits)),
                 tally,
             ),
             widening=self._compute.widening,

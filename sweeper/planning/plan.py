@@ -5,21 +5,19 @@ import re
 from dataclasses import dataclass, replace
 from itertools import product
 
-import numpy as np
-
 from sweeper.core.errors import InputError
 from sweeper.core.files import Json
 from sweeper.core.knob import label
 from sweeper.core.knobs import LEANEST, TrialConfig
 from sweeper.core.outcomes import Prediction
-from sweeper.core.sharing import EXECUTION, FAMILY, TUNING, cost_key
+from sweeper.core.sharing import EXECUTION, FAMILY, TUNING, Key, cost_key
 from sweeper.core.units import format_size
-from sweeper.data.example import DataSummary, Example, Sample
-from sweeper.data.prefixes import with_token
+from sweeper.data.example import DataSummary, Sample
 from sweeper.devices.cuda.cards import card_name, known_gpu
 from sweeper.devices.device import Device, Rates
 from sweeper.devices.kinds import AUTO, HOST, planned_gpu
 from sweeper.devices.parts import Part
+from sweeper.planning.longest_row import longest_that_fits, made_up_row, with_longest_row
 from sweeper.spec.domains import Range, ends, landmarks
 from sweeper.spec.rules import Rules
 from sweeper.spec.schema import FINALIST_LENGTH, Spec
@@ -37,6 +35,7 @@ from sweeper.workers.messages import (
 
 MEMORY_KNOBS = [*FAMILY, *EXECUTION]
 _ASSUMED_LENGTH = 512  # tokens in a row, if there are no rows to look at and no max_length
+_ASSUMED_CONTEXT = 2**17  # of a model that states none
 _MOST_CONFIGURATIONS = 2000
 
 
@@ -74,6 +73,7 @@ class Entry:
     prediction: Prediction
     fits: bool
     estimate: TimeEstimate | None = None
+    longest_row: int | None = None  # that would fit, in tokens
 
 
 class Plan:
@@ -104,6 +104,7 @@ class Plan:
         self.notes += self._rules.review(spec.domains)
         self.longest = max(len(sequence) for row in rows for sequence in row.sequences)
         self.configs = self._enumerate()
+        self._longest_rows: dict[Key, int] = {}
         costs = long_row_costs(spec, self._rules, self._samples, self.limit_bytes, ask)
         self.long_rows = list(costs)
         self.notes += map(str, self.long_rows)
@@ -134,6 +135,31 @@ class Plan:
             work = USUAL_WORK if budget.full_trainings == "auto" else budget.full_trainings
             search = training * work
         return replace(entry, estimate=TimeEstimate(speed, training, search))
+
+    def with_longest_row(self, entry: Entry) -> Entry:
+        """Under `batch_tokens: auto` such a row goes alone, so a file's batch sizes are alike."""
+        config = entry.config
+        facts = self._rules.models[config.model]
+        sample = self._samples[config.model, config.prompt_template]
+        is_auto = config.batch_tokens == sample.usual_tokens(config.batch_size)
+        key = cost_key(config)
+        if is_auto and entry.fits and sample.summary.tokens:
+            key = cost_key(
+                replace(config, batch_size=min(2, config.batch_size), batch_tokens="auto")
+            )
+
+        def peak_at(length: int) -> int:
+            rows = with_longest_row(sample, length)
+            cap = rows.usual_tokens(config.batch_size) if is_auto else config.batch_tokens
+            request = Predict.of(facts.source, replace(config, batch_tokens=cap), self.device, rows)
+            return self._ask(request).total_bytes
+
+        if key not in self._longest_rows and not entry.prediction.lower_bound:
+            room = self.limit_bytes - entry.prediction.total_bytes + entry.prediction.activations
+            guess = self.longest * room // max(1, entry.prediction.activations)
+            context = facts.max_positions or _ASSUMED_CONTEXT
+            self._longest_rows[key] = longest_that_fits(peak_at, self.limit_bytes, guess, context)
+        return replace(entry, longest_row=self._longest_rows.get(key))
 
     def tunings(self) -> float:
         """How many ways the knobs that change only the loss can be set."""
@@ -174,11 +200,12 @@ class Plan:
                 facts.source, read_weights=False, template=template
             )
             return self._ask(PrepareSample(tokenization, self.spec.sample_sizes()))[1]
+        if facts.max_positions and length > facts.max_positions:
+            length = facts.max_positions
+            self.notes.append(f"{model} takes at most {length:,} tokens, so no row is longer.")
         if self.spec.data.train:
             self.notes.append(f"{model} has no tokenizer, so rows are taken as {length} tokens.")
-        rows = [Example(np.zeros(length, np.int32), np.arange(length) > 0)]
-        if ends(self.spec.domains["dpo_loss"]) != ("auto",):  # two answers, with no prompt to share
-            rows = [Example.pair(rows[0], with_token(rows[0], 1, 1))]
+        rows = [made_up_row(length, is_pair=ends(self.spec.domains["dpo_loss"]) != ("auto",))]
         return Sample(rows, [], 1, rows, DataSummary(0, 0, 0, 0, 0, 0, ""))
 
     def _enumerate(self) -> list[TrialConfig]:

@@ -19,7 +19,8 @@ def make_plans(spec: Spec, gpus: Sequence[Gpu]) -> tuple[list[tuple[Plan, list[E
         for plan in [Plan(spec, ask, gpu) for gpu in gpus] or [Plan(spec, ask)]:
             for note in plan.notes:
                 terminal.warn(note)
-            entries = [plan.timed_entry(each) for each in terminal.track(plan.configs, "Tracing")]
+            configs = terminal.track(plan.configs, "Tracing")
+            entries = [plan.with_longest_row(plan.timed_entry(config)) for config in configs]
             plans.append((plan, entries))
             if not any(entry.fits for entry in entries):
                 where = f"{plan.device.name}: " if len(gpus) > 1 else ""

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import compress, zip_longest
 
 from sweeper.core.files import Json
 from sweeper.core.knob import short_value
@@ -29,6 +30,8 @@ def as_json(plan: Plan, entry: Entry) -> Json:
         "predicted_training_seconds": seconds,
         "predicted_search_seconds": estimate and estimate.search_seconds,
         "predicted_cost": None if price is None or seconds is None else price * seconds / 3600,
+        "longest_row_that_fits": entry.longest_row,
+        "predicted_host_memory_bytes": entry.prediction.host_bytes,
     }
 
 
@@ -38,19 +41,9 @@ def print_plan(plan: Plan, entries: list[Entry]) -> None:
         f"Predicted for {plan.device.name}, a limit of {format_size(plan.limit_bytes)}, "
         f"and rows of up to {plan.longest:,} tokens"
     )
-    is_timed = any(entry.estimate for entry in entries)
-    table = new_table(
-        [*map(short_name, knobs), *_PARTS, "peak", "fits", *["tokens/s, estimated"] * is_timed]
-    )
-    for entry in entries:
-        sizes = [getattr(entry.prediction, part) for part in (*_PARTS, "total_bytes")]
-        verdict = "no" if not entry.fits else "perhaps" if entry.prediction.lower_bound else "yes"
-        cells = [*_values(entry, knobs), *map(format_size, sizes), verdict]
-        cells += (
-            [_range(entry.estimate.tokens_per_second, "{:,.0f}".format)] if entry.estimate else []
-        )
-        table.add_row(*cells, style="" if entry.fits else "dim")
-    print_table(table)
+    headings = [*map(short_name, knobs), *_PARTS, "peak", "fits"]
+    headings += ["longest row that fits", "host memory", "tokens/s, estimated"]
+    _print_filled(headings, [_cells(entry, knobs) for entry in entries])
     if "batch_size" in knobs:
         _print_largest_batches(entries, [knob for knob in knobs if knob != "batch_size"])
     if any(entry.prediction.lower_bound for entry in entries):
@@ -71,15 +64,12 @@ def print_plan(plan: Plan, entries: list[Entry]) -> None:
 
 def print_times(plans: list[tuple[Plan, list[Entry]]]) -> None:
     """For each device, its fastest configuration that fits."""
-    table = new_table(
-        ["device", "fastest settings", "tokens/s", "training", "search", "cost of both"]
-    )
+    rows = []
     for plan, entries in plans:
         timed = [(entry.estimate, entry.config) for entry in entries if entry.estimate]
         if not timed:
-            table.add_row(
-                plan.device.name, "no estimate" if any(e.fits for e in entries) else "nothing fits"
-            )
+            why = "no estimate" if any(entry.fits for entry in entries) else "nothing fits"
+            rows.append([plan.device.name, why])
             continue
         best, config = max(timed, key=lambda pair: pair[0].tokens_per_second)
         cells = [describe(config, [k for k in MEMORY_KNOBS if k in plan.spec.searched])]
@@ -91,12 +81,31 @@ def print_times(plans: list[tuple[Plan, list[Entry]]]) -> None:
                 # A goal's search includes its training, unless the budget is too small for one.
                 seconds = times[1] if plan.spec.goal and times[1] >= times[0] else sum(times)
                 cells.append(_range(plan.gpu.price * seconds / 3600, "{:,.2f}".format))
-        table.add_row(plan.device.name, *cells)
+        rows.append([plan.device.name, *cells])
     if any(entry.estimate for _, entries in plans for entry in entries):
         print("\nThese are estimates from the traced step. Loading and scoring add to them.")
-        if not all(plan.device.accelerator for plan, _ in plans):
-            print("A CPU can take twice as long as its estimate, most of all on small batches.")
-        print_table(table)
+        headings = ["device", "fastest settings", "tokens/s", "training", "search", "cost of both"]
+        _print_filled(headings, rows)
+
+
+def _cells(entry: Entry, knobs: list[str]) -> list[str]:
+    prediction = entry.prediction
+    sizes = [getattr(prediction, part) for part in (*_PARTS, "total_bytes")]
+    verdict = "no" if not entry.fits else "perhaps" if prediction.lower_bound else "yes"
+    longest = "" if entry.longest_row is None else f"{entry.longest_row:,}"
+    host = format_size(prediction.host_bytes) if prediction.host_bytes else ""
+    speed = _range(entry.estimate.tokens_per_second, "{:,.0f}".format) if entry.estimate else ""
+    return [*_values(entry, knobs), *map(format_size, sizes), verdict, longest, host, speed]
+
+
+def _print_filled(headings: list[str], rows: list[list[str]]) -> None:
+    """Without the columns that no row has anything in."""
+    columns = list(zip_longest(*rows, fillvalue=""))
+    is_filled = list(map(any, columns))
+    table = new_table(list(compress(headings, is_filled)))
+    for row in zip(*compress(columns, is_filled), strict=True):
+        table.add_row(*row)
+    print_table(table)
 
 
 def _range(value: float, text: Callable[[float], str]) -> str:

@@ -11,8 +11,10 @@ from sweeper.core.measures import MEASURES
 from sweeper.core.sharing import setting
 from sweeper.core.units import format_duration, format_size
 from sweeper.reporting.gains import loss_against
+from sweeper.reporting.questions import forgetting, more_rows
 from sweeper.reporting.scores import against_untrained, goal_metric, rows_in_words, score_text
 from sweeper.reporting.words import length, with_interval
+from sweeper.study import more_data
 from sweeper.study.pick import Pick, Recommendation, has_room, is_fully_trained
 from sweeper.study.study import Study
 from sweeper.study.tables import row
@@ -37,7 +39,8 @@ def reasons(study: Study, found: Recommendation) -> dict[str, str]:
     trial, limit = found.trial, format_size(study.manifest.memory_limit_bytes)
     epochs = f"{trial.config.epochs:g} epoch{'' if trial.config.epochs == 1 else 's'}"
     tight = "" if has_room(study, trial) else ", which leaves little room"
-    lines = _scores(study, found) | {
+    lines = _scores(study, found) | forgetting(study, trial) | more_rows(study, trial)
+    lines |= {
         "training": f"{epochs} in about {format_duration(study.expected_seconds(trial))}",
         "peak memory": f"{format_size(trial.result.peak_memory_bytes)} of {limit}{tight}",
     }
@@ -76,6 +79,7 @@ def pick_row(study: Study, pick: Pick) -> Json:
         }
     found = pick.recommendation(study)
     cells |= as_json(study, found) if found else {}
+    cells["more_data"] = [vars(each) for each in more_data.forecasts(study, trial)]
     return cells | score_numbers(study, trial) | {"search_seconds": study.seconds}
 
 

@@ -3,10 +3,12 @@
 import json
 from pathlib import Path
 
-from sweeper.core.measures import METRICS
+from sweeper.core.intervals import Interval
+from sweeper.core.measures import FORGETTING, METRICS
 from sweeper.core.units import format_duration, format_size
 from sweeper.data.split import SCORED_ON_TRAINED
 from sweeper.reporting.cautions import collapse_warning
+from sweeper.reporting.questions import forgetting_in_words
 from sweeper.reporting.scores import print_scores
 from sweeper.reporting.terminal import Terminal
 from sweeper.study.picked import PickedTrial
@@ -56,6 +58,11 @@ def print_trained(picked: PickedTrial, state: TrainingState, folder: Path) -> No
             print(f"Warning:        {warning}")
     if len(state.scores) == 2:
         print(f"Score:          {state.scores['before']:.4g} -> {state.scores['after']:.4g}")
+    if state.forgetting:
+        found = Interval.named(state.forgetting, FORGETTING.name)
+        print(f"Forgetting:     {forgetting_in_words(found)}")
+        if (limit := picked.study.manifest.max_forgetting) is not None and found.value > limit:
+            print(f"Warning:        that is above goal.max_forgetting, which is {limit:g}.")
     _print_kept(state)
     pace = f"{state.tokens / state.seconds:,.0f} tokens/s"
     print(f"Steps:          {state.step:,} in {format_duration(state.seconds)}, at {pace}")

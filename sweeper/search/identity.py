@@ -9,7 +9,7 @@ from sweeper.core.errors import InputError
 from sweeper.core.files import Json
 from sweeper.core.measures import EVAL_LOSS
 from sweeper.core.scorer import Scorer
-from sweeper.data.example import Sample
+from sweeper.data.example import GeneralRows, Sample, digest_of
 from sweeper.spec.domains import ends
 from sweeper.spec.resolved import resolved_space
 from sweeper.spec.rules import Rules
@@ -41,6 +41,7 @@ def new_manifest(
             "adapter": facts.source.adapter_digest,
             "data": asdict(first.summary),
             "scored": first.eval_digest,
+            "general": _general(first.general),
             "templates": {t: asdict(samples[name, t].summary) for t in spec.templates if t},
         }
     return Manifest(
@@ -59,6 +60,22 @@ def new_manifest(
         scorer_rows_digest=first.eval_rows_digest if scorer else None,
         defaults=_sizes(spec),
     )
+
+
+def _general(rows: GeneralRows) -> Json:
+    return {
+        "is_built_in": rows.is_built_in,
+        "rows": len(rows.scored),
+        "scored": digest_of(rows.scored),
+        "mixed": rows.mixed_digest,
+        "mixed_row_tokens": rows.mixed_row_tokens,
+    }
+
+
+def _is_same_retain(old: Json, new: Json) -> bool:
+    if old["is_built_in"] and new["is_built_in"]:
+        return True
+    return bool(old["scored"] == new["scored"] and old["mixed"] == new["mixed"])
 
 
 def _sizes(spec: Spec) -> Json:
@@ -109,8 +126,14 @@ def check_same_measurements(old: Manifest, new: Manifest, folder: Path) -> None:
         changes.append("the held-out rows that goal.metric reads have changed")
     for name, model in old.models.items():
         before, after = model.get("templates", {}), new.models[name]["templates"]
-        if bool(before) != bool(after) or any(after.get(key) != before[key] for key in before):
+        if bool(before) != bool(after) or any(
+            after.get(key, {}).get("digest") != before[key]["digest"] for key in before
+        ):
             changes.append("the list in data.prompt_template, or the data, has changed")
+        if "general" in model and not _is_same_retain(
+            model["general"], new.models[name]["general"]
+        ):
+            changes.append("data.retain has changed, or which of its rows are scored and mixed in")
         if model.get("adapter") != new.models[name]["adapter"]:
             changes.append("the adapter to go on from has changed")
         if model["revision"] != new.models[name]["revision"]:

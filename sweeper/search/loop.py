@@ -24,7 +24,8 @@ from sweeper.workers.pool import Worker, WorkerPool
 
 _SAME_FAILURES = 3
 _SCORED_FROM = 0.25  # of the goal's rows, for a trial to be given to the user's scorer
-_SAME_CURVE = ("model", "effective_batch_size", *PAIR_KNOBS)  # for two losses to compare by step
+# For two losses to compare step by step.
+_SAME_CURVE = ("model", "effective_batch_size", "retain_share", *PAIR_KNOBS)
 _SAVING_SECONDS = 25  # for a last checkpoint. Schedulers commonly kill 30 s after their signal.
 
 
@@ -125,6 +126,7 @@ class TrialLoop:
         return replace(
             job,
             examples=self._setup.read_examples(config, trial.fraction, worker),
+            retained=self._setup.read_retained(config, trial.fraction, worker),
             rivals=rivals if may_stop else {},
             # Generating takes long, and the shortest trainings' answers say little.
             scorer=self._setup.scorer if is_long or trial.fraction >= _SCORED_FROM else None,

@@ -23,6 +23,7 @@ import random
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,7 @@ from sweeper.search.execution import Executions, PredictPeak, Wish, known_loss
 from sweeper.search.setup import Setup
 from sweeper.spec.domains import draw, ends, every_point, is_inside, landmarks
 from sweeper.spec.schema import FINALIST_LENGTH
-from sweeper.study import prior
+from sweeper.study import forgetting, prior
 from sweeper.study.forecast import Forecast
 from sweeper.study.pick import Pick, is_fully_trained, is_in_time, leader
 from sweeper.study.study import Study
@@ -58,6 +59,7 @@ _STEPS_PER_PROBE = 60
 _MOST_NOISE = 0.02  # A gain above this share of the loss is sought, however noisy the rows are.
 _TRAINED_PART = 0.4  # of `budget.trials` train before the probes start, and as many again probe
 _FEWEST_FAILURES = 4  # trainings that give no result, before a search with no work left gives up
+_FULL_TRIES = 2  # trainings at full length, if the first forgets more than the goal allows
 _IN_A_ROW = 4  # trials on one model, since loading another is slow
 _ROUNDING = 1e-9
 
@@ -149,16 +151,17 @@ class RungSampler(optuna.samplers.BaseSampler):
         is_allowed = pick is not None and pick.number not in study.manifest.outside
         pick = pick if is_allowed else None
         if not (pick and self._first < 1 and is_fully_trained(study, pick)):
-            for point in self._worth_trying(study, pick):
+            # One that is likely to forget too much only stands in until another is found.
+            sound = pick if pick and not forgetting.excess(study, pick.config) else None
+            for point in chain(self._worth_trying(study, sound), self._mixtures(study, pick)):
                 yield from self._short(self._executions.fastest_first(study, point))
         if study.running:
             return
         yield from self._probes(study)
         inside = (t for t in study.trainings if t.name not in study.manifest.outside)
-        has_full = any(
-            t.fraction == 1 and t.is_complete and study.work(t.config, 1) for t in inside
-        )
-        if pick and not has_full:
+        full = [t for t in inside if t.fraction == 1 and t.is_complete and study.work(t.config, 1)]
+        is_done = len(full) >= _FULL_TRIES or any(forgetting.is_allowed(study, t) for t in full)
+        if pick and not is_done:
             yield Wish(self._executions.fastest_measured(study, pick), 1, pick.number)
         yield from self._short(self._executions.closing(study))
 
@@ -191,6 +194,15 @@ class RungSampler(optuna.samplers.BaseSampler):
             least = least_gain(len(made), spent, study.work(config, self._first))
             if gain >= max(least, noise) and (math.isfinite(least) or len(made) < _FEWEST_FAILURES):
                 yield from self._sizes(point, top_rank)
+
+    def _mixtures(self, study: Study, pick: Trial | None) -> Iterator[Point]:
+        """The pick at each `retain_share`. These gain no loss, but may forget less for nothing."""
+        if not pick or self._first == 1:
+            return
+        tried = {trial.config.retain_share for trial in self._trainings(study)}
+        for share in ends(self._setup.spec.domains["retain_share"]):
+            if share not in tried and math.isfinite(least_gain(0, study.trial_work, self._first)):
+                yield pick.point | {"retain_share": share}
 
     def _sizes(self, point: Point, top_rank: int) -> Iterator[Point]:
         """The best loss first. A rank past the top of an open range comes only as it is."""
@@ -311,6 +323,9 @@ class RungSampler(optuna.samplers.BaseSampler):
         closed |= {setting(trial.config) for trial in study.running}
         offered = candidates(self._setup.spec, study, self._executions, self._random(study))
         open_ones = [pair for key, pair in offered.items() if key not in closed]
+        excesses = [forgetting.excess(study, config) for _, config in open_ones]
+        least = min(excesses, default=0)
+        open_ones = [pair for pair, own in zip(open_ones, excesses, strict=True) if own == least]
         if not self._setup.spec.search.is_guided and fraction == self._first:
             yield from open_ones
             return

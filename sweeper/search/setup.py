@@ -31,7 +31,7 @@ from sweeper.study.trial import Trial
 from sweeper.workers.group import start_workers
 from sweeper.workers.job import Job
 from sweeper.workers.long_rows import long_row_costs
-from sweeper.workers.messages import PrepareSample, ReadExamples, ScoreUntrained
+from sweeper.workers.messages import PrepareSample, ReadExamples, ReadRetained, ScoreUntrained
 from sweeper.workers.pool import Worker, WorkerPool
 
 Variant = tuple[str, str]  # a model's name, and a prompt template if those are searched
@@ -51,6 +51,8 @@ class Setup:
     check_stop: Callable[[], None]
     scorer: Scorer | None = None
     warm_start: WarmStart = field(default_factory=WarmStart)
+    # The general rows that a training of that length mixes in.
+    read_retained: Callable[[TrialConfig, float, Worker], list[Example]] = lambda *_: []
 
     @cached_property
     def warm_points(self) -> list[Point]:
@@ -59,7 +61,7 @@ class Setup:
     def job(self, config: TrialConfig) -> Job:
         manifest = self.manifest
         source = self.rules.models[config.model].source
-        sample = self.samples[config.model, config.prompt_template]
+        sample = self.samples[config.model, config.prompt_template].mixing(config.retain_share)
         job = Job(config, source, sample, self.spec.seed, manifest.memory_limit_bytes)
         return replace(job, metric=manifest.metric.name, study_id=manifest.id)
 
@@ -147,11 +149,17 @@ def set_up(
         request = ReadExamples(tokenization, manifest.data(config)["digest"], *size)
         return pool.ask(request, workers.reader if spec.cluster.ray else idle)
 
+    def read_retained(config: TrialConfig, fraction: float, idle: Worker) -> list[Example]:
+        steps = math.ceil(manifest.size(config, fraction)[1] / config.effective_batch_size)
+        if not (count := config.retained_in(steps)):
+            return []
+        request = ReadRetained(tokenizations[config.model, config.prompt_template], sizes, count)
+        return pool.ask(request, workers.reader if spec.cluster.ray else idle)
+
     warm_start = warm_start.under(manifest.memory_limit_bytes, has_goal=bool(spec.goal))
     check_stop = pool.switch.check
-    setup = Setup(
-        spec, rules, samples, manifest, folder, read_examples, check_stop, scorer, warm_start
-    )
+    known = spec, rules, samples, manifest, folder
+    setup = Setup(*known, read_examples, check_stop, scorer, warm_start, read_retained)
     if outside := len(warm_start.best) - len(setup.warm_points):
         notes.append(f"{outside} warm-start trials lie outside this space.")
     for note in dict.fromkeys(notes):

@@ -23,7 +23,7 @@ from sweeper.spec.values import (
 
 LONGEST_ROW = 10_000_000  # tokens, for a model that states no context
 COLUMN_KEYS = ("prompt", "completion", "text", "messages", "chosen", "rejected")
-FILE_KEYS = ("train", "eval", "test")
+FILE_KEYS = ("train", "eval", "test", "retain")
 _MOST_WEIGHT = 100
 # How a study's rows are read and held out. A stored study keeps the rules that it began with.
 # - "group": related rows lie on one side, and nothing that has a meaning is passed over.
@@ -127,6 +127,7 @@ class DataSpec(Reading):
     eval: EntriesOrFraction = "auto"
     eval_split: str | None = None
     test: Entries = ()
+    retain: Entries = ()
     group: Annotated[str, Field(min_length=1)] = "auto"
     chat: bool = False
     chat_template: ChatTemplate | None = None

@@ -32,6 +32,7 @@ _WRITTEN: dict[str, Schema] = {
     "new_tokens": _NAMES,
     "prompt_template": _NAMES,
     "test": _ENTRIES,
+    "retain": _ENTRIES,
     "full_trainings": {"anyOf": [{"const": "auto"}, {"type": "number", "exclusiveMinimum": 0}]},
     "eval_examples": {"anyOf": [{"const": "auto"}, {"type": "integer", "minimum": 1}]},
     "eval": {

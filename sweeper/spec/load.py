@@ -16,6 +16,7 @@ from sweeper.spec.rules import contradiction, ruled_points
 from sweeper.spec.schema import SECTIONS, Spec
 from sweeper.spec.yaml_file import line_of, read_yaml
 
+NEEDS_RETAIN = "needs general rows of your own to mix in. Name them in data.retain."
 _Key = Sequence[str | int]
 
 
@@ -73,6 +74,8 @@ def _check(written: Json, folder: Path, needs_data: bool) -> Spec:
     spec = spec.model_copy(update={"space": domains, "baseline": _baseline(spec)})
     if spec.baseline and (reason := contradiction(TrialConfig(**spec.baseline_point))):
         raise _Mistake(["baseline"], f"cannot exist: {reason}")
+    if spec.mixes and spec.data.train and not spec.data.retain:
+        raise _Mistake(["space", "retain_share"], NEEDS_RETAIN)
     _check_goal(spec)
     _check_combinations(spec)
     return spec

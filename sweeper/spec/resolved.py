@@ -23,6 +23,7 @@ def resolved_space(spec: Spec) -> Json:
         budget = spec.budget.model_dump(exclude={"time", "hang_timeout", *unset})
         top["goal"] = {"epochs": spec.domains["epochs"].written(), "metric": spec.goal.metric}
         top["goal"] |= {"time": f"{spec.goal.time:f}s"} if spec.goal.time else {}
+        top["goal"] |= spec.goal.model_dump(include={"max_forgetting"}, exclude_none=True)
     return top | {
         "model": _written(source.location for source in spec.model),
         "data": data,

@@ -35,6 +35,8 @@ def contradiction(config: TrialConfig) -> str | None:
         return "method full needs fp16-mixed, as fp16 weights cannot take scaled gradients"
     if config.lora_init != "default" and config.quantization != "none":
         return f"lora_init {config.lora_init} rewrites the base, which cannot be quantized"
+    if config.retain_share and config.is_for_pairs:
+        return "retain_share cannot mix rows into preference training"
     if config.batch_size > config.effective_batch_size:
         return "batch_size is above effective_batch_size"
     return None

@@ -49,6 +49,7 @@ class Goal(Section):
     epochs: Any = 1  # as it is written. `Spec.domains` has it checked.
     metric: Metric = "eval_loss"
     time: Seconds | None = None
+    max_forgetting: Annotated[float, Field(ge=0, allow_inf_nan=False), NOT_A_FLAG] | None = None
 
     @property
     def scorer(self) -> tuple[Path, str] | None:
@@ -111,6 +112,8 @@ class SampleSizes:
     longest: int
     with_rows: bool = False  # the held-out rows as the file has them, for a scorer
     epochs: float = 0  # of the goal, or 0 without one. A longer training can afford more rows.
+    trial_examples: int = 0  # without a goal
+    mixes: bool = False  # Some trainings mix in rows of `data.retain`.
 
 
 class Spec(Section):
@@ -175,6 +178,10 @@ class Spec(Section):
         return int(max([*ends(self.domains[knob]), *own]))
 
     @property
+    def mixes(self) -> bool:
+        return any(ends(self.domains["retain_share"])) or bool(self.baseline.get("retain_share"))
+
+    @property
     def templates(self) -> list[str]:
         """The prompt templates that are searched, or else one blank."""
         return [str(template) for template in ends(self.domains["prompt_template"])]
@@ -199,6 +206,8 @@ class Spec(Section):
             longest=self.largest("batch_size"),
             with_rows=bool(self.goal and self.goal.scorer),
             epochs=float(min(ends(self.domains["epochs"]))) if self.goal else 0,
+            trial_examples=examples,
+            mixes=self.mixes,
         )
 
     @property

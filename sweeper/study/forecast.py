@@ -129,6 +129,12 @@ class Forecast:
         _, error = paired(nats := pair[0].result.example_nats, pair[1].result.example_nats)
         return error * len(nats) / sum(nats) if sum(nats) else 0
 
+    def measured_gap(self, config: TrialConfig, other: TrialConfig) -> float:
+        """In log loss, after the longest training that both have had."""
+        if not (pair := self.longest_of_both(config, other)):
+            return math.inf
+        return self._log_loss(pair[0]) - self._log_loss(pair[1])
+
     def longest_of_both(self, *configs: TrialConfig) -> list[Trial]:
         for at in reversed(self._by_length.values()):
             found = [at.get(setting(config)) for config in configs]

@@ -50,7 +50,7 @@ class Manifest:
     device: Json
     memory_limit_bytes: int
     versions: dict[str, str]
-    models: dict[str, Json]  # by name: revision, architecture, width, data, scored
+    models: dict[str, Json]  # by name: revision, architecture, width, data, scored, general
     baselines: dict[str, Json] = field(default_factory=dict)
     tracking: dict[str, str] = field(default_factory=dict)  # MLflow's uri, masked, and experiment
     split: SplitRules = "group"
@@ -138,6 +138,10 @@ class Manifest:
     @property
     def goal(self) -> Json | None:
         return self.space.get("goal")
+
+    @property
+    def max_forgetting(self) -> float | None:
+        return (self.goal or {}).get("max_forgetting")
 
     @property
     def ends_by_itself(self) -> bool:

@@ -1,7 +1,8 @@
 """Choose one trial of a study.
 
-For a goal it is the best forecast, and among those that are equal within noise the fastest.
-Otherwise it is the lowest loss on the fastest settings that fit, or what the user prefers.
+For a goal it is the best forecast, and among those that are equal within noise the one that forgets
+least, or else the fastest. Otherwise it is the lowest loss on the fastest settings that fit, or
+what the user prefers.
 """
 
 import math
@@ -11,9 +12,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from sweeper.core.errors import InputError, NoResultError, suggest
+from sweeper.core.intervals import NORMAL_QUANTILE
 from sweeper.core.measures import EVAL_LOSS, MEMORY, SPEED, Measure
 from sweeper.core.sharing import Key, loss_key, setting
 from sweeper.core.units import format_duration, format_size, parse_duration
+from sweeper.study import forgetting
 from sweeper.study.forecast import Estimate, Forecast
 from sweeper.study.study import Study
 from sweeper.study.trial import Trial
@@ -30,7 +33,7 @@ class Recommendation:
     trial: Trial
     estimate: Estimate
     runner_up: Trial | None
-    in_place_of: Trial | None  # a slower trial with a better forecast, but only within noise
+    in_place_of: Trial | None  # with a better forecast, but only within noise
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,8 @@ class Pick:
                 self.prefer or "", by_loss
             )
 
-        return min(candidates, key=rank)
+        ranked = sorted(candidates, key=rank)
+        return ranked[0] if self.prefer else _least_forgetting(Forecast(study), ranked[0], ranked)
 
     def recommendation(self, study: Study) -> Recommendation | None:
         """The pick with its reasons, if it is made for the study's goal."""
@@ -86,6 +90,7 @@ class Pick:
 
     def _within_limits(self, study: Study, trials: list[Trial]) -> list[Trial]:
         loss = EVAL_LOSS if study.manifest.pairs else study.manifest.loss
+        trials = _within_max_forgetting(study, trials)
         if self.max_memory is not None:
             least = min(MEMORY.of(trial.result) for trial in trials)
             trials = [trial for trial in trials if MEMORY.of(trial.result) <= self.max_memory]
@@ -132,11 +137,42 @@ def recommend(study: Study, trials: Sequence[Trial]) -> Recommendation:
     else:
         rivals = options
 
-    chosen = min(filter(is_equal_and_faster, rivals), key=study.training_seconds, default=best)
+    chosen = _least_forgetting(forecast, best, rivals)
+    if chosen is best:
+        faster = (t for t in rivals if is_equal_and_faster(t) and _left(forecast, best, t) == 1)
+        chosen = min(faster, key=study.training_seconds, default=best)
     others = [trial for trial in options if trial is not chosen]
     second = min(others, key=lambda trial: risk[trial.number], default=None)
     in_place_of = None if chosen is best else best
     return Recommendation(chosen, forecast.estimate(chosen.config), second, in_place_of)
+
+
+def _least_forgetting(forecast: Forecast, best: Trial, trials: Sequence[Trial]) -> Trial:
+    """Of the best, and those that are equal to it within noise."""
+
+    def is_equal(trial: Trial) -> bool:
+        noise = min(_MOST_NOISE, NORMAL_QUANTILE * forecast.noise(trial.config, best.config))
+        is_close = forecast.measured_gap(trial.config, best.config) <= noise
+        return is_close and not forecast.clearly_better(best.config, trial.config)
+
+    return min([best, *filter(is_equal, trials)], key=lambda trial: _left(forecast, trial, best))
+
+
+def _left(forecast: Forecast, trial: Trial, other: Trial) -> float:
+    pair = forecast.longest_of_both(trial.config, other.config)
+    return forgetting.share_left(*pair) if pair else 1
+
+
+def _within_max_forgetting(study: Study, trials: list[Trial]) -> list[Trial]:
+    """Those that have not been seen to forget more, and if possible are not expected to."""
+    if not (allowed := [trial for trial in trials if forgetting.is_allowed(study, trial)]):
+        least = min(forgetting.measured(study, trial.config) or 0 for trial in trials)
+        raise NoResultError(
+            f"Every setting forgets more than goal.max_forgetting allows. The least is {least:.3f} "
+            "nats. Allow lower rates, or name general rows in data.retain and search retain_share."
+        )
+    excesses = [forgetting.excess(study, trial.config) for trial in allowed]
+    return [t for t, excess in zip(allowed, excesses, strict=True) if excess == min(excesses)]
 
 
 def leader(forecast: Forecast, by_loss: Sequence[Trial]) -> Trial:

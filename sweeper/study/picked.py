@@ -10,7 +10,7 @@ from sweeper.core.files import Json, find_moved, home_of
 from sweeper.core.knobs import KNOBS, SPACE_KNOBS
 from sweeper.core.models import ModelSource
 from sweeper.devices.device import Device
-from sweeper.spec.load import load_spec, spec_from_dict
+from sweeper.spec.load import NEEDS_RETAIN, load_spec, spec_from_dict
 from sweeper.spec.resolved import move_files
 from sweeper.spec.rules import contradiction
 from sweeper.spec.schema import Spec, Tokenization
@@ -79,6 +79,8 @@ class PickedTrial:
             changes.setdefault("lora_alpha", tie)
         if "batch_size" in changes and self._written("batch_tokens") == "auto":
             changes.setdefault("batch_tokens", "auto")
+        if changes.get("retain_share") and not self.spec.data.retain:
+            raise InputError(f"--set retain_share {NEEDS_RETAIN}")
         if reason := contradiction(replace(self.trial.config, **changes)):
             raise InputError(f"--set: {reason}.")
         return replace(self, changes=changes)

@@ -28,7 +28,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from sweeper.core.errors import InputError, SweeperError
 from sweeper.core.files import replacing, sqlite_url
 from sweeper.core.masking import redact_url
-from sweeper.core.measures import HIGHER, LOWER
+from sweeper.core.measures import FORGETTING, HIGHER, LOWER
 from sweeper.core.outcomes import Failed, Interrupted
 from sweeper.spec.domains import Choice, Domain, searched
 from sweeper.study import migrate
@@ -79,6 +79,10 @@ class StudyStore:
             return
         if "memory" not in asked.constraints:
             asked.set_constraint("memory", float(trial.state in ("oom", "predicted_oom")))
+        limit = self.manifest.max_forgetting
+        if limit is not None and FORGETTING.name not in asked.constraints:
+            forgetting = FORGETTING.get(trial.result) if trial.is_complete else None
+            asked.set_constraint(FORGETTING.name, (forgetting or 0) - limit)
         if trial.is_complete:
             self.study.tell(asked, [each.of(trial.result) for each in self.manifest.objectives])
         else:

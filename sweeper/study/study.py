@@ -151,8 +151,13 @@ class Study:
         return sum(trial.uses_budget for trial in self.trials), allowed["trials"], "trials"
 
     def training_seconds(self, trial: Trial) -> float:
-        tokens: int = self.manifest.data(trial.config)["tokens"]
-        return trial.config.epochs * tokens / trial.result.tokens_per_second
+        config = trial.config
+        data = self.manifest.data(config)
+        tokens: float = data["tokens"]
+        if share := config.retain_share:
+            row_tokens = self.manifest.models[config.model]["general"]["mixed_row_tokens"]
+            tokens += row_tokens * data["train_examples"] * share / (1 - share)
+        return config.epochs * tokens / trial.result.tokens_per_second
 
     def expected_seconds(self, trial: Trial) -> float:
         """The training's time, lengthened by as much as the full-length ones outran their own."""

@@ -1,12 +1,14 @@
 """Tokenize a space's data for one model, and check that the model can take it."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 from sweeper.core.errors import InputError
 from sweeper.core.models import ModelFacts, ModelSource
 from sweeper.data.chats.turns import Transcriber
 from sweeper.data.corpus import Corpus
-from sweeper.data.example import Sample
+from sweeper.data.example import Example, GeneralRows, Sample
+from sweeper.data.general import Retained, answers, built_in
 from sweeper.data.held_out import HeldOut
 from sweeper.data.sample import draw_sample, part_held_out
 from sweeper.data.split import Part, also_in, given_test, split
@@ -30,9 +32,21 @@ class Prepared:
     test_file: Part | None
     seed: int
     stop: str | None  # what ends a trained turn, if not the template's own token
+    retained: Retained | None
 
     def sample(self, sizes: SampleSizes) -> Sample:
-        return draw_sample(self.train, self.held_out, self.tokenizer, sizes, self.test_file)
+        sample = draw_sample(self.train, self.held_out, self.tokenizer, sizes, self.test_file)
+        if self.retained:
+            return replace(sample, general=self.retained.general_rows(self.train, sizes))
+        rows = built_in(self.train, self.tokenizer, self.stop, sizes)
+        known = [row for row in rows if row.tokens.max() < self.facts.vocabulary_size]
+        return replace(sample, general=GeneralRows(known))
+
+    def to_mix_in(self, sizes: SampleSizes, start: int, stop: int) -> Iterator[Example]:
+        """The general rows that a training sees between two counts of them."""
+        if self.retained and start < stop:
+            _, mixed = self.retained.parted(self.train, sizes)
+            yield from answers(mixed.stream(self.seed, start, stop))
 
     def parted(self, sizes: SampleSizes) -> HeldOut:
         return part_held_out(self.train, self.held_out, sizes, self.test_file)
@@ -46,8 +60,9 @@ def prepare(wanted: Tokenization) -> Prepared:
     if len(set(map(has_pairs, parts))) > 1:
         other = "eval" if has_pairs(train) != has_pairs(held_out) else "test"
         raise InputError(f"Of data.train and data.{other}, only one holds preference pairs.")
-    _check_fit(facts, parts)
-    return Prepared(facts, tokenizer, train, held_out, test, wanted.seed, stop)
+    retained = Retained.read(data, tokenizer, wanted.seed, stop, parts)
+    _check_fit(facts, [*parts, retained.rows] if retained else parts)
+    return Prepared(facts, tokenizer, train, held_out, test, wanted.seed, stop, retained)
 
 
 def prepare_other(

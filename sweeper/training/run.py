@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import islice
@@ -38,6 +38,8 @@ class Schedule:
     seed: int
     scored: list[Example]  # It is evaluated on these from time to time, if there are any.
     keep_best_by: str | None = None  # the goal's metric, or None to end on the last weights
+    # The general rows that are mixed in, between two counts of them.
+    retained: Callable[[int, int], Iterable[Example]] = lambda start, stop: ()
 
 
 class TrainingRun:
@@ -72,9 +74,14 @@ class TrainingRun:
             self._evaluate()
         yield False
         examples = self._schedule.examples_from(state.step * size)
+        retained_in = self._trainer.config.retained_in
+        retained = iter(
+            self._schedule.retained(retained_in(state.step), retained_in(self.total_steps))
+        )
         due = time.monotonic() + checkpoint_seconds
         while state.step < self.total_steps:
-            self._step(list(islice(examples, size)))
+            mixed_in = retained_in(state.step + 1) - retained_in(state.step)
+            self._step([*islice(examples, size), *islice(retained, mixed_in)])
             if is_evaluated := self._is_evaluation_due:
                 self._evaluate()
             # Clocks and signals differ between processes, so they agree on what to do.

@@ -34,6 +34,7 @@ class TrainingState:
     kept_step: int | None = None  # whose weights were saved, if it was not the last
     scores: dict[str, float] = field(default_factory=dict)  # the user's scorer, before and after
     test: Json = field(default_factory=dict)  # the saved model's scores, with their intervals
+    forgetting: Json = field(default_factory=dict)  # with its interval
     labels: list[str] = field(default_factory=list)  # the answers, if they are a small set
     origin: Json = field(default_factory=dict)  # its data and settings, for `sweeper eval`
     format_version: int = FORMAT_VERSION

@@ -105,13 +105,15 @@ class Trainer:
             group["lr"] = rate
 
     def micro_batches(self, examples: Sequence[Example]) -> list[Batch]:
+        groups = (group for side in self._sides(examples) for group in deal(side, self.limits))
+        return [batch for group in groups for batch in self.batches(group)]
+
+    def _sides(self, examples: Sequence[Example]) -> list[list[Example]]:
         """Under long RoPE a batch's longest row sets the angles, so short rows are kept apart."""
-        sides = [
+        return [
             [e for e in examples if (max(map(len, e.sequences)) > self._rope_switch) is long]
             for long in (False, True)
         ]
-        groups = (group for side in sides for group in deal(side, self.limits))
-        return [batch for group in groups for batch in self.batches(group)]
 
     def batches(self, group: Group) -> list[Batch]:
         """They must run in this order."""
@@ -131,7 +133,7 @@ class Trainer:
         # Dividing by the whole step's count makes accumulation equal to one large batch.
         count = self.task.count(examples)
         self._set_rate(rate)
-        batches = self.parallelism.batches(self, examples, self.config.effective_batch_size)
+        batches = self.parallelism.batches(self, examples, self.config.most_step_examples)
         loss = sum(self.accumulate(batch, count) for batch in batches)
         self.update()
         return self.parallelism.group.sum(loss)[0]
@@ -139,23 +141,23 @@ class Trainer:
     def accumulate(self, batch: Batch, count: int) -> Tensor:
         with self.parallelism.accumulating():
             self.on_phase("forward")
-            self._hold_prefix(batch)
+            self.hold_prefix(batch)
             loss = self.task.loss(self.loss(batch.to(self._where, self.backend)), batch) / count
             if batch.is_filler:
                 loss = loss * 0
             self.on_phase("backward")
             self.parallelism.backward(self, loss)
-            self._release_prefix(batch)
+            self.release_prefix(batch)
         return loss.detach()
 
-    def _hold_prefix(self, batch: Batch) -> None:
+    def hold_prefix(self, batch: Batch) -> None:
         prefix = batch.prefix
         if prefix and prefix.output is None:
             prefix.is_trained = torch.is_grad_enabled()
             alone = replace(self.batch([prefix.example]), prefix=prefix, is_prefix=True)
             prefix.output = self.loss(alone.to(self._where, self.backend))
 
-    def _release_prefix(self, batch: Batch) -> None:
+    def release_prefix(self, batch: Batch) -> None:
         if batch.prefix and batch.ends_prefix:
             batch.prefix.finish()
 
@@ -190,6 +192,25 @@ class Trainer:
         metrics = {name: totals[2 * n] / totals[2 * n + 1] for n, name in enumerate(names)}
         return Score(metrics, nats, shares)
 
+    def losses(self, rows: Sequence[Example], within: Sequence[Example] = ()) -> list[float]:
+        """Each row's summed loss, whatever the task.
+
+        It needs no more memory than training on `within`, if no row is longer than those.
+        """
+        limits = replace(self.limits, held_tokens=0)
+        most_logits = math.inf
+        if worst := within[: limits.examples]:
+            limits = replace(limits, tokens=min(limits.tokens, sum(map(len, worst))))
+            most_logits = sum(example.n_trained for example in worst)
+        batches = (
+            batch
+            for side in self._sides(rows)
+            for group in deal(side, limits)
+            for batch in self.batches(group)
+        )
+        lean = [replace(batch, most_logits=most_logits) for batch in batches]
+        return [own.nats for (own,) in self._tallies(rows, lean)]
+
     def _tallies(self, examples: Sequence[Example], batches: Sequence[Batch]) -> list[Tallies]:
         found: dict[int, Tally] = {}  # by the identity of each sequence, as batches reorder them
         for batch in batches:
@@ -203,9 +224,9 @@ class Trainer:
         self.on_phase("evaluation")
         tally = torch.empty(2, batch.n_trained, device=self._where)
         with self._evaluating():
-            self._hold_prefix(batch)
+            self.hold_prefix(batch)
             self.loss(batch.to(self._where, self.backend), tally)
-            self._release_prefix(batch)
+            self.release_prefix(batch)
         return tally
 
     def retire(self) -> PreTrainedModel:

@@ -36,6 +36,7 @@ from sweeper.workers.messages import (
     PredictSpeed,
     PrepareSample,
     ReadExamples,
+    ReadRetained,
     ReadShape,
     Reply,
     Request,
@@ -87,6 +88,10 @@ class Handler:
         stream = data.train.first(data.seed, request.rows).stream(data.seed, 0, request.examples)
         once: dict[bytes, Example] = {}  # Later passes then take no more memory.
         return [once.setdefault(e.to_bytes(), e) for e in stream]
+
+    @_answer.register
+    def _read_retained(self, request: ReadRetained) -> list[Example]:
+        return list(self._prepared(request.tokenization).to_mix_in(request.sizes, 0, request.count))
 
     def _unchanged(self, wanted: Tokenization, digest: str) -> Prepared:
         data = self._prepared(wanted)

@@ -21,6 +21,7 @@ class Job:
     seed: int
     memory_limit_bytes: int
     examples: list[Example] = field(default_factory=list)  # to train on, in order
+    retained: list[Example] = field(default_factory=list)  # to mix in, in order
     cost: Cost | None = None  # if known, the probe and the timing are skipped
     loss: Loss | None = None  # if known, training and evaluation are skipped
     rivals: dict[int, Completed] = field(default_factory=dict)  # trials that may stop it, by number

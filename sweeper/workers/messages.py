@@ -1,6 +1,6 @@
 """The requests that a worker serves. Each names the type of its answer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, Protocol, TypeVar
@@ -60,6 +60,15 @@ class ReadExamples(Request[list[Example]]):
 
 
 @dataclass(frozen=True)
+class ReadRetained(Request[list[Example]]):
+    """The first rows of `data.retain` that a training mixes in, in order."""
+
+    tokenization: Tokenization
+    sizes: SampleSizes
+    count: int
+
+
+@dataclass(frozen=True)
 class SurveyData(Request[Survey]):
     tokenization: Tokenization
     sizes: SampleSizes
@@ -86,13 +95,14 @@ class Predict(Request[Prediction]):
     held_out: list[Example]
     stock_optimizer: bool = False  # as another trainer would step bf16 weights
     held_tokens: int = 0
+    general: Sequence[Example] = ()  # which are scored too
 
     @classmethod
     def of(
         cls, source: ModelSource, config: TrialConfig, device: Device, sample: Sample
     ) -> "Predict":
-        rows = sample.longest, sample.eval
-        return cls(source, config, device, *rows, held_tokens=sample.held_tokens)
+        rows = sample.mixing(config.retain_share).longest, sample.eval
+        return cls(source, config, device, *rows, False, sample.held_tokens, sample.general.probed)
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,10 @@
-"""A survey of the data is kept, so that seeing it again needs no worker, and none of its imports."""
+"""A survey of the data is kept, so that seeing it again needs no worker and no slow import."""
 
 from importlib.metadata import version
 from pathlib import Path
 
 from pydantic import TypeAdapter
 
-import sweeper
 from sweeper.data.cache import cached, contents, name_for
 from sweeper.data.survey import Survey
 from sweeper.workers.messages import Ask, SurveyData
@@ -19,8 +18,9 @@ def survey_of(request: SurveyData, ask: Ask) -> Survey:
     if request.dump or model.adapter or model.trust_remote_code or not state:
         return ask(request)
     data = request.tokenization.data
-    files = [list(contents(part)) for part in (data, data.held_out(), data.tested()) if part]
-    code = [path.read_bytes() for path in sorted(Path(sweeper.__file__).parent.rglob("*.py"))]
+    parts = data, data.held_out(), data.tested(), data.of_other(data.retain)
+    files = [list(contents(part)) for part in parts if part]
+    code = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
     name = name_for(request, state, files, code, version("transformers"), version("tokenizers"))
 
     def write(path: Path) -> None:
@@ -30,7 +30,7 @@ def survey_of(request: SurveyData, ask: Ask) -> Survey:
 
 
 def _state_of(location: str, revision: str | None) -> object:
-    """It changes whenever the model's files do. None leaves it to the worker to say what is wrong."""
+    """It changes with the model's files. None leaves it to the worker to say what is wrong."""
     if Path(location).is_dir():
         files = sorted(path for path in Path(location).rglob("*") if path.is_file())
         return [(path, path.stat().st_size, path.stat().st_ctime_ns) for path in files]

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from sweeper.core.errors import InputError
 from sweeper.core.files import Json
 from sweeper.core.intervals import Ratio
-from sweeper.core.measures import BITS_PER_BYTE, EVAL_LOSS, MEASURES, SCORE, Cost, Loss
+from sweeper.core.measures import BITS_PER_BYTE, EVAL_LOSS, FORGETTING, MEASURES, SCORE, Cost, Loss
 from sweeper.core.outcomes import Completed, Phase, Progress, Stopped, Untrained
 from sweeper.core.scorer import Scorer
 from sweeper.core.sharing import execution, shares_loss
@@ -22,6 +22,7 @@ from sweeper.models.adapters import make_trainable
 from sweeper.models.general.loss import GeneralLoss
 from sweeper.models.generation import Prompt, generate, room_for_answers
 from sweeper.models.loading import load_tokenizer, resident_tensors
+from sweeper.scoring.forgetting import ForgettingMeter
 from sweeper.training.checkpoints import Damaged
 from sweeper.training.memory import PeakMeter
 from sweeper.training.run import Diverged, Schedule, TrainingRun
@@ -62,7 +63,8 @@ class TrialRun:
         trainer = trainer or self._build()
         meter = PeakMeter(trainer, self._job.memory_limit_bytes)
         with meter.measuring():
-            probe(trainer, self._job.sample.longest, self._job.sample.eval)
+            sample = self._job.sample
+            probe(trainer, sample.longest, sample.eval, sample.general.probed)
         return meter.peak_bytes
 
     def untrained_loss(self) -> Untrained:
@@ -109,6 +111,7 @@ class TrialRun:
     def _measure_loss(self, trainer: Trainer, cost: Cost, folder: Path) -> Loss | Stopped:
         job = self._job
         trainer.prepare(job.sample.eval)
+        meter = ForgettingMeter(trainer, job.sample, job.source)
         run = self._resumed(trainer, folder)
         losses = run.state.train_losses
         rivals = {n: rival for n, rival in job.rivals.items() if _is_as_cheap(rival, cost)}
@@ -134,9 +137,14 @@ class TrialRun:
             run.return_to_best()
         if job.is_full_length or job.scorer:  # If the scorer fails, only it has to run again.
             run.keep_only_weights()
+        forgetting = meter.measure()
         found = self._evaluate(trainer)
         if not math.isfinite(found.eval_loss):
             return Stopped(f"diverged: the eval loss is {found.eval_loss}", losses)
+        if forgetting and math.isfinite(forgetting.value):
+            found.metrics[FORGETTING.name] = forgetting.value
+            if forgetting.low is not None and forgetting.high is not None:
+                found.intervals[FORGETTING.name] = [forgetting.low, forgetting.high]
         return replace(found, train_losses=losses)
 
     def _resumed(self, trainer: Trainer, folder: Path) -> TrainingRun:
@@ -149,6 +157,7 @@ class TrialRun:
             job.seed,
             job.sample.eval if job.is_full_length else [],
             job.metric,
+            lambda start, stop: job.retained[start:stop],
         )
         batching = None if shares_loss(job.config) else list(execution(job.config))
         settings = {"study": job.study_id, "batching": batching}

@@ -157,7 +157,9 @@ def test_auto_is_the_longest_row_or_a_typical_batch(tiny_model, device, tmp_path
     summary = bench.sample.summary
     assert bench.job(batch_size=1).config.batch_tokens == len(bench.sample.longest[0])
     typical = 16 * summary.tokens / summary.train_examples
-    assert bench.job(batch_size=16, effective_batch_size=16).config.batch_tokens == math.ceil(typical)
+    assert bench.job(batch_size=16, effective_batch_size=16).config.batch_tokens == math.ceil(
+        typical
+    )
     capped, free = (bench.run(batch_size=8, batch_tokens=cap) for cap in ("auto", "none"))
     assert capped.eval_loss == pytest.approx(free.eval_loss, rel=1e-4)
     assert capped.peak_memory_bytes < 0.7 * free.peak_memory_bytes or device.accelerator

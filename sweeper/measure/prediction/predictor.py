@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import cycle, islice
@@ -51,6 +51,7 @@ class Predictor:
         held_out: list[Example],
         stock_optimizer: bool = False,
         held_tokens: int = 0,
+        general: Sequence[Example] = (),
     ) -> Prediction:
         whole = self._skeleton(source)
         depth = _uniform_depth(whole, len(longest[0]))
@@ -63,10 +64,12 @@ class Predictor:
                 ),
                 longest,
                 held_out,
+                list(general),
             )
             for layers in ([2, 3] if depth else [None])
         ]
-        (two, _), (three, followed) = traces[0], traces[-1]
+        two, _, host_for_two = traces[0]
+        three, followed, host = traces[-1]
         more_layers = depth - 3 if depth else 0
         peaks = [
             np.add(peak, more_layers * np.subtract(peak, two[place]))
@@ -76,7 +79,8 @@ class Predictor:
         total, weights, gradients, optimizer = map(int, max(peaks, key=lambda peak: peak[0]))
         total += device.library_bytes
         rest = total - weights - gradients - optimizer
-        return Prediction(weights, gradients, optimizer, rest, lower_bound=not followed)
+        host += more_layers * (host - host_for_two)
+        return Prediction(weights, gradients, optimizer, rest, not followed, host)
 
     def _build(
         self, source: ModelSource, depth: int | None, config: TrialConfig, kind: type[Device]
@@ -118,17 +122,23 @@ class Predictor:
         clock.batch = batch = min(
             batches, key=lambda b: abs(sum(b.lengths) - tokens / len(batches))
         )
+        held = sum(len(each.prefix or ()) for each in batches if each.ends_prefix)
+        prefixes = held / len(batch.prefix) if batch.prefix else 0
         try:
             with self._mode, Tracer(trainer), real_paths_for_fake_tensors():
                 trainer.create_optimizer_state()
                 with clock, fake_launches_to(clock.count), trainer.rehearsing():
-                    trainer.accumulate(batch, batch.n_trained)
-                    clock.device_seconds *= tokens / sum(batch.lengths)
-                    clock.host_seconds *= len(batches)
+                    clock.times = prefixes
+                    trainer.hold_prefix(batch)
+                    clock.times = tokens / sum(batch.lengths)
+                    trainer.accumulate(replace(batch, ends_prefix=False), batch.n_trained)
+                    clock.times = prefixes
+                    trainer.release_prefix(replace(batch, ends_prefix=True))
+                    clock.times = 1
                     trainer.update()
         finally:
             trainer.optimizer.zero_grad()
-        return np.array([clock.device_seconds, clock.host_seconds])
+        return np.array([clock.device_seconds(), clock.host_seconds])
 
     def _trainer(
         self,
@@ -157,20 +167,21 @@ class Predictor:
         )
 
     def _trace(
-        self, trainer: Trainer, longest: list[Example], held_out: list[Example]
-    ) -> tuple[Peaks, bool]:
-        """The peaks, and whether the trace reached the end of the probe."""
+        self, trainer: Trainer, longest: list[Example], *scored: list[Example]
+    ) -> tuple[Peaks, bool, int]:
+        """The peaks, whether the trace reached its end, and the bytes that are offloaded."""
         tracer = Tracer(trainer)
         try:
             with self._mode, tracer, real_paths_for_fake_tensors():
-                probe(trainer, longest, held_out)
+                probe(trainer, longest, *scored)
         except _DEPENDS_ON_VALUES:
             # The model's code depends on values. What was met up to there is still a lower bound.
             _log.warning("The memory trace stopped early.", exc_info=True)
-            return tracer.peaks, False
+            return tracer.peaks, False, 0
         finally:
             trainer.optimizer.zero_grad()
-        return tracer.peaks, True
+        assert isinstance(trainer.backend, TracingBackend)
+        return tracer.peaks, True, trainer.backend.host_bytes
 
 
 def _names_a_layer(source: ModelSource, config: TrialConfig) -> bool:

@@ -39,4 +39,4 @@ def measure_rates(device: Device, backend: Backend) -> Rates:
     large, small = torch.ones(2, 4 * size**2, device=where), torch.ones(8, 8, device=where)
     bandwidth = 3 * large[0].nbytes / seconds(lambda: large[0] + large[1])
     launch = seconds(lambda: [small @ small for _ in range(200)]) / 200
-    return Rates(half, fp32, bandwidth, _PYTHON_AROUND * launch)
+    return Rates(half, fp32, bandwidth, _PYTHON_AROUND * launch, not device.accelerator)

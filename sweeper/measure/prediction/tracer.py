@@ -4,6 +4,7 @@ The overall peak is not linear in a model's depth, since it can move from one pl
 another. The peak at each place is, so each can be extrapolated from two shallow models.
 """
 
+import weakref
 from typing import Any
 
 import torch
@@ -114,8 +115,17 @@ def _only_changes_values(func: Operator, args: Any) -> bool:
 class TracingBackend(CpuBackend):
     """Fake tensors are the CPU's. What is offloaded from them takes no room."""
 
+    def __init__(self) -> None:
+        self._buffers: list[tuple[weakref.ref[Tensor], int]] = []
+
+    @property
+    def host_bytes(self) -> int:
+        return sum(size for buffer, size in self._buffers if buffer() is not None)
+
     def host_buffer(self, size: int, dtype: torch.dtype) -> Tensor:
-        return torch.empty(1, dtype=dtype).expand(size)
+        buffer = torch.empty(1, dtype=dtype).expand(size)
+        self._buffers.append((weakref.ref(buffer), size * dtype.itemsize))
+        return buffer
 
     def start_copy(self, target: Tensor, source: Tensor) -> None:
         pass

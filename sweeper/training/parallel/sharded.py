@@ -65,7 +65,7 @@ class Sharded:
         # Under long RoPE a step's short and long rows may take one batch more.
         self._spare = int(math.isfinite(rope_switch(trainer.model.config)))
         config = self._config = trainer.config
-        self._batches = self._count(config.effective_batch_size)
+        self._batches = self._count(config.most_step_examples)
         self._names = [name for name, p in trainer.model.named_parameters() if p.requires_grad]
         self._accelerator = accelerator = _accelerator(config.precision)
         if has_bf16_weights(trainer.parameters) and accelerator.mixed_precision != "bf16":

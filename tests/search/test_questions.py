@@ -1,0 +1,77 @@
+"""How forgetting steers the search and the pick, and what the study says of more data."""
+
+import math
+
+import numpy as np
+import pytest
+
+from sweeper.core.errors import NoResultError
+from sweeper.core.measures import Loss
+from sweeper.reporting.reasons import for_goal, pick_row, reasons
+from sweeper.study import forgetting
+from sweeper.study.pick import Pick
+from tests.search.made_up import RATES, ROWS, search
+from tests.search.test_auto import PRIOR, bowl, study
+
+MIXING = {"learning_rate": RATES, "retain_share": [0, 0.1]}
+
+
+def forgetful(cost_of_mixing, growth=0.5, curvature=0.05):
+    def loss(config, share):
+        value = bowl(curvature)(config, share) * (1 + cost_of_mixing * bool(config.retain_share))
+        lost = config.learning_rate / PRIOR * share**growth * (0.1 if config.retain_share else 0.5)
+        noise = np.random.default_rng(bool(config.retain_share)).normal(0, 0.03, 32)
+        nats = (value * (1 + noise - noise.mean())).tolist()
+        return Loss(metrics={"eval_loss": value, "forgetting": lost}, example_nats=nats)
+
+    return loss
+
+
+@pytest.mark.parametrize(("cost", "share"), [(0.002, 0.1), (0.05, 0)])
+def test_less_forgetting_is_picked_only_where_the_loss_is_equal_within_noise(cost, share):
+    found = study(forgetful(cost), MIXING)
+    assert Pick().of(found).config.retain_share == share
+    without_a_goal = search(MIXING | {"learning_rate": PRIOR}, loss=forgetful(cost)).snapshot()
+    assert Pick().of(without_a_goal).config.retain_share == share
+
+
+@pytest.mark.parametrize("space", [MIXING, {"learning_rate": RATES}])
+@pytest.mark.parametrize("budget", ["auto", 3])
+def test_max_forgetting_is_a_constraint(space, budget):
+    found = study(forgetful(0.03), space, {"max_forgetting": 0.15}, budget=budget)
+    pick = Pick().of(found)
+    assert found.longest(pick.config).fraction == 1
+    assert 0.05 < forgetting.measured(found, pick.config) <= 0.15
+
+
+def test_a_full_training_that_forgets_too_much_gives_way_to_another():
+    options = dict(goal={"max_forgetting": 0.2}, budget={"full_trainings": "auto"}, untrained=1.6)
+    store = search(MIXING, loss=forgetful(0.03, growth=1), **options)
+    found = store.snapshot()
+    first, second = (trial for trial in found.trainings if trial.fraction == 1)
+    assert first.result.metrics["forgetting"] > 0.2 >= second.result.metrics["forgetting"]
+    assert Pick().of(found).number == second.name
+    assert store.study.trials[first.number].constraints["forgetting"] > 0
+
+
+def test_if_every_setting_forgets_too_much_there_is_no_pick():
+    found = study(forgetful(0), {"learning_rate": [PRIOR, 2 * PRIOR]}, {"max_forgetting": 0.01})
+    with pytest.raises(NoResultError, match=r"forgets more than goal\.max_forgetting"):
+        Pick().of(found)
+
+
+def test_more_data_is_forecast_from_the_lengths_that_were_trained():
+    found = study(forgetful(0), {"learning_rate": RATES}, {"epochs": 3})
+    cells = pick_row(found, Pick())
+    for times, each in zip((2, 4), cells["more_data"], strict=True):
+        assert each["rows"] == times * ROWS
+        assert each["forecast_low"] < cells["eval_loss"] * times**-0.1 < each["forecast_high"]
+    lines = reasons(found, for_goal(found))
+    assert "twice the rows (6,400 distinct ones" in lines["more data"]
+    assert f"{1 - math.exp(-cells['forgetting']):.0%} less likely" in lines["forgetting"]
+
+
+def test_one_length_says_nothing_of_more_data():
+    found = study(forgetful(0), {"learning_rate": RATES}, budget=1)
+    assert pick_row(found, Pick())["more_data"] == []
+    assert "not known" in (said := reasons(found, for_goal(found))["more data"]) and "auto" in said
