@@ -81,7 +81,7 @@ def visit(
     for run in runs:
         _free()
         try:
-            train = _train_ours if library == "sweeper" else _train_peer
+            train = _train_ours if library == "sweeper" else train_peer
             results.append(train(library, base, folder, precision, quantization, run))
         except torch.OutOfMemoryError:
             results.append("out of memory")
@@ -169,7 +169,7 @@ def _device() -> Any:
     return open_device("auto")
 
 
-def our_trainer(base: Any, folder: str, longest: int, **knobs: Any) -> Any:
+def our_trainer(base: Any, folder: str, longest: int, held_tokens: int = 0, **knobs: Any) -> Any:
     from sweeper.core.models import ModelSource
     from sweeper.models.adapters import make_trainable
     from sweeper.models.examining import examine
@@ -177,15 +177,13 @@ def our_trainer(base: Any, folder: str, longest: int, **knobs: Any) -> Any:
     from sweeper.training.trainer import Trainer
 
     device = _device()
-    point = dict(
-        model=folder, lora_rank=RANK, lora_alpha=ALPHA, effective_batch_size=2**16, **knobs
-    )
+    point = dict(model=folder, lora_rank=RANK, lora_alpha=ALPHA, effective_batch_size=2**16) | knobs
     facts = {folder: examine(ModelSource(folder, folder))}
     config = Rules(device, facts, pairs="dpo_loss" in knobs).resolve(point)
     assert config is not None
     model = make_trainable(base, config, seed=0)
     same_adapters(model)
-    return Trainer(model, config, device, longest)
+    return Trainer(model, config, device, longest, held_tokens=held_tokens)
 
 
 def _train_ours(
@@ -209,7 +207,7 @@ def _train_ours(
     return watch.result(losses[-1])
 
 
-def _train_peer(library: str, base: Any, folder: str, precision: str, _: str, run: Run) -> Result:
+def train_peer(library: str, base: Any, folder: str, precision: str, _: str, run: Run) -> Result:
     import peft
     import transformers
     from datasets import Dataset

@@ -12,7 +12,7 @@ _KNOBS = ["batch_size", "checkpointing"]
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    knobs = dict(batch_size=[1, 8], checkpointing=[False, True], effective_batch_size=8)
+    knobs = dict(batch_size=[1, 2, 4, 8], checkpointing=[False, True], effective_batch_size=8)
     space = studies.TICKETS | {"space": knobs | {"precision": "fp32"}}
     space["budget"] = dict(train_examples=8, eval_examples=2)
     planned = sweeper.plan(space)

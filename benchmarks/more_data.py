@@ -78,7 +78,8 @@ def main() -> None:
     parser.add_argument("--development", action="store_true", help="the tasks it was fitted to")
     args = parser.parse_args()
     (folder := args.folder.resolve()).mkdir(parents=True, exist_ok=True)
-    tasks = DEVELOPMENT if args.development else REPORTED
+    fitted_to = [task for task in DEVELOPMENT if task.model in _WIDTHS and not task.columns[2:]]
+    tasks = fitted_to if args.development else REPORTED
     report("Small models", [trained(task, args.data, folder) for task in tasks])
     if args.published:
         report("Published curves", list(published(args.published)))

@@ -65,7 +65,8 @@ class Result:
         out: str | Path,
         *,
         epochs: float | None = None,
-        merge: bool = False,
+        merge: bool | None = None,
+        gguf: str | Sequence[str] = (),
         keep: str | None = None,
         set: Mapping[str, object] | None = None,
         checkpoint_every: str | None = None,
@@ -80,7 +81,9 @@ class Result:
         values |= dict(prefer=prefer, max_memory=max_memory, max_loss=max_loss, trial=trial)
         options = [f"--{k.replace('_', '-')}={v}" for k, v in values.items() if v is not None]
         options += [f"--set={knob}={value}" for knob, value in (set or {}).items()]
-        flags = {"--merge": merge, "--trust-remote-code": trust_remote_code}
+        options += [f"--gguf={kind}" for kind in ([gguf] if isinstance(gguf, str) else gguf)]
+        flags = {"--merge": merge, "--no-merge": merge is False}
+        flags["--trust-remote-code"] = trust_remote_code
         run_command(
             "train", *options, *(flag for flag in flags if flags[flag]), "--", str(self.folder)
         )

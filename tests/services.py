@@ -117,3 +117,24 @@ def ray_cluster(monkeypatch, home, cpus):
         yield cluster, nodes
     finally:
         cluster.shutdown()
+
+
+def program(name):
+    return shutil.which(name) or missing(name)
+
+
+@contextmanager
+def ollama(folder):
+    """Yields its address, and an environment in which its command talks to it."""
+    address = f"127.0.0.1:{free_port()}"
+    own = {"OLLAMA_HOST": address, "HOME": str(folder), "OLLAMA_NO_CLOUD": "1"}
+    environment = os.environ | own | {"OLLAMA_MODELS": str(folder / "ollama")}
+    with (folder / "ollama.log").open("w") as log:
+        process = subprocess.Popen(
+            [program("ollama"), "serve"], env=environment, stdout=log, stderr=log
+        )
+    try:
+        wait_until(lambda: answers(f"http://{address}"), 60)
+        yield f"http://{address}", environment
+    finally:
+        end_tree(process)

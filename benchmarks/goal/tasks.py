@@ -68,28 +68,45 @@ class Task:
         target.write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
 
 
-# The search was developed on these.
-DEVELOPMENT = [
-    Task("intents", "pythia", "banking77.csv", ("text", "category"), 1536, 128, 1, 8, 96),
-    Task("seed-tasks", "pythia", "alpaca_seed.json", ("instruction", "output"), 112, 48, 5, 4, 96),
-    Task("sums", "pythia", "gsm8k.jsonl", ("question", "answer"), 384, 48, 1, 2, 128),
-    Task("intents-llama", "llama", "banking77.csv", ("text", "category"), 512, 96, 2, 4, 96),
-    Task("korean", "pythia", "chatbot_ko.csv", ("Q", "A"), 768, 64, 1, 4, 96),
-    Task("solutions", "pythia", "gsm8k_pairs.jsonl", ("prompt", "chosen"), 64, 48, 6, 2, 128),
-]
-# These were run only to report. Their rates were set before any had trained, and are far apart.
 _RANKS = (8, 64)
 _RATES = (5e-5, 1.3e-4, 3.2e-4, 8e-4, 2e-3, 5e-3)
 _PAIR_RATES = (1e-5, 2.5e-5, 6.3e-5, 1.6e-4, 4e-4, 1e-3)
 _SUMS = "gsm8k.jsonl", ("question", "answer")
+_SEEDS = "alpaca_seed.json", ("instruction", "output")
 _PAIRS = "gsm8k_pairs.jsonl", ("prompt", "chosen", "rejected")
-REPORTED = [
+# The search was developed on these.
+DEVELOPMENT = [
+    Task("intents", "pythia", "banking77.csv", ("text", "category"), 1536, 128, 1, 8, 96),
+    Task("seed-tasks", "pythia", *_SEEDS, 112, 48, 5, 4, 96),
+    Task("sums", "pythia", *_SUMS, 384, 48, 1, 2, 128),
+    Task("intents-llama", "llama", "banking77.csv", ("text", "category"), 512, 96, 2, 4, 96),
+    Task("korean", "pythia", "chatbot_ko.csv", ("Q", "A"), 768, 64, 1, 4, 96),
+    Task("solutions", "pythia", "gsm8k_pairs.jsonl", ("prompt", "chosen"), 64, 48, 6, 2, 128),
     Task("whole", WHOLE, *_SUMS, 64, 32, 1, 2, 96, (16, 64), (7e-5, 2e-4, 6e-4, 1.8e-3)),
     Task("pairs", "pythia", *_PAIRS, 128, 48, 1, 1, 160, _RANKS, _PAIR_RATES),
     Task(
         "questions", "pythia", _SUMS[0], ("answer", "question"), 256, 48, 1, 1, 160, _RANKS, _RATES
     ),
     Task("korean-llama", "llama", "chatbot_ko.csv", ("A", "Q"), 384, 48, 1, 2, 96, _RANKS, _RATES),
+]
+# These were run only to report. Their rates were set before any had trained, and are far apart.
+REPORTED = [
+    Task("seeds-whole", WHOLE, *_SEEDS, 64, 32, 1, 2, 64, (16, 64), (1e-4, 3e-4, 9e-4, 2.7e-3)),
+    Task("pairs-llama", "llama", *_PAIRS, 96, 48, 1, 1, 160, _RANKS, _PAIR_RATES),
+    Task(
+        "requests",
+        "pythia",
+        "banking77.csv",
+        ("category", "text"),
+        768,
+        64,
+        1,
+        4,
+        96,
+        _RANKS,
+        _RATES,
+    ),
+    Task("sums-llama", "llama", *_SUMS, 192, 48, 1, 1, 128, _RANKS, _RATES),
 ]
 
 

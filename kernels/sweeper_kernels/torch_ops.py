@@ -108,6 +108,15 @@ def glu_backward_(grad: Tensor, gate: Tensor, up: Tensor, gelu: bool) -> None:
 
 def cross_entropy_(logits: Tensor, targets: Tensor, softcap: float, grad_scale: float) -> Tensor:
     """Each row's loss. `logits` is used up: with a `grad_scale` it becomes its scaled gradient."""
+    if not logits.is_cpu or logits.dtype == torch.float32:
+        return _cross_entropy_(logits, targets, softcap, grad_scale)
+    # The fp32 copy of a block of 16-bit rows stays in the CPU's cache.
+    rows = max(1, 2**21 // logits.shape[1])
+    blocks = zip(logits.split(rows), targets.split(rows), strict=True)
+    return torch.cat([_cross_entropy_(*block, softcap, grad_scale) for block in blocks])
+
+
+def _cross_entropy_(logits: Tensor, targets: Tensor, softcap: float, grad_scale: float) -> Tensor:
     wide = _wide(logits)
     if softcap:
         wide.div_(softcap).tanh_()

@@ -16,6 +16,7 @@ from sweeper.cli import (
     plan,
     report,
     run,
+    setup_gguf,
     status,
     train,
     ui,
@@ -27,7 +28,7 @@ from sweeper.core.output import surviving_lost_output
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (
     *(init.init, doctor.doctor, data.data, plan.plan, run.run, status.status, report.report, ui.ui),
-    *(best.best, train.train, eval.eval, export.export, compare.compare),
+    *(best.best, train.train, eval.eval, export.export, compare.compare, setup_gguf.setup_gguf),
 ):
     app.command()(command)
 

@@ -21,6 +21,7 @@ _CHECKS = {
     "bitsandbytes": "bitsandbytes",
     "trainer": "trainer",
     "tracking": "tracking",
+    "llama_cpp": "llama.cpp",
 }
 
 

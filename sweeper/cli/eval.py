@@ -12,7 +12,10 @@ from sweeper.reporting.scores import print_scores
 
 
 def eval(
-    model: Annotated[Path, typer.Argument(metavar="MODEL_DIR", help="A folder that train wrote.")],
+    model: Annotated[
+        Path,
+        typer.Argument(metavar="MODEL", help="A folder that train wrote, or a GGUF file in it."),
+    ],
     data: Annotated[
         str | None,
         typer.Option(metavar="FILE", help="The rows to score.", show_default="the test rows"),

@@ -17,6 +17,7 @@ from sweeper.core.units import parse_duration
 from sweeper.finetune import model_folder
 from sweeper.reporting.terminal import Terminal
 from sweeper.reporting.trained import print_trained
+from sweeper.serving.tools import Tools, checked_type
 from sweeper.study.picked import PickedTrial
 from sweeper.training.state import TrainingState
 from sweeper.workers.local import trainer_environment
@@ -38,7 +39,14 @@ def train(
     changes: Annotated[
         list[str] | None, typer.Option("--set", metavar="KNOB=VALUE", help="Change the pick.")
     ] = None,
-    merge: Annotated[bool, typer.Option("--merge", help="Save merged weights.")] = False,
+    merge: Annotated[
+        bool | None,
+        typer.Option(help="Save merged weights.", show_default="if an adapter alone would not do"),
+    ] = None,
+    gguf: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TYPE", help="Also write and score a GGUF file, such as q4_k_m."),
+    ] = None,
     checkpoint_every: Annotated[str, typer.Option(metavar="TIME")] = "5m",
     trial: options.Trial = None,
     prefer: options.Prefer = None,
@@ -53,6 +61,8 @@ def train(
         seconds = parse_duration(checkpoint_every)
     except ValueError as error:
         raise InputError(f"--checkpoint-every {error}") from None
+    if kinds := list(dict.fromkeys(map(checked_type, gguf or []))):
+        Tools.find()
     pick = options.pick(trial, prefer, max_memory, max_loss)
     picked = PickedTrial.open(folder, pick, trust_remote_code).with_changes(changes or [])
     epochs = epochs or picked.trial.config.epochs
@@ -85,7 +95,7 @@ def train(
         from sweeper.finetune.final import FinalTraining, TrainingOptions
 
         try:
-            training = TrainingOptions(picked, out, epochs, merge, seconds, kept == "best")
+            training = TrainingOptions(picked, out, epochs, merge, seconds, kept == "best", kinds)
             FinalTraining(training, state, group, device, terminal).run(switch)
         except Stop:
             terminal.say(f"Stopped at step {state.step:,}. The same command goes on from here.")

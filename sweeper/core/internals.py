@@ -11,18 +11,20 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
+from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 if TYPE_CHECKING:
     from torch._ops import OpOverload
     from transformers import PreTrainedModel
 
-__all__ = ["DataDependentOutputException", "FakeTensorMode", "TorchDispatchMode"]
+__all__ = ["DataDependentOutputException", "FakeTensor", "FakeTensorMode", "TorchDispatchMode"]
 
 Operator: TypeAlias = "OpOverload"
 # The public attention functions take no rows of different lengths laid end to end.
 FLASH_ATTENTION = torch.ops.aten._flash_attention_forward
+CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 EFFICIENT_ATTENTION = torch.ops.aten._efficient_attention_forward
 EFFICIENT_ATTENTION_BACKWARD = torch.ops.aten._efficient_attention_backward.default
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default  # what `Tensor.item` calls
@@ -32,6 +34,22 @@ ONEDNN_PRODUCT_AND_SUM = getattr(
     getattr(torch.ops.mkldnn, "_linear_pointwise", None), "binary", None
 )
 copy_each_ = torch._foreach_copy_
+
+
+def is_mutating(operator: Operator) -> bool:
+    return operator._schema.is_mutable
+
+
+def fake_tensor(
+    like: FakeTensor, layout: tuple[Any, ...], storage: torch.UntypedStorage | None
+) -> Tensor:
+    """A new one of that shape, strides, offset and type. It passes through no dispatch mode."""
+    shape, strides, offset, dtype = layout
+    with torch._C._DisableTorchDispatch():
+        meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        if storage is not None:
+            meta.set_(storage, offset, shape, strides)
+    return FakeTensor(like.fake_mode, meta, like.fake_device)
 
 
 def cpu_has_bf16() -> bool:

@@ -116,7 +116,9 @@ MEMORY = Measure(
     "peak_memory_bytes", Affects.COST, LOWER, format_size, noun="memory", label="peak memory",
     heading="peak", extreme="least memory", changes=("less memory", "more memory"),
 )  # fmt: skip
-EVAL_LOSS, BITS_PER_BYTE = _loss("eval_loss"), _loss("bits_per_byte")
+EVAL_LOSS = _loss("eval_loss")
+BITS_PER_BYTE = _loss("bits_per_byte")
+CHOSEN_LOSS = _loss("chosen_loss")
 
 
 def _share(name: str, label: str = "", better: int = HIGHER) -> Measure:
@@ -148,7 +150,7 @@ TASK_METRICS = {
     "supervised": (EVAL_LOSS, TOKEN_ACCURACY, EXACT_MATCH),
     "preference": (
         *(EVAL_LOSS, TOKEN_ACCURACY, EXACT_MATCH),
-        *(PREFERENCE_ACCURACY, PREFERENCE_ERROR, _loss("chosen_loss")),
+        *(PREFERENCE_ACCURACY, PREFERENCE_ERROR, CHOSEN_LOSS),
     ),
 }
 _OF_TASKS = tuple(dict.fromkeys(each for metrics in TASK_METRICS.values() for each in metrics))

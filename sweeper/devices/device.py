@@ -35,6 +35,7 @@ class Device:
     native_fp16: ClassVar[bool] = False
     int8_products: ClassVar[bool] = False  # bitsandbytes quantizes an int8 layer's input too.
     fused_dropout: ClassVar[bool] = False  # Dropout keeps a mask of bytes, not one of floats.
+    compiles_shapes: ClassVar[bool] = False  # Each new size of a product costs milliseconds.
     runs_fsdp: ClassVar[bool] = False
 
     def without(self, faults: Mapping[str, str]) -> Self:

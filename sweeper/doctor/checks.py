@@ -211,6 +211,26 @@ def tracking() -> str:
     )
 
 
+def llama_cpp() -> str:
+    from sweeper.serving.tools import SET_UP, Tools
+
+    try:
+        tools = Tools.find()
+    except InputError:
+        raise Unavailable(f"not set up; only train --gguf needs it, and {SET_UP} gets it") from None
+    commands = {
+        "--outtype": [sys.executable, str(tools.converter), "--help"],
+        "Q4_K_M": [str(tools.quantizer), "--help"],
+        "version": [str(tools.server), "--version"],
+    }
+    for expected, command in commands.items():
+        done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        if expected not in done.stdout:
+            last = done.stdout.strip().rpartition("\n")[2]
+            raise RuntimeError(f"{command[-2]} does not run: {last}")
+    return "its converter, quantizer and server run"
+
+
 def main(names: list[str]) -> None:
     results = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Whatever a library prints must not enter the results.

@@ -4,6 +4,7 @@ import sys
 
 from sweeper.devices.cuda import installation
 from sweeper.devices.cuda.installation import PIP
+from sweeper.serving.tools import SET_UP
 
 
 def remedy(check: str, fault: str) -> str:
@@ -24,4 +25,5 @@ def remedy(check: str, fault: str) -> str:
         "bitsandbytes": f"{PIP} --upgrade --force-reinstall --no-deps bitsandbytes",
         "trainer": f"{PIP} --upgrade transformers peft accelerate",
         "tracking": f"{PIP} --upgrade mlflow optuna",
+        "llama_cpp": f"Remove the part that fails, and run {SET_UP}.",
     }[check]

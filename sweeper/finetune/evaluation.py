@@ -15,6 +15,7 @@ from sweeper.core.scorer import Scorer
 from sweeper.data.texts import check_first_rows
 from sweeper.finetune import model_folder
 from sweeper.reporting.terminal import Terminal
+from sweeper.serving import tools
 from sweeper.spec.load import spec_from_dict
 from sweeper.spec.resolved import move_files, resolved_space
 from sweeper.spec.schema import Spec
@@ -54,6 +55,15 @@ def evaluate(
 ) -> tuple[Json, Path]:
     """The scores, and the file of predictions."""
     folder = folder.expanduser().resolve()
+    gguf = None
+    if folder.suffix == ".gguf" and not folder.is_dir():
+        if not folder.exists():
+            raise InputError(
+                f"{folder} is missing. `sweeper train --gguf TYPE` writes such a file."
+            )
+        tools.find("llama-server")
+        gguf = folder
+        folder = folder.parent
     state = _finished_training(folder)
     written = _space_where_it_is_now(folder, state)
     other = spec_from_dict(_for_file(written, data)) if data else None
@@ -85,6 +95,7 @@ def evaluate(
         scorer=Scorer.read(*scorer) if scorer else None,
         labels=state.labels,
         predictions=_predictions_path(out or folder, data),
+        gguf=gguf,
     )
     # A model that was trained on a GPU is scored on whatever is here.
     device_type = "cpu" if state.origin["device"]["type"] == "cpu" else "auto"

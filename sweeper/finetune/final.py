@@ -2,7 +2,7 @@
 
 import gc
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -28,6 +28,7 @@ from sweeper.devices.opening import backend_of
 from sweeper.finetune import merging, model_folder, saving
 from sweeper.finetune.evaluation import PREDICTIONS, origin
 from sweeper.finetune.model_card import write_card
+from sweeper.finetune.shipping import Shipping
 from sweeper.finetune.trying import Tryout
 from sweeper.models.adapters import make_trainable
 from sweeper.models.general.loss import GeneralLoss
@@ -40,6 +41,7 @@ from sweeper.reporting.trained import show_step
 from sweeper.scoring.forgetting import ForgettingMeter
 from sweeper.scoring.passes import Scoring
 from sweeper.scoring.saved import score_saved
+from sweeper.serving.tools import Tools
 from sweeper.spec.domains import Choice
 from sweeper.spec.rules import Rules
 from sweeper.study.picked import PickedTrial
@@ -65,9 +67,10 @@ class TrainingOptions:
     picked: PickedTrial
     folder: Path
     epochs: float
-    merge: bool
+    merge: bool | None  # None merges only if an adapter alone would not answer as trained
     checkpoint_seconds: float
     keep_best: bool
+    gguf: Sequence[str] = ()  # types
 
 
 class FinalTraining:
@@ -130,6 +133,12 @@ class FinalTraining:
         if not state.saved:
             settings["sharding"] = self._sharding and f"{self._sharding} over {group.size}"
         state.require_same(settings, options.folder)
+        self._shipping = Shipping(
+            data, options.picked.tokenization.data, sample, options.folder, terminal
+        )
+        if options.gguf and not state.saved and group.is_main:
+            terminal.status("Checking that llama.cpp takes this model")
+            self._shipping.rehearse(Tools.find())
 
     def _choose_sharding(self) -> str | None:
         if sharding() == "FSDP" and not self._device.runs_fsdp:
@@ -269,6 +278,9 @@ class FinalTraining:
                 saving.save_adapter(model, weights, started, self._source, options.folder)
             self._data.tokenizer.save_pretrained(options.folder)
             state.usage = self._usage(model)
+            # Neither an end token nor a larger vocabulary is among an adapter's settings.
+            is_lacking = "eos_token_id" in state.usage or bool(self._source.new_tokens)
+            state.usage["needs_merging"] = is_lacking
             state.saved = True
             state.write(options.folder)
 
@@ -324,8 +336,6 @@ class FinalTraining:
         gc.collect()
         backend_of(self._device).release()
         model_folder.point_at_base(folder, self._source.location)
-        if not (folder / "tokenizer_config.json").exists():
-            self._data.tokenizer.save_pretrained(folder)
         # A sharding library may still hold its share of the GPU.
         where = HOST if self._sharding else self._group.device
         if any("after" not in sample for sample in state.samples):
@@ -334,22 +344,45 @@ class FinalTraining:
             self._try(model, "after")
             del model
             state.write(folder)
-        if self._options.merge and (folder / model_folder.ADAPTER_CONFIG).exists():
+        merge_into = partial(
+            merging.merge, self._source, self._config, self._schedule.scored, where
+        )
+        if self._is_to_merge and holds_adapter(folder):
             self._terminal.status("Merging")
-            losses = merging.merge(self._source, self._config, folder, self._schedule.scored, where)
-            state.usage["merged_eval_loss"] = losses
+            state.usage["merged_eval_loss"] = merge_into(merging.keep_adapter(folder), folder)
             state.write(folder)
             merging.remove_adapter(folder)
         gc.collect()
         backend_of(self._device).release()
-        if stops := state.usage.get("eos_token_id"):
-            saving.set_stops(folder, stops)
+        self._shipping.write_settings(folder, state.usage.get("eos_token_id"))
+        state.usage |= self._shipping.usage
         saving.copy_processor(self._source, folder)
         model_folder.share_weights(folder)
-        self._score_saved()
-        write_card(folder, self._source, self._config, state)
+        scoring = self._score_saved()
+        try:
+            if kinds := self._options.gguf:
+                self._shipping.write_gguf(
+                    Tools.find(), kinds, state, partial(merge_into, folder), scoring
+                )
+        finally:
+            self._shipping.write_modelfile(state)
+            write_card(folder, self._source, self._config, state)
 
-    def _score_saved(self) -> None:
+    @property
+    def _is_to_merge(self) -> bool:
+        asked = self._options.merge
+        if asked is not None:
+            return asked
+        if is_needed := self._state.usage.get("needs_merging", False) and holds_adapter(
+            self._options.folder
+        ):
+            self._terminal.say(
+                "An adapter alone cannot carry this model's new tokens or its end token, so it is "
+                "merged. --no-merge keeps only the adapter."
+            )
+        return bool(is_needed)
+
+    def _score_saved(self) -> Scoring:
         options = self._options
         state = self._state
         folder = options.folder
@@ -358,25 +391,28 @@ class FinalTraining:
         state.origin = origin(picked, self._source, self._config, self._device.name, folder)
         state.origin["stop"] = self._data.stop
         digest = name_for(rows.digest, holds_adapter(folder))
-        if state.test.get("digest") != digest:
+        if state.test.get("digest") != digest or not (folder / model_folder.GROUP_SUMS).exists():
             state.test = {}
+            state.served = {}
             own_rows = self._data.train.where("NOT is_repeat")
             state.labels = labels_of(own_rows.examples(), self._data.tokenizer)
         state.write(folder)
+        scoring = Scoring(
+            rows,
+            self._data.tokenizer,
+            picked.study.manifest.metric.name,
+            self._terminal.show_scoring,
+            self._tryout.scorer,
+            state.labels,
+            folder / PREDICTIONS,
+            folder / model_folder.GROUP_SUMS,
+        )
         if self._sharding:
             self._terminal.say("One device may not hold it. `sweeper eval` gives its test score.")
         elif not state.test:
-            scoring = Scoring(
-                rows,
-                self._data.tokenizer,
-                picked.study.manifest.metric.name,
-                self._terminal.show_scoring,
-                self._tryout.scorer,
-                state.labels,
-                folder / PREDICTIONS,
-            )
             state.test = self._scores(scoring) | {"digest": digest}
             state.write(folder)
+        return scoring
 
     def _scores(self, scoring: Scoring) -> Json:
         """A merged model is not quantized, so it may not fit where its training did."""

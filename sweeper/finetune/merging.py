@@ -28,12 +28,14 @@ from sweeper.models.quantizing import stored_as
 
 
 def merge(
-    source: ModelSource, config: TrialConfig, folder: Path, held_out: Sequence[Example], device: str
+    source: ModelSource,
+    config: TrialConfig,
+    held_out: Sequence[Example],
+    device: str,
+    adapter: Path,
+    folder: Path,
 ) -> dict[str, float]:
-    """Save the best merge, and return each one's eval loss by the kind of its base."""
-    (kept := folder / KEPT_ADAPTER).mkdir(exist_ok=True)
-    for name in ADAPTER_FILES:
-        shutil.copy(folder / name, kept)
+    """Save the best merge in the folder. Returns each one's eval loss by the kind of its base."""
     losses: dict[str, float] = {}
     dtype, kinds = weight_dtype(config.precision), []
     if config.quantization != "none":
@@ -49,12 +51,19 @@ def merge(
             model = load_base(source, "none", dtype, "cpu", whole=True)
             if kind == "dequantized":
                 _round_as_trained(model, source, config, device)
-        model = _merged(model, kept)
+        model = _merged(model, adapter)
         losses[kind] = _eval_loss(model, held_out, device)
         if min(losses, key=losses.__getitem__) == kind:
             model.save_pretrained(folder)
         del model  # The host holds one model at a time.
     return losses
+
+
+def keep_adapter(folder: Path) -> Path:
+    (kept := folder / KEPT_ADAPTER).mkdir(exist_ok=True)
+    for name in ADAPTER_FILES:
+        shutil.copy(folder / name, kept)
+    return kept
 
 
 def remove_adapter(folder: Path) -> None:

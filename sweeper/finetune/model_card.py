@@ -9,6 +9,7 @@ from sweeper.core.knob import label
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.measures import FORGETTING
 from sweeper.core.models import ModelSource
+from sweeper.finetune.model_folder import gguf_file
 from sweeper.reporting.questions import forgetting_in_words
 from sweeper.reporting.scores import rows_in_words, score_lines
 from sweeper.training.state import TrainingState
@@ -26,8 +27,14 @@ def write_card(
     is_folder = Path(source.location).is_absolute()
     base = Path(source.location).name if is_folder else source.location
     is_adapter = (folder / "adapter_config.json").exists()
-    header = {"library_name": "peft" if is_adapter else "transformers"}
-    header |= {} if is_folder else {"base_model": base}
+    header: Json = {"library_name": "peft" if is_adapter else "transformers"}
+    if not is_folder:
+        header["base_model"] = base
+        header["base_model_relation"] = "adapter" if is_adapter else "finetune"
+    header["pipeline_tag"] = "text-generation"
+    header["tags"] = ["sweeper", *["lora"] * is_adapter, *["gguf"] * bool(state.served)]
+    if state.test.get("rows_are") == "test":
+        header["model-index"] = [{"name": folder.resolve().name, "results": [_result(state.test)]}]
     origin: Json = {"base": base, "revision": source.revision}
     origin |= {
         "data digest": state.settings["data digest"],
@@ -45,6 +52,7 @@ def write_card(
         )
     usage = {
         "prompt template": (text := state.usage.get("prompt_template")) and repr(text),
+        "system prompt": (system := state.usage.get("system")) and repr(system),
         "as a chat": state.usage.get("chat") or None,
         "eos_token_id": state.usage.get("eos_token_id"),
         "example": state.samples and repr(state.samples[0]["prompt"][-300:]),
@@ -53,6 +61,8 @@ def write_card(
     sections: dict[str, Json] = {}
     if state.test:
         sections[f"Scores on {rows_in_words(state.test)}"] = score_lines(state.test)
+    for kind, served in state.served.items():
+        sections[f"The same, as llama-server runs {gguf_file(kind)}"] = score_lines(served)
     if state.forgetting:
         found = Interval.named(state.forgetting, FORGETTING.name)
         sections["General ability"] = {FORGETTING.label: forgetting_in_words(found)}
@@ -71,3 +81,13 @@ def write_card(
         )
         lines += ["", f"## {title}", "", *shown]
     write_text(path, "\n".join(lines) + "\n")
+
+
+def _result(scores: Json) -> Json:
+    """In the form that the hub shows as a model's evaluation results."""
+    names = dict.fromkeys([scores["metric"], "eval_loss"])
+    return {
+        "task": {"type": "text-generation"},
+        "dataset": {"type": "custom", "name": f"{scores['rows']} held-out rows", "split": "test"},
+        "metrics": [{"type": name, "value": round(scores[name], 4)} for name in names],
+    }

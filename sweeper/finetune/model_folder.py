@@ -9,6 +9,12 @@ from sweeper.core.files import write_text
 
 ADAPTER_WEIGHTS, ADAPTER_CONFIG = ADAPTER_FILES = "adapter_model.safetensors", "adapter_config.json"
 KEPT_ADAPTER = "adapter"  # the subfolder that it moves to once it is merged
+MODELFILE = "Modelfile"
+GROUP_SUMS = "test-groups.json"  # each metric's sums over each group of test rows
+
+
+def gguf_file(kind: str) -> str:
+    return f"model-{kind}.gguf"
 
 
 def restore(folder: Path) -> bool:

@@ -1,5 +1,6 @@
 """Write what was trained in the forms that stock peft and transformers load."""
 
+import json
 import shutil
 from contextlib import suppress
 from copy import deepcopy
@@ -9,11 +10,13 @@ import torch
 from peft import PeftModel, get_peft_model_state_dict
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.utils import cached_file
 
+from sweeper.core.files import write_text
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.models import ModelSource
+from sweeper.data.tokenizing import Tokenizer
 from sweeper.finetune.model_folder import ADAPTER_WEIGHTS
 from sweeper.models.loading import load_base, make_ready
 from sweeper.models.multimodal import is_multimodal
@@ -80,10 +83,14 @@ def copy_processor(source: ModelSource, folder: Path) -> None:
             )
 
 
-def set_stops(folder: Path, tokens: list[int]) -> None:
-    """An adapter has no generation settings of its own, so this is for whole models."""
-    if (folder / "generation_config.json").exists():
-        GenerationConfig.from_pretrained(folder, eos_token_id=tokens).save_pretrained(folder)
+def copy_sentencepiece(source: ModelSource, tokenizer: Tokenizer, folder: Path) -> None:
+    """transformers does not save this file, where llama.cpp and Ollama read the tokens' scores."""
+    with suppress(OSError):
+        found = cached_file(source.location, "tokenizer.model", revision=source.revision)
+        shutil.copyfile(found, folder / "tokenizer.model")
+        added = {token: tokenizer.convert_tokens_to_ids(token) for token in source.new_tokens}
+        if added:
+            write_text(folder / "added_tokens.json", json.dumps(added))
 
 
 def load_saved(

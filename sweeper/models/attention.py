@@ -8,7 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from sweeper.core.internals import EFFICIENT_ATTENTION, FLASH_ATTENTION
+from sweeper.core.internals import (
+    CPU_ATTENTION,
+    CPU_ATTENTION_BACKWARD,
+    EFFICIENT_ATTENTION,
+    FLASH_ATTENTION,
+)
 from sweeper.core.knobs import TrialConfig
 from sweeper.devices.device import Device
 from sweeper.models.batch import Batch
@@ -58,11 +63,12 @@ class Attention:
         self._masks: dict[tuple[int | None, torch.dtype], Tensor] = {}
         # A batch that stands in for shared ones has to hold their mask too.
         self._is_always_masked = batch.gathers_anyway
+        self._is_widened = batch.is_rounded and config.attention != "eager"
         self._prefix = batch.prefix
         self._is_prefix = batch.is_prefix
         self._distinct_keys = sum(batch.lengths) + len(batch.prefix or ())
-        # The keys of a single segment are already in order.
-        self._gathered = batch.key_places if len(batch.lengths) > 1 else None
+        is_in_order = sum(batch.key_lengths) == self._distinct_keys and not batch.gathers_anyway
+        self._gathered = None if is_in_order else batch.key_places
 
     def spread(self, x: Tensor, slot: Slot) -> Tensor:
         """From a row for each distinct token, one for each token of each example."""
@@ -169,8 +175,10 @@ class Attention:
         length, shared = k.shape[2], k.shape[2] - q.shape[2]
         window = rule.window if rule.window and rule.window < length else None
         mask = None
+        is_widened = self._is_widened and q.dtype != torch.float32 and q.shape[-1] == v.shape[-1]
         if self._kind == "eager" or window or shared or self._is_always_masked:
-            mask = self._mask(window, q.dtype, q.device)[shared:length, :length]
+            dtype = torch.float32 if is_widened else q.dtype
+            mask = self._mask(window, dtype, q.device)[shared:length, :length]
         if self._kind == "eager" and mask is not None:
             scores = q @ k.mT * rule.scale
             if rule.softcap:
@@ -180,12 +188,40 @@ class Attention:
                 sinks = rule.sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:-1], 1)
                 scores = torch.cat([scores, sinks], -1)
             mixed = scores.softmax(-1, dtype=torch.float32)[..., :length].to(v.dtype) @ v
+        elif is_widened:
+            mixed = _WidenedAttention.apply(q, k, v, mask, rule.scale)
         else:
             grouped = q.shape[1] != k.shape[1]
             mixed = F.scaled_dot_product_attention(
                 q, k, v, mask, is_causal=mask is None, scale=rule.scale, enable_gqa=grouped
             )
         return mixed.transpose(1, 2).flatten(0, 1)
+
+
+class _WidenedAttention(torch.autograd.Function):
+    """A CPU's 16-bit kernel compiles for each length, which takes far longer than it then runs.
+
+    So the fp32 kernel computes it, and only the 16-bit tensors are kept for backward.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float
+    ) -> Tensor:
+        wide = q.float(), k.float(), v.float()
+        out, logsumexp = CPU_ATTENTION(*wide, 0.0, mask is None, attn_mask=mask, scale=scale)
+        out = out.to(q.dtype)
+        ctx.save_for_backward(q, k, v, out, logsumexp, mask)
+        ctx.scale = scale
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        *narrow, logsumexp, mask = ctx.saved_tensors
+        wide = (x.float() for x in (grad, *narrow))
+        settings = {"attn_mask": mask, "scale": ctx.scale}
+        grads = CPU_ATTENTION_BACKWARD(*wide, logsumexp, 0.0, mask is None, **settings)
+        return *(each.to(grad.dtype) for each in grads), None, None
 
 
 class _Spread(torch.autograd.Function):

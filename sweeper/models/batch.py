@@ -14,6 +14,14 @@ from sweeper.data.prefixes import in_sharing_order, needed, shared_lengths
 from sweeper.devices.backend import Backend
 from sweeper.models.held_prefix import HeldPrefix
 
+_SIZES_PER_DOUBLING = 16
+_LEAST_SPACING = 4
+
+
+def rounded_up(count: int) -> int:
+    spacing = max(_LEAST_SPACING, 2 ** (count.bit_length() - 1) // _SIZES_PER_DOUBLING)
+    return spacing * math.ceil(count / spacing)
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -34,6 +42,7 @@ class Batch:
     is_filler: bool = False  # It counts for nothing, and keeps this process in step with others.
     per_token: bool = False  # Its loss is wanted for each trained token, and not summed.
     gathers_anyway: bool = False  # It takes a shared batch's path, though it shares nothing.
+    is_rounded: bool = False  # Its products have one of a few sizes, so that few are compiled.
     most_logits: float = math.inf  # rows of them at a time
     prefix: HeldPrefix | None = None  # that all its examples begin with
     is_prefix: bool = False  # It is that prefix alone, and has no loss.
@@ -48,8 +57,9 @@ class Batch:
         lean: bool = False,
         share: bool = False,
         prefix: HeldPrefix | None = None,
+        rounded: bool = False,
     ) -> "Batch":
-        """Only a flat batch can be `lean`, and only a lean one can `share` or have a `prefix`."""
+        """Only a flat batch can be `lean`, and only a lean one can have any of the rest."""
         sequences = [sequence for example in examples for sequence in example.sequences]
         sequences = in_sharing_order(sequences) if share else sequences
         rows = [needed(example) if lean else example.tokens for example in sequences]
@@ -73,6 +83,11 @@ class Batch:
                 tokens.append(row[shared:])
                 positions.append(np.arange(shared, len(row)))
                 paths.append(path)
+        if rounded:  # One more segment, which nothing depends on.
+            spare = rounded_up(end - held + 1) - (end - held)
+            tokens.append(np.resize(rows[0], spare))
+            positions.append(np.zeros(spare, np.int64))
+            paths.append(end + np.arange(spare))
         lengths, key_lengths = (tuple(map(len, each)) for each in (tokens, paths))
         parts: list[np.ndarray] = [
             *tokens,
@@ -93,6 +108,7 @@ class Batch:
             set(lengths) == {longest - lean},
             lean,
             prefix=prefix,
+            is_rounded=rounded,
         )
 
     @property
@@ -101,7 +117,7 @@ class Batch:
 
     def as_if_shared(self) -> "Batch":
         """Gathering keys takes memory, so a batch that shares a little needs more than this one."""
-        if self.is_shared or len(self.lengths) == 1:
+        if self.is_shared or len(self.lengths) - self.is_rounded == 1:
             return self
         places = np.concatenate([np.cumsum([0, *self.lengths]), np.arange(sum(self.lengths))])
         numbers = torch.cat([self.numbers, torch.from_numpy(places).long()])
@@ -114,6 +130,11 @@ class Batch:
     @property
     def n_trained(self) -> int:
         return sum(self.trained_counts)
+
+    @property
+    def spare_rows(self) -> int:
+        """That round up the count of its trained tokens."""
+        return rounded_up(self.n_trained) - self.n_trained if self.is_rounded else 0
 
     def to(self, device: torch.device, backend: Backend) -> "Batch":
         # Copied on a CPU too, so that the memory meter counts it as it does on a GPU.

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from sweeper.devices.device import Device
@@ -44,17 +45,20 @@ class Head:
         hidden = hidden.to(self._compute.dtype)
         if scale != 1:
             hidden, bias = hidden * scale, None if bias is None else bias * scale
-        return linear_cross_entropy(
-            *(
-                self._compute.ops,
-                hidden,
-                weight,
-                batch.targets,
-                self._rule.softcap,
-                int(min(self._chunk, batch.most_logits)),
-                tally,
-            ),
+        targets = batch.targets
+        is_trained = weight.requires_grad or (bias is not None and bias.requires_grad)
+        is_rounded = batch.is_rounded and tally is None and not is_trained
+        if is_rounded:
+            hidden = F.pad(hidden, (0, 0, 0, batch.spare_rows))
+            targets = F.pad(targets, (0, batch.spare_rows))
+        losses = linear_cross_entropy(
+            *(self._compute.ops, hidden, weight, targets, self._rule.softcap),
+            chunk=int(min(self._chunk, batch.most_logits)),
+            tally=tally,
             widening=self._compute.widening,
             bias=bias,
-            per_token=batch.per_token,
+            per_token=batch.per_token or is_rounded,
         )
+        if not is_rounded:
+            return losses
+        return losses[: batch.n_trained] if batch.per_token else losses[: batch.n_trained].sum()

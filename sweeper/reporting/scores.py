@@ -8,7 +8,7 @@ from sweeper.core.measures import (
     EVAL_LOSS,
     EXACT_MATCH,
     MACRO_F1,
-    METRICS,
+    MEASURES,
     NO_LABEL,
     PREFERENCE_ACCURACY,
     SCORE,
@@ -25,7 +25,7 @@ _ROWS = {
 
 
 def goal_metric(scores: Json) -> Measure:
-    return METRICS.get(scores["metric"], SCORE)
+    return next((each for each in MEASURES if each.name == scores["metric"]), SCORE)
 
 
 def rows_in_words(scores: Json) -> str:
@@ -78,7 +78,18 @@ def print_scores(scores: Json, predictions: object) -> None:
     print(f"On {rows_in_words(scores)}:")
     for label, text in score_lines(scores).items():
         print(f"  {label}: {text}")
+    if difference := other_tokens(scores):
+        print(difference)
     print(f"Mistakes: {predictions} has every row, the worst first.")
+
+
+def other_tokens(scores: Json) -> str | None:
+    if not (count := scores.get("rows_with_other_tokens")):
+        return None
+    return (
+        f"llama.cpp splits {count:,} of the {scores['rows']:,} prompts into other tokens than were "
+        f"trained. In the first, {scores['other_tokens']}."
+    )
 
 
 def _confusion(found: Json) -> str:

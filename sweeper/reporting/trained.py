@@ -4,12 +4,14 @@ import json
 from pathlib import Path
 
 from sweeper.core.intervals import Interval
+from sweeper.core.masking import printable
 from sweeper.core.measures import FORGETTING, METRICS
 from sweeper.core.units import format_duration, format_size
 from sweeper.data.split import SCORED_ON_TRAINED
 from sweeper.reporting.cautions import collapse_warning
 from sweeper.reporting.questions import forgetting_in_words
 from sweeper.reporting.scores import print_scores
+from sweeper.reporting.served import commands, print_served, to_serve
 from sweeper.reporting.terminal import Terminal
 from sweeper.study.picked import PickedTrial
 from sweeper.training.state import TrainingState
@@ -82,6 +84,13 @@ def print_trained(picked: PickedTrial, state: TrainingState, folder: Path) -> No
     if state.test:
         print()
         print_scores(state.test, folder / "predictions.csv")
+    gguf = None
+    if state.served:
+        print_served(state, folder)
+        gguf = folder / f"model-{to_serve(state.served)}.gguf"
+    print()
+    for name, line in commands(state, folder, gguf).items():
+        print(f"{name + ':':<16}{printable(line)}")
 
 
 def _print_kept(state: TrainingState) -> None:

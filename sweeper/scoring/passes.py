@@ -1,15 +1,17 @@
 """Pass the untrained and the trained model over some rows, and sum up what they did."""
 
 import gc
+import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Protocol
 
 from transformers import PreTrainedModel
 
-from sweeper.core.files import Json
+from sweeper.core.files import Json, write_text
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.measures import (
     EVAL_LOSS,
@@ -30,14 +32,41 @@ from sweeper.data.file_rows import file_rows
 from sweeper.data.held_out import Rows
 from sweeper.data.tokenizing import Tokenizer
 from sweeper.devices.device import Device
-from sweeper.models.generation import Prompt, generate, room_for_answers
+from sweeper.models.generation import Answer, Prompt, generate, room_for_answers
 from sweeper.scoring.labels import label_scores
 from sweeper.scoring.sheet import Model, Sheet
+from sweeper.training.tasks.task import Ratios
 from sweeper.training.trainer import Trainer
 
 MakeTrainer = Callable[[], Trainer]
 _AT_ONCE = 64  # rows
 _TEXT_TOKENS = 64  # that are generated after a plain text's opening, which has no right answer
+
+
+class Engine(Protocol):
+    """What runs a model. Every row's ratios are asked for before any answer."""
+
+    def ratios(self, examples: Sequence[Example]) -> list[Ratios]: ...
+
+    def answers(self, prompts: Sequence[Prompt], room: int) -> list[Answer]: ...
+
+
+@dataclass(frozen=True)
+class _Trained:
+    scoring: "Scoring"
+    trainer: Trainer
+    is_reference: bool = False
+
+    def ratios(self, examples: Sequence[Example]) -> list[Ratios]:
+        if self.is_reference:
+            self.trainer.prepare(examples)
+        return self.trainer.evaluate(examples).examples
+
+    def answers(self, prompts: Sequence[Prompt], room: int) -> list[Answer]:
+        scoring = self.scoring
+        return generate(
+            self.trainer.retire(), scoring.tokenizer, prompts, room, scoring.sign_of_life
+        )
 
 
 @dataclass(frozen=True)
@@ -51,6 +80,7 @@ class Scoring:
     scorer: Scorer | None = None
     labels: Sequence[str] = ()
     predictions: Path | None = None
+    by_group: Path | None = None  # for the sums that another model is compared with in pairs
 
     def trainer(
         self, model: PreTrainedModel, config: TrialConfig, device: Device, source: ModelSource
@@ -66,7 +96,7 @@ class Scoring:
             task = None
             if untrained:
                 trainer = untrained()
-                self._pass(sheet, "untrained", trainer)
+                self.fill(sheet, "untrained", _Trained(self, trainer, is_reference=True))
                 task = trainer.task
                 backend = trainer.backend
                 del trainer
@@ -74,11 +104,16 @@ class Scoring:
                 backend.release()
             trainer = trained()
             trainer.task = task or trainer.task
-            self._pass(sheet, "trained", trainer)
-            if self.predictions:
-                by_score = self._row_score(trainer.config).name == self.metric
-                sheet.write_predictions(self.predictions, self._row_score(trainer.config), by_score)
-            return self._summary(sheet, trainer.config, bool(untrained))
+            self.fill(sheet, "trained", _Trained(self, trainer))
+            if self.by_group:
+                write_text(self.by_group, json.dumps(sheet.by_group("trained")))
+            return self.finish(sheet, trainer.config, bool(untrained))
+
+    def finish(self, sheet: Sheet, config: TrialConfig, has_untrained: bool) -> Json:
+        if self.predictions:
+            by_score = self._row_score(config).name == self.metric
+            sheet.write_predictions(self.predictions, self._row_score(config), by_score)
+        return self._summary(sheet, config, has_untrained)
 
     def _chunks(self, activity: str) -> Iterator[list[tuple[int, int, Example]]]:
         """Each row's id, group and example, in the order of the file."""
@@ -88,13 +123,11 @@ class Scoring:
             self.report(Progress("evaluation", done / len(part), activity=activity))
             yield [(row, key, part.corpus[row]) for row, key in places.fetchmany(_AT_ONCE)]
 
-    def _pass(self, sheet: Sheet, model: Model, trainer: Trainer) -> None:
+    def fill(self, sheet: Sheet, model: Model, engine: Engine) -> None:
         room = 0
         for chunk in self._chunks(f"Scoring the {model} model on {len(self.rows.part):,} rows"):
             examples = [example for *_, example in chunk]
-            if model == "untrained":
-                trainer.prepare(examples)
-            scores = trainer.evaluate(examples).examples
+            scores = engine.ratios(examples)
             for (row, key, _), ratios in zip(chunk, scores, strict=True):
                 sheet.add_ratios(model, row, key, ratios)
             is_text = not self.scorer and all(each.trained[1:].all() for each in examples)
@@ -102,9 +135,9 @@ class Scoring:
             # An answer that only a person reads is cut where the longest expected one ends.
             room = max(room, needed if self.scorer or is_text else max(32, needed // 2))
         if self.scorer or (self.predictions and model == "trained"):
-            self._answer(sheet, model, trainer.retire(), room)
+            self._answer(sheet, model, engine, room)
 
-    def _answer(self, sheet: Sheet, model: Model, network: PreTrainedModel, room: int) -> None:
+    def _answer(self, sheet: Sheet, model: Model, engine: Engine, room: int) -> None:
         part = self.rows.part
         places = (place for (place,) in part.select("file_row", "ORDER BY file_row, id"))
         all_cells = file_rows(part.corpus.spec, places)
@@ -112,7 +145,7 @@ class Scoring:
         score = self.scorer.loaded() if self.scorer else None
         for chunk in self._chunks(f"Generating the {model} model's answers"):
             prompts = [Prompt.of(example) for *_, example in chunk]
-            answers = generate(network, self.tokenizer, prompts, room, self._sign_of_life)
+            answers = engine.answers(prompts, room)
             found = zip(chunk, prompts, answers, islice(all_cells, len(chunk)), strict=True)
             for (row, key, _), prompt, answer, cells in found:
                 if model == "trained":
@@ -123,10 +156,10 @@ class Scoring:
                     )
                     sheet.add_ratios(model, row, key, {NO_LABEL.name: (float(not is_label), 1)})
                 if score:
-                    self._sign_of_life()
+                    self.sign_of_life()
                     sheet.add_ratios(model, row, key, {SCORE.name: (score(cells, answer.text), 1)})
 
-    def _sign_of_life(self) -> "nullcontext[None]":
+    def sign_of_life(self) -> "nullcontext[None]":
         self.report(Progress("evaluation", 0))
         return nullcontext()
 

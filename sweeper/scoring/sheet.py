@@ -40,8 +40,19 @@ class Sheet:
         self._database.execute("INSERT INTO answers VALUES (?, ?, ?, ?, ?)", values)
 
     def ratio(self, model: Model, name: str) -> Ratio:
-        query = "SELECT sum(part), sum(whole) FROM ratios WHERE model = ? AND name = ? GROUP BY key"
-        return Ratio(_numbers(self._database.execute(query, (model, name))))
+        return Ratio(self._sums(model, name))
+
+    def by_group(self, model: Model) -> Json:
+        """Each metric's sums, in the order of the groups."""
+        names = self._database.execute("SELECT DISTINCT name FROM ratios").fetchall()
+        return {name: list(self._sums(model, name)) for (name,) in names}
+
+    def _sums(self, model: Model, name: str) -> Iterator[tuple[float, float]]:
+        query = """
+            SELECT sum(part), sum(whole) FROM ratios WHERE model = ? AND name = ?
+            GROUP BY key ORDER BY key
+        """
+        return _numbers(self._database.execute(query, (model, name)))
 
     def change(self, name: str) -> Ratio:
         """The trained model's less the untrained one's."""

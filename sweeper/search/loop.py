@@ -10,7 +10,7 @@ from typing import cast
 from sweeper.core.errors import InputError, ScorerError
 from sweeper.core.knobs import PAIR_KNOBS, TrialConfig
 from sweeper.core.outcomes import Completed, Failed, Interrupted, Outcome, OutOfMemory, Prediction
-from sweeper.core.sharing import family
+from sweeper.core.sharing import cost_key, family
 from sweeper.reporting.terminal import Terminal
 from sweeper.search.execution import known_cost, known_loss
 from sweeper.search.sampler import RungSampler
@@ -128,6 +128,9 @@ class TrialLoop:
             examples=self._setup.read_examples(config, trial.fraction, worker),
             retained=self._setup.read_retained(config, trial.fraction, worker),
             rivals=rivals if may_stop else {},
+            as_cheap=frozenset(
+                t.number for t in study.complete if cost_key(t.config) == cost_key(config)
+            ),
             # Generating takes long, and the shortest trainings' answers say little.
             scorer=self._setup.scorer if is_long or trial.fraction >= _SCORED_FROM else None,
             folder=None if (own := folder(config, trial.fraction)) in taken else own,

@@ -6,8 +6,8 @@ knob that bears only on speed and memory, such as the batch size. A *rung* is a 
 1. The first trial is the prior's best guess, from `study/prior.py`.
 2. Every setting starts on the first rung, as a short trial. A Gaussian process around the prior, in
    `study/loss_model.py`, forecasts any setting's loss at the goal's length.
-3. By default, trials go on while one is likely to gain enough for its work (`study/worth.py`), and
-   then the best trains at full length. The rank and the quantization are the best that fit.
+3. By default a second rate is tried. Trials then go on while one is likely to gain enough for its
+   work (`study/worth.py`), and the best trains at full length, in the best size that fits.
 4. A budget that is a number is spent as in successive halving (Jamieson and Talwalkar, 2016): each
    later rung trains the most promising settings again for longer. Promise is the lower confidence
    bound of the forecast (Srinivas et al., 2010), so a slow starter keeps its turn while it may win.
@@ -189,10 +189,14 @@ class RungSampler(optuna.samplers.BaseSampler):
             noise = min([_MOST_NOISE, *filter(None, noises)]) if any(noises) else 0
         elif study.running:
             return  # Until the first guess has been tried, nothing is known to pay.
+        rates = {trial.config.learning_rate for trial in made}
         spent = study.trial_work + sum(study.work(t.config, t.fraction) for t in study.running)
         for gain, (point, config) in sorted(zip(gains, ranked, strict=True), key=lambda g: -g[0]):
             least = least_gain(len(made), spent, study.work(config, self._first))
-            if gain >= max(least, noise) and (math.isfinite(least) or len(made) < _FEWEST_FAILURES):
+            # One trial cannot tell a flat task from a rate that is far too low.
+            is_second_rate = len(rates) == 1 and config.learning_rate not in rates
+            pays = gain >= max(least, noise) or (is_second_rate and self._first < 1)
+            if pays and (math.isfinite(least) or len(made) < _FEWEST_FAILURES):
                 yield from self._sizes(point, top_rank)
 
     def _mixtures(self, study: Study, pick: Trial | None) -> Iterator[Point]:

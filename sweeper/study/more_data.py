@@ -13,7 +13,8 @@ from sweeper.study.study import Study
 from sweeper.study.trial import Trial
 
 TIMES = (2, 4)
-_NEXT_GAIN = 1.1  # times the mean gain of the doublings so far
+_NEXT_GAIN = 1.15  # times the mean gain in log loss of the doublings so far, while that is small
+_SATURATION = 1.2  # A steep fall is mostly a format being learnt, and does not last.
 # To each side, for 8 outcomes in 10: this share of the gain, and this much more in log loss.
 _GAIN_MARGIN, _LEAST_MARGIN = 0.35, 0.008
 _LEAST_SPAN = 2  # times the rows, between the two trainings
@@ -34,7 +35,8 @@ def extrapolate(fewer: Point, every: Point, times: int) -> RowsForecast:
     doublings = math.log2(times)
     # New rows of the same kind do not raise the loss, so a rise so far is taken as noise.
     gain_so_far = math.log(fewer[1] / loss) / math.log2(rows / fewer[0])
-    gain = _NEXT_GAIN * max(0, gain_so_far) * doublings
+    slope = max(0, gain_so_far)
+    gain = _NEXT_GAIN * slope / (1 + _SATURATION * slope) * doublings
     margin = (_GAIN_MARGIN * abs(gain_so_far) + _LEAST_MARGIN) * doublings
     ends = (loss * math.exp(side * margin - gain) for side in (0, -1, 1))
     return RowsForecast(round(times * rows), *ends)

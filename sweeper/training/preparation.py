@@ -89,6 +89,11 @@ def _reading(wanted: Tokenization) -> tuple[ModelFacts, DataSpec, Tokenizer, str
     data = wanted.data.within(facts.max_positions)
     tokenizer = load_tokenizer(facts.source)
     tokenizer.chat_template = data.chat_template or tokenizer.chat_template
+    if data.new_tokens and (turn_end := _turn_end(data, tokenizer)) in data.new_tokens:
+        # As a special token it is left out of the answers that users see.
+        own = tokenizer.added_tokens_decoder[tokenizer.convert_tokens_to_ids(turn_end)]
+        own.special = True
+        tokenizer.add_tokens([own], special_tokens=True)
     stop = (
         _substitute_stop(data, facts.source, tokenizer) if wanted.check_stop_token else wanted.stop
     )
@@ -112,7 +117,11 @@ def _check_fit(facts: ModelFacts, parts: list[Part]) -> None:
 
 def _substitute_stop(data: DataSpec, source: ModelSource, tokenizer: Tokenizer) -> str | None:
     """What to end a chat's trained turns with, if the model cannot learn the template's token."""
+    stop = _turn_end(data, tokenizer)
+    return substitute_for(stop, source, tokenizer) if stop else None
+
+
+def _turn_end(data: DataSpec, tokenizer: Tokenizer) -> str | None:
     if not any(file.shape.is_chat for file in open_files(data)):
         return None
-    stop = Transcriber(tokenizer, lambda *_: None).stop
-    return substitute_for(stop, source, tokenizer) if stop else None
+    return Transcriber(tokenizer, lambda *_: None).stop

@@ -35,6 +35,7 @@ class TrainingState:
     scores: dict[str, float] = field(default_factory=dict)  # the user's scorer, before and after
     test: Json = field(default_factory=dict)  # the saved model's scores, with their intervals
     forgetting: Json = field(default_factory=dict)  # with its interval
+    served: Json = field(default_factory=dict)  # by type: each GGUF file's size and scores
     labels: list[str] = field(default_factory=list)  # the answers, if they are a small set
     origin: Json = field(default_factory=dict)  # its data and settings, for `sweeper eval`
     format_version: int = FORMAT_VERSION

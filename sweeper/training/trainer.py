@@ -125,7 +125,7 @@ class Trainer:
 
     def batch(self, examples: Sequence[Example], prefix: HeldPrefix | None = None) -> Batch:
         layout = self.limits.is_padded, self._longest, self._is_lean, self.shares_prefixes
-        batch = Batch.of(examples, *layout, prefix)
+        batch = Batch.of(examples, *layout, prefix, self._is_lean and self.device.compiles_shapes)
         return replace(batch, per_token=self.task.needs_token_losses)
 
     def step(self, examples: Sequence[Example], rate: float) -> float:

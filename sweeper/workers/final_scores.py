@@ -13,6 +13,8 @@ from sweeper.devices.device import Device
 from sweeper.models.adapters import make_trainable
 from sweeper.scoring.passes import Scoring
 from sweeper.scoring.saved import score_saved
+from sweeper.scoring.served import score_served
+from sweeper.serving.tools import find
 from sweeper.spec.domains import Choice
 from sweeper.spec.rules import Rules
 from sweeper.training import checkpoints
@@ -70,8 +72,11 @@ def evaluate(request: Evaluate, device: Device, report: OnProgress) -> Json:
     scoring = Scoring(
         rows, tokenizer, request.metric, report, request.scorer, request.labels, request.predictions
     )
-    config = _settings_here(request, facts, device)
-    scores = score_saved(scoring, request.folder, facts.source, config, device, False)
+    if request.gguf:
+        scores, _ = score_served(scoring, find("llama-server"), request.gguf, has_pairs(rows.part))
+    else:
+        config = _settings_here(request, facts, device)
+        scores = score_saved(scoring, request.folder, facts.source, config, device, False)
     return scores | ({"rows_in_training_file": seen} if request.other else {})
 
 

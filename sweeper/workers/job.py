@@ -25,6 +25,7 @@ class Job:
     cost: Cost | None = None  # if known, the probe and the timing are skipped
     loss: Loss | None = None  # if known, training and evaluation are skipped
     rivals: dict[int, Completed] = field(default_factory=dict)  # trials that may stop it, by number
+    as_cheap: frozenset[int] = frozenset()  # those of them that have just its speed and memory
     yardstick_seconds: float | None = None  # the pace that the study states its speeds at
     metric: str = "eval_loss"  # the goal's
     scorer: Scorer | None = None  # if given, answers are generated for it

@@ -155,6 +155,7 @@ class Evaluate(Request[Json]):
     scorer: Scorer | None
     labels: list[str]
     predictions: Path
+    gguf: Path | None = None  # a file to score in the place of the folder's weights
 
 
 @dataclass(frozen=True)

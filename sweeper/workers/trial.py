@@ -114,7 +114,11 @@ class TrialRun:
         meter = ForgettingMeter(trainer, job.sample, job.source)
         run = self._resumed(trainer, folder)
         losses = run.state.train_losses
-        rivals = {n: rival for n, rival in job.rivals.items() if _is_as_cheap(rival, cost)}
+        rivals = {
+            n: rival
+            for n, rival in job.rivals.items()
+            if n in job.as_cheap or _is_as_cheap(rival, cost)
+        }
         switch = StopSwitch(None)
         try:
             with switch.listening():  # A worker that is told to end writes a checkpoint first.

@@ -83,7 +83,7 @@ def test_the_peak_covers_a_long_row_that_the_trial_never_trains_on(device, tiny_
     "knobs",
     [
         {},
-        dict(method="full", effective_batch_size=4),
+        dict(method="full", effective_batch_size=4, batch_tokens="none"),
         dict(checkpointing=True, optimizer="adamw_foreach"),
         dict(kernels="none", padding_free=False),
     ],

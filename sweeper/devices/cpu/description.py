@@ -12,6 +12,7 @@ class Cpu(Device):
     slot_name = "cores"
     logits_chunk_bytes = 48 * 2**20
     emulates_bf16 = True
+    compiles_shapes = True
 
 
 def cores() -> int:

@@ -22,11 +22,13 @@ from sweeper.core.internals import (
 from sweeper.core.outcomes import Phase
 from sweeper.devices.cpu.backend import CpuBackend
 from sweeper.devices.storage_meter import StorageMeter
+from sweeper.measure.prediction.recall import recalled
 from sweeper.models.loading import resident_tensors
 from sweeper.training.trainer import Trainer
 
 # By place in the step: the bytes of everything, of the weights, the gradients and the optimizer.
 Peaks = dict[object, tuple[int, int, int, int]]
+_WRAP = torch.ops.aten.lift_fresh.default  # The meter must know this one, to pass it over.
 _PRODUCTS_INTO = {
     getattr(product, overload)
     for product in (torch.ops.aten.addmm, torch.ops.aten.baddbmm)
@@ -87,8 +89,9 @@ class Tracer(StorageMeter):
             return args[0] if returns_something(func) else None
 
         before, previous, self._previous = self.live_bytes, self._previous, func
+        operator: Any = _STAND_INS.get(func) or (func if func is _WRAP else recalled(func))
         try:
-            result = super().__torch_dispatch__(_STAND_INS.get(func, func), types, args, kwargs)
+            result = super().__torch_dispatch__(operator, types, args, kwargs)
         except DataDependentOutputException:
             if func is not READ_SCALAR:
                 raise

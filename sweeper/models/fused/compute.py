@@ -33,4 +33,18 @@ class Compute:
         return left @ right if added is None else added.addmm_(left, right)
 
     def add_product_(self, out: Tensor, left: Tensor, right: Tensor, beta: int = 1) -> None:
-        add_product_(out, left, right, beta, self.widening)
+        if not self.onednn or out.ndim > 2:
+            add_product_(out, left, right, beta, self.widening)
+            return
+        # oneDNN copies its left matrix if that is transposed, so the smaller one goes there.
+        is_tall = out.shape[0] > out.shape[1]
+        product = onednn_product(right.T, left.T).T if is_tall else onednn_product(left, right)
+        if beta:
+            out.add_(product)
+        else:
+            out.copy_(product)
+
+    def write_product_(self, out: Tensor, left: Tensor, right: Tensor, scale: float) -> Tensor:
+        if self.onednn:
+            return torch.mul(onednn_product(left, right), scale, out=out)
+        return out.addmm_(left, right, beta=0, alpha=scale)

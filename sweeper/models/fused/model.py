@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -59,15 +60,21 @@ class FusedLoss:
             for arguments in set(self._rope_arguments)
         }
         offloader = self._offloaders.begin(batch) if self._offloaders else None
+        spare = batch.spare_rows
         x = self._body.embed_tokens(batch.tokens)
         for layer, arguments in zip(self._layers, self._rope_arguments, strict=True):
             context = contexts[arguments]
             if batch.is_lean and layer is self._layers[-1]:
-                context = replace(context, rows=batch.predictors)
+                rows = F.pad(batch.predictors, (0, spare)) if spare else batch.predictors
+                context = replace(context, rows=rows)
             x = layer(x, context, offloader)
         if batch.is_prefix:
             return x
-        x = self._norm.differentiable(x if batch.is_lean else x.index_select(0, batch.predictors))
+        if not batch.is_lean:
+            x = x.index_select(0, batch.predictors)
+        elif batch.is_rounded:
+            x = x.narrow(0, 0, batch.n_trained)
+        x = self._norm.differentiable(x)
         return self._head.loss(x, batch, tally)
 
     def _angles(self, batch: Batch, arguments: tuple[str, ...]) -> tuple[Tensor, Tensor]:

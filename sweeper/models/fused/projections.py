@@ -148,7 +148,9 @@ class Projections:
             lengths = {
                 adapter.index: self._lengths(adapter) for adapter in self._magnitudes.values()
             }
-            return LowRank(low.addmm_(x, self._a.T, beta=0, alpha=self._scale), [], lengths)
+            return LowRank(
+                self._compute.write_product_(low, x, self._a.T, self._scale), [], lengths
+            )
         for adapter in self._adapters:
             dropped, mask = torch.native_dropout(x, self._dropout, True)
             low[:, adapter.columns].addmm_(
@@ -191,9 +193,8 @@ class Projections:
                 continue
             for adapter in same_shape.adapters:
                 b = self._gained(adapter.working_b, adapter.index, low)
-                grad[:, adapter.columns].addmm_(
-                    output_grads[adapter.index], b, beta=0, alpha=self._scale
-                )
+                own = grad[:, adapter.columns]
+                self._compute.write_product_(own, output_grads[adapter.index], b, self._scale)
         return LowRank(grad, low.masks, low.lengths)
 
     def input_grad(self, output_grads: Sequence[Tensor], low_grad: LowRank | None) -> Tensor:
@@ -205,7 +206,7 @@ class Projections:
                 )
                 grad = part if grad is None else grad.add_(part)
         elif low_grad:
-            grad = low_grad.values @ self._a
+            grad = self._compute.product(low_grad.values, self._a)
         for index, (base, out) in enumerate(zip(self._bases, output_grads, strict=True)):
             out = self._gained(out.T, index, low_grad).T if self._magnitudes else out
             grad = self._compute.product(out, base.matrix(), grad)

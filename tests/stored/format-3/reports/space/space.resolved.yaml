@@ -31,3 +31,5 @@ space:
   share_prefix: auto
   dpo_beta: 0.1
   dpo_loss: auto
+  batch_tokens: auto
+  retain_share: 0
