@@ -1,7 +1,7 @@
 """How well the trainer fills a device: its speed within a given memory, beside TRL's.
 
-Each setting takes the same timed steps from the same adapters, after one that warms it up. Memory is
-the peak above the weights for the file's worst micro-batch: by the probe here, and for TRL by a step
+Each setting takes the same timed steps from the same adapters, after one that warms it up. Memory
+is the peak above the weights for the worst micro-batch: by the probe here, and for TRL by a step
 that has the file's longest row.
 """
 

@@ -13,6 +13,9 @@ from sweeper.core.units import parse_size
 from sweeper.data.in_memory import with_tables_saved
 from sweeper.finetune import evaluation
 from sweeper.reporting import reasons
+from sweeper.reporting.result_view import result_html
+from sweeper.reporting.summary import print_verdict
+from sweeper.reporting.verdict import verdict
 from sweeper.search.run import run_study, study_folder
 from sweeper.spec.load import load_spec, spec_from_dict
 from sweeper.study.folder import open_study
@@ -42,6 +45,11 @@ class Result:
     def frontier(self) -> "pd.DataFrame":
         """The rows of frontier.csv."""
         return _table(self._study, self._study.frontier)
+
+    @property
+    def finalists(self) -> "pd.DataFrame":
+        """The rows of finalists.csv: the longer trainings."""
+        return _table(self._study, self._study.finalists)
 
     def best(
         self,
@@ -91,7 +99,10 @@ class Result:
 
     def __repr__(self) -> str:
         counts = f"{len(self._study.trials)} trials, {len(self._study.frontier)} on the frontier"
-        return f"<sweeper study in {self.folder}: {counts}>"
+        return f"<sweeper study in {self.folder}: {counts}. {verdict(self._study).headline}>"
+
+    def _repr_html_(self) -> str:
+        return result_html(self._study)
 
 
 def run(space: str | Path | Mapping[str, Any], out: str | Path | None = None) -> Result:
@@ -106,6 +117,9 @@ def run(space: str | Path | Mapping[str, Any], out: str | Path | None = None) ->
     if ending.signal:
         signal.raise_signal(ending.signal)  # The results are safe, so the caller's handler is next.
     ending.raise_failure()
+    assert ending.study
+    with surviving_lost_output():
+        print_verdict(ending.study)
     return Result(ending.folder.path)
 
 

@@ -1,12 +1,13 @@
 """`sweeper run`."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from sweeper.cli import options
-from sweeper.core.errors import InputError
+from sweeper.core.errors import InputError, NoResultError
 from sweeper.core.units import parse_duration
 from sweeper.reporting.summary import print_summary
 from sweeper.reporting.terminal import Terminal
@@ -14,6 +15,7 @@ from sweeper.reporting.words import command
 from sweeper.search.run import run_study
 from sweeper.spec.load import load_spec
 from sweeper.spec.schema import Spec
+from sweeper.study.pick import Pick
 
 
 def run(
@@ -33,10 +35,11 @@ def run(
     ending = run_study(spec, out, warm_start)
     folder = ending.folder
     if ending.study and ending.study.complete:
-        print_summary(ending.study)
-        print(f"Report: {folder.report}")
-        print(f"MLflow: {command('ui', folder.path)}")
-        print(f"Next:   {command('best', folder.path)}")
+        links = [f"Report: {folder.report}", f"MLflow: {command('ui', folder.path)}"]
+        print_summary(ending.study, links)
+        with suppress(NoResultError):
+            Pick().of(ending.study)
+            print(f"Next: {command('train', folder.path, '--out', 'model')}")
     if ending.signal:
         Terminal().say("Stopped. The same command goes on from here.")
         raise typer.Exit(128 + ending.signal)

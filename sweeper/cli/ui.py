@@ -1,6 +1,7 @@
 """`sweeper ui`."""
 
 import time
+from contextlib import suppress
 from pathlib import Path
 from subprocess import Popen
 from typing import Annotated
@@ -10,14 +11,18 @@ import typer
 from sweeper.cli import options
 from sweeper.core.errors import InputError, SweeperError, first_line
 from sweeper.core.masking import redact
-from sweeper.core.stopping import StopSwitch
+from sweeper.core.stopping import Stop, StopSwitch
 from sweeper.study.folder import StudyFolder
 from sweeper.study.manifest import Manifest
 from sweeper.study.status import Status
-from sweeper.tracking.client import connect
+from sweeper.tracking.client import connect, has_moved
 from sweeper.tracking.location import is_managed, sqlite_path, stored_uri
 from sweeper.tracking.server import serving
+from sweeper.tracking.study_runs import ALL_RUNS, StudyRuns
 from sweeper.tracking.view import links, search_filter
+
+_STARTING = "Starting MLflow's server, which takes about 15 seconds."
+_KEEP_VIEW = 'To keep these columns through Back and reload, press "Override saved view" once.'
 
 
 def ui(
@@ -27,28 +32,57 @@ def ui(
     ] = None,
 ) -> None:
     """Start the MLflow UI on loopback, and print the links to the study."""
-    folder, switch = options.or_latest(folder), StopSwitch(None)
-    if folder and (uri := _while_starting(folder)):
-        with switch.listening(), serving(uri, port) as (address, process):
+    folder = options.or_latest(folder)
+    switch = StopSwitch(None)
+    with suppress(Stop), switch.listening():
+        _show(folder, port, switch)
+
+
+def _show(folder: Path | None, port: int | None, switch: StopSwitch) -> None:
+    if folder and (uri := _while_starting(folder, switch)):
+        typer.echo(_STARTING, err=True)
+        with serving(uri, port, switch.check) as (address, process):
             print(f"{'MLflow:':<11}{address}", flush=True)
             typer.echo("The study is starting. Its links follow. Press Ctrl-C to stop.", err=True)
-            while not switch.is_set and _is_starting(folder, uri):
+            while _is_starting(folder, uri):
+                switch.check()
                 time.sleep(1)
-            if not switch.is_set:
-                _print_links(uri, address, StudyFolder(folder).manifest())
+            _print_links(uri, address, StudyFolder(folder).manifest())
             _wait(switch, process)
         return
     study = StudyFolder(folder) if folder else None
-    manifest, uri = study.manifest() if study else None, stored_uri(study)
+    manifest = study.manifest() if study else None
+    uri = stored_uri(study)
     if (path := sqlite_path(uri)) and not path.exists():
         raise InputError(f"There is no {path}. Name a study's folder, or set MLFLOW_TRACKING_URI.")
     if uri.startswith("http") or is_managed(uri):
         _print_links(uri, uri, manifest)
         return
-    with switch.listening(), serving(uri, port) as (address, process):
+    typer.echo(_STARTING, err=True)
+    with serving(uri, port, switch.check) as (address, process):
+        if study and path:
+            _follow_move(study, uri)
+        switch.check()
         _print_links(uri, address, manifest)
-        typer.echo("Press Ctrl-C to stop.", err=True)
+        typer.echo(f"{_KEEP_VIEW}\nPress Ctrl-C to stop.", err=True)
         _wait(switch, process)
+
+
+def _follow_move(folder: StudyFolder, uri: str) -> None:
+    """After its project has moved, a study is delivered anew, with its files."""
+    status = Status.read(folder.path)
+    if status and status.state == "running":
+        return
+    client = connect(uri)
+    study = folder.open()
+    experiment = client.get_experiment_by_name(study.manifest.experiment)
+    if not experiment or experiment.lifecycle_stage == "deleted":
+        return
+    runs = client.search_runs(
+        [experiment.experiment_id], search_filter(study.manifest), ALL_RUNS, 1
+    )
+    if has_moved(experiment, uri) or not runs:
+        StudyRuns(uri, folder).deliver(study, "FINISHED")
 
 
 def _wait(switch: StopSwitch, server: "Popen[bytes]") -> None:
@@ -66,11 +100,12 @@ def _is_starting(folder: Path, uri: str) -> bool:
     return not (manifest and (not path or (path.exists() and links(connect(uri), "", manifest))))
 
 
-def _while_starting(folder: Path) -> str | None:
+def _while_starting(folder: Path, switch: StopSwitch) -> str | None:
     """The database to serve for a study that has just started. Any other store is waited for."""
     while (status := Status.read(folder)) and _is_starting(folder, status.tracking):
         if (path := sqlite_path(status.tracking)) and path.exists():
             return status.tracking
+        switch.check()
         time.sleep(0.2)
     return None
 

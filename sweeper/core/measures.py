@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from sweeper.core.knob import Affects
-from sweeper.core.units import format_size
+from sweeper.core.units import format_need
 
 _MOST_SHARED_ERROR = 0.1  # of a speed that another trial may take
 HIGHER, LOWER = 1, -1
@@ -52,6 +52,7 @@ class Loss:
     # For each group of held-out examples, so that two trainings can be compared in pairs.
     example_nats: list[float] = field(default_factory=list)
     example_scores: list[float] = field(default_factory=list)  # Their mean is the goal's metric.
+    untrained: dict[str, float] = field(default_factory=dict)  # of its own base, if quantized
 
     @property
     def eval_loss(self) -> float:
@@ -113,7 +114,7 @@ SPEED = Measure(
     extreme="most tokens/s", changes=("slower", "faster"),
 )  # fmt: skip
 MEMORY = Measure(
-    "peak_memory_bytes", Affects.COST, LOWER, format_size, noun="memory", label="peak memory",
+    "peak_memory_bytes", Affects.COST, LOWER, format_need, noun="memory", label="peak memory",
     heading="peak", extreme="least memory", changes=("less memory", "more memory"),
 )  # fmt: skip
 EVAL_LOSS = _loss("eval_loss")

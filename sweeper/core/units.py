@@ -1,5 +1,6 @@
 """Sizes and durations as people write them."""
 
+import math
 import re
 
 _BYTES = {"b": 1}
@@ -46,6 +47,13 @@ def format_size(n_bytes: float) -> str:
     if n_bytes >= 2**30:
         return f"{n_bytes / 2**30:.2f} GiB"
     return f"{n_bytes / 2**20:.{0 if n_bytes >= 100 * 2**20 else 1}f} MiB"
+
+
+def format_need(n_bytes: float) -> str:
+    """Rounded up, so that the figure is enough when it is typed as a limit."""
+    unit, digits = (2**30, 2) if n_bytes >= 2**30 else (2**20, 0 if n_bytes >= 100 * 2**20 else 1)
+    last_digit = unit / 10**digits
+    return format_size(math.ceil(n_bytes / last_digit - 1e-9) * last_digit)
 
 
 def format_duration(seconds: float) -> str:

@@ -257,7 +257,7 @@ class FinalTraining:
             held_tokens=self._sample.held_tokens,
         )
         if isinstance(trainer.loss, GeneralLoss):
-            self._terminal.say(f"It trains on the general path. {trainer.loss.parts}")
+            self._terminal.say(str(trainer.loss.parts))
         meter = None
         if self._device.counts_memory or not sharded:  # A CPU's meter cannot see into shards.
             meter = PeakMeter(trainer, peak_bytes=state.peak_memory_bytes, heaviest=state.heaviest)

@@ -34,9 +34,9 @@ class HeldPrefix:
         return Example(tokens, np.arange(len(tokens)) == len(self))
 
     def hold(self, slot: Slot, x: Tensor) -> None:
-        """Checkpointing computes it a second time, which changes nothing."""
+        """`x` may end with spare rows. Checkpointing computes it twice, which changes nothing."""
         if slot not in self._tensors:
-            self._tensors[slot] = x.detach()
+            self._tensors[slot] = x.detach()[: len(self)]
             if self.is_trained:
                 self._grads[slot] = torch.zeros_like(x, dtype=torch.float32)
 
@@ -45,7 +45,7 @@ class HeldPrefix:
 
     def take_gradient(self, slot: Slot, grad: Tensor) -> Tensor:
         """Of the gradient of `before`, the prefix's part is kept, and the rest is returned."""
-        self._grads[slot] += grad[: len(self)]
+        self._grads[slot][: len(self)] += grad[: len(self)]
         return grad[len(self) :]
 
     def give_gradient(self, slot: Slot, grad: Tensor) -> Tensor:

@@ -53,7 +53,7 @@ def collapse_warning(before: float | None, after: float | None) -> str | None:
 
 def collapsed(study: Study, trial: Trial) -> Iterator[str]:
     longest = (study.longest(trial.config) or trial).result
-    before = study.manifest.baselines.get(trial.config.model, {}).get("chosen_loss")
+    before = study.untrained(trial).get("chosen_loss")
     if text := collapse_warning(before, longest.metrics.get("chosen_loss")):
         yield text
 

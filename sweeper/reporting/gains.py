@@ -34,7 +34,9 @@ def loss_against(study: Study, trial: Trial, other: Trial) -> str:
         return "the same loss"
     ours, theirs = Forecast(study).longest_of_both(trial.config, other.config) or (trial, other)
     metric = study.manifest.metric
-    parts = [] if study.manifest.loss is PREFERENCE_ERROR else [_loss(study, ours, theirs)]
+    parts = (
+        [] if study.manifest.loss is PREFERENCE_ERROR else [loss_difference(study, ours, theirs)[0]]
+    )
     scores = ours.result.example_scores, theirs.result.example_scores
     if metric.better == HIGHER and len(scores[0]) == len(scores[1]) > 0:
         change = Ratio((own - others, 1) for own, others in zip(*scores, strict=True))
@@ -42,16 +44,18 @@ def loss_against(study: Study, trial: Trial, other: Trial) -> str:
     return f"{', and '.join(parts) or 'no loss that compares'} after {length(study, ours)}"
 
 
-def _loss(study: Study, ours: Trial, theirs: Trial) -> str:
+def loss_difference(study: Study, ours: Trial, theirs: Trial) -> tuple[str, int]:
+    """In words, and its sign: 0 unless it is clear."""
     loss = study.manifest.loss
     ratio = Interval(loss.of(ours.result) / max(loss.of(theirs.result), 1e-9))
     nats = ours.result.example_nats, theirs.result.example_nats
-    if len(nats[0]) == len(nats[1]) and any(nats[1]):
+    if len(nats[0]) == len(nats[1]) and any(nats[1]) and loss is not PREFERENCE_ERROR:
         ratio = Ratio(zip(*nats, strict=True)).interval(EVAL_LOSS)
     ends = ratio.ends(lambda value: f"{value - 1:+.1%}")
     if not ratio.excludes(1):
-        return f"no clearly different loss ({ratio.value - 1:+.1%}; {ends})"
-    return f"{abs(ratio.value - 1):.1%} {'more' if ratio.value > 1 else 'less'} loss ({ends})"
+        return f"no clearly different loss ({ratio.value - 1:+.1%}; {ends})", 0
+    word, sign = ("more", 1) if ratio.value > 1 else ("less", -1)
+    return f"{abs(ratio.value - 1):.1%} {word} loss ({ends})", sign
 
 
 def _speed_against(trial: Trial, other: Trial) -> str:

@@ -7,7 +7,7 @@ from sweeper.core.files import Json
 from sweeper.core.intervals import Interval
 from sweeper.core.knob import Affects
 from sweeper.core.knobs import describe
-from sweeper.core.measures import MEASURES
+from sweeper.core.measures import MEASURES, MEMORY
 from sweeper.core.sharing import setting
 from sweeper.core.units import format_duration, format_size
 from sweeper.reporting.gains import loss_against
@@ -38,11 +38,13 @@ def headline(study: Study, found: Recommendation) -> str:
 def reasons(study: Study, found: Recommendation) -> dict[str, str]:
     trial, limit = found.trial, format_size(study.manifest.memory_limit_bytes)
     epochs = f"{trial.config.epochs:g} epoch{'' if trial.config.epochs == 1 else 's'}"
+    full = study.longest(trial.config) if is_fully_trained(study, trial) else None
+    done = f", which the search has run as #{full.number}" if full else ""
     tight = "" if has_room(study, trial) else ", which leaves little room"
     lines = _scores(study, found) | forgetting(study, trial) | more_rows(study, trial)
     lines |= {
-        "training": f"{epochs} in about {format_duration(study.expected_seconds(trial))}",
-        "peak memory": f"{format_size(trial.result.peak_memory_bytes)} of {limit}{tight}",
+        "training": f"{epochs} in about {format_duration(study.expected_seconds(trial))}{done}",
+        "peak memory": f"{MEMORY.text(trial.result)} of {limit}{tight}",
     }
     if other := found.in_place_of:
         lines["in place of"] = f"{_other(study, other, trial)}, and is no better beyond noise"
@@ -89,6 +91,7 @@ def as_json(study: Study, found: Recommendation) -> Json:
         "forecast_low": found.estimate.low,
         "forecast_high": found.estimate.high,
         "forecast_of": found.estimate.measure.name,
+        "forecast_is_measured": found.estimate.is_measured,
         "training_seconds": study.expected_seconds(found.trial),
         "search_cost_in_full_trainings": study.work_done,
     }
@@ -127,7 +130,7 @@ def _scores(study: Study, found: Recommendation) -> dict[str, str]:
             "untrained": against_untrained(scores, tested),
             f"{measure.label} in the search": lines[measure.label],
         }
-    untrained = study.manifest.baselines.get(config.model, {}).get(measure.name)
+    untrained = study.untrained(found.trial).get(measure.name)
     return lines | ({} if untrained is None else {"untrained": measure.format(untrained)})
 
 

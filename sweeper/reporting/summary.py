@@ -1,4 +1,4 @@
-"""What a run ends with: the frontier as a table, or why there is none."""
+"""What a run ends with: the frontier as a table and then the pick, or why there is none."""
 
 from collections.abc import Mapping, Sequence
 from typing import get_args
@@ -9,15 +9,14 @@ from rich.table import Table
 
 from sweeper.core.knob import short_value
 from sweeper.core.knobs import KNOBS, LEANEST, describe, short_name
-from sweeper.core.measures import SPEED
+from sweeper.core.measures import FORGETTING, SPEED
 from sweeper.core.outcomes import OutOfMemory, Phase
 from sweeper.core.units import format_size
-from sweeper.reporting.cautions import cautions
-from sweeper.reporting.gains import gain_over_baseline
-from sweeper.reporting.reasons import for_goal, headline, reasons
+from sweeper.reporting.reasons import headline, reasons
+from sweeper.reporting.verdict import verdict
 from sweeper.reporting.words import counts, length
 from sweeper.spec.domains import Domain, ends
-from sweeper.study.pick import Pick, Recommendation
+from sweeper.study.pick import Recommendation
 from sweeper.study.study import Study
 from sweeper.study.trial import Trial
 
@@ -38,17 +37,29 @@ def print_table(table: Table) -> None:
     console.print(table)
 
 
-def print_summary(study: Study) -> None:
-    found = for_goal(study)
-    if not isinstance(found, str) and (gain := gain_over_baseline(study, Pick().of(study))):
-        print(f"{gain}\n")
-    if isinstance(found, Recommendation):
-        print_recommendation(study, found)
-        for caution in cautions(study, [found.trial]):
-            print(f"  Note: {caution}")
-    if found:
-        print(f"{found}\n" if isinstance(found, str) else "")
-    print_frontier(study)
+def print_summary(study: Study, links: Sequence[str] = ()) -> None:
+    """The tables come first, so that the pick is what stays on the screen."""
+    print(f"Pareto frontier: {len(study.frontier)} of {len(study.trials)} trials ({counts(study)})")
+    _print_trials(study, study.frontier)
+    for fraction in sorted({trial.fraction for trial in study.finalists}):
+        longer = [trial for trial in study.finalists if trial.fraction == fraction]
+        print(f"Trained again, on {length(study, longer[0])}")
+        _print_trials(study, [trial for trial in longer if trial.is_complete])
+    loss = study.manifest.loss
+    for name, untrained in study.manifest.baselines.items():
+        stored = "" if untrained["quantization"] == "none" else f" in {untrained['quantization']}"
+        print(f"Untrained {name}{stored}: {loss.label} {loss.format(untrained[loss.name])}")
+    print("\n".join([*links, ""]))
+    print_verdict(study)
+
+
+def print_verdict(study: Study) -> None:
+    found = verdict(study)
+    print("\n".join(filter(None, [found.gain, found.headline])))
+    for name, text in found.reasons.items():
+        print(f"  {name}: {text}")
+    for caution in found.cautions:
+        print(f"  Note: {caution}")
 
 
 def print_recommendation(study: Study, found: Recommendation) -> None:
@@ -57,31 +68,30 @@ def print_recommendation(study: Study, found: Recommendation) -> None:
         print(f"  {name}: {text}")
 
 
-def print_frontier(study: Study) -> None:
-    print(f"Pareto frontier: {len(study.frontier)} of {len(study.trials)} trials ({counts(study)})")
-    _print_trials(study, study.frontier)
-    for fraction in sorted({trial.fraction for trial in study.finalists}):
-        longer = [trial for trial in study.finalists if trial.fraction == fraction]
-        print(f"Finalists, trained on {length(study, longer[0])}")
-        _print_trials(study, [trial for trial in longer if trial.is_complete])
-    loss = study.manifest.loss
-    for name, untrained in study.manifest.baselines.items():
-        stored = "" if untrained["quantization"] == "none" else f" in {untrained['quantization']}"
-        print(f"Untrained {name}{stored}: {loss.label} {loss.format(untrained[loss.name])}")
-
-
 def _print_trials(study: Study, trials: Sequence[Trial]) -> None:
-    objectives, loss = study.manifest.objectives, study.manifest.loss
-    table = new_table(
-        ["trial", *map(short_name, study.varied), *(each.heading for each in objectives)]
-    )
-    for trial in sorted(
-        trials, key=lambda trial: (loss.of(trial.result), SPEED.badness(trial.result))
-    ):
+    headings, rows = trial_table(study, trials)
+    table = new_table(headings)
+    for cells in rows:
+        table.add_row(*cells)
+    print_table(table)
+
+
+def trial_table(study: Study, trials: Sequence[Trial]) -> tuple[list[str], list[list[str]]]:
+    """Complete trials of one length, the lowest loss first."""
+    loss = study.manifest.loss
+    shown = dict.fromkeys([*study.manifest.objectives, study.manifest.metric, FORGETTING])
+    measures = [each for each in shown if any(each.get(t.result) is not None for t in trials)]
+    headings = ["trial", *map(short_name, study.varied), *(m.heading or m.label for m in measures)]
+    rows = []
+    for trial in sorted(trials, key=lambda t: (loss.of(t.result), SPEED.badness(t.result))):
         values = trial.config.values()
         knobs = (short_value(values[knob]) for knob in study.varied)
-        table.add_row(str(trial.name), *knobs, *(each.text(trial.result) for each in objectives))
-    print_table(table)
+        numbers = (
+            each.text(trial.result) if each.get(trial.result) is not None else ""
+            for each in measures
+        )
+        rows.append([str(trial.number), *knobs, *numbers])
+    return headings, rows
 
 
 def why_no_result(study: Study | None) -> str:

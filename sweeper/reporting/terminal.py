@@ -1,17 +1,19 @@
-"""Progress on stderr: a live bar in a terminal, and plain timestamped lines anywhere else."""
+"""Progress on stderr: a live bar in a terminal or a notebook, and else timestamped lines."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.table import Column
 
 from sweeper.core import outcomes
+from sweeper.core.files import Json
 from sweeper.core.masking import printable, redact
 from sweeper.core.units import format_duration
+from sweeper.reporting.notebook import NotebookProgress
 from sweeper.reporting.words import how_long, result, title
 from sweeper.study.study import Study
 from sweeper.study.trial import Trial
@@ -19,6 +21,8 @@ from sweeper.study.trial import Trial
 T = TypeVar("T")
 _LINE_SECONDS = 60
 _SCORING_LINE_SECONDS = 10
+_NOTEBOOK_SECONDS = 0.5
+_WARNING_STYLE = "yellow"
 _STYLES = {"complete": "", "failed": "red"}
 
 
@@ -26,9 +30,16 @@ class Terminal:
     """All that a command says while it works."""
 
     def __init__(self, quiet: bool = False) -> None:
-        self._console = Console(
-            stderr=True, markup=False, highlight=False, emoji=False, quiet=quiet
+        self._is_in_notebook = Console().is_jupyter and not quiet
+        # A kernel asks for colour, but is no terminal.
+        place: Json = (
+            {"force_jupyter": False, "force_terminal": False} if self._is_in_notebook else {}
         )
+        self._console = Console(
+            stderr=True, markup=False, highlight=False, emoji=False, quiet=quiet, **place
+        )
+        self._notebook: NotebookProgress | None = None
+        self._next_update = 0.0
         self._next_line, self.last_line, self._status = 0.0, time.monotonic(), "Starting"
         self._bar = Progress(
             SpinnerColumn(),
@@ -49,20 +60,37 @@ class Terminal:
 
     def __enter__(self) -> "Terminal":
         self._bar.start()
+        self._notebook = NotebookProgress() if self._is_in_notebook else None
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._console.is_terminal:
             self._bar.stop()
+        if self._notebook:
+            self._notebook.close()
+            self._notebook = None
+
+    def _update(self, **changes: Any) -> None:
+        self._bar.update(self._task, **changes)
+        if self._notebook and ("description" in changes or time.monotonic() >= self._next_update):
+            self._next_update = time.monotonic() + _NOTEBOOK_SECONDS
+            (task,) = self._bar.tasks
+            self._notebook.show(
+                redact(task.description), task.completed, task.total, task.fields["left"]
+            )
 
     def say(self, text: str, style: str = "") -> None:
+        if self._notebook and style != _WARNING_STYLE:
+            self._notebook.add(redact(text))
+            self._update()
+            return
         if not self._console.is_terminal:
             text = f"{datetime.now():%Y-%m-%d %H:%M:%S} {text}"
         self.last_line = time.monotonic()
         self._console.print(printable(redact(text)), style=style, soft_wrap=True)
 
     def warn(self, text: str) -> None:
-        self.say(f"Warning: {text}", "yellow")
+        self.say(f"Warning: {text}", _WARNING_STYLE)
 
     def doing(self) -> list[str]:
         """A line for each running trial, or else the latest status."""
@@ -78,23 +106,23 @@ class Terminal:
 
     def repeat(self, lines: list[str]) -> None:
         """A terminal has its live bar instead."""
-        for line in [] if self._console.is_terminal else lines:
+        for line in [] if self._console.is_terminal or self._notebook else lines:
             self.say(line)
 
     def status(self, text: str) -> None:
         self._status = text
-        self._bar.update(self._task, description=text)
+        self._update(description=text)
         if not self._console.is_terminal:
             self.say(text)
 
     def track(self, items: Sequence[T], text: str) -> Iterator[T]:
         self.status(f"{text} {len(items)} configurations")
         for done, item in enumerate(items):
-            self._bar.update(self._task, total=len(items), completed=done)
+            self._update(total=len(items), completed=done)
             yield item
 
     def count(self, done: int, total: int, text: str) -> None:
-        self._bar.update(self._task, total=total, completed=done, left=f"{done:,}/{total:,}")
+        self._update(total=total, completed=done, left=f"{done:,}/{total:,}")
         if self._console.is_terminal:
             self.status(text)
         elif time.monotonic() >= self._next_line:
@@ -104,7 +132,7 @@ class Terminal:
     def show_scoring(self, progress: outcomes.Progress) -> None:
         if not progress.activity:
             return
-        self._bar.update(self._task, total=1, completed=progress.done, left=f"{progress.done:.0%}")
+        self._update(total=1, completed=progress.done, left=f"{progress.done:.0%}")
         if progress.activity != self._status:
             self.status(progress.activity)
         elif time.monotonic() >= self.last_line + _SCORING_LINE_SECONDS:
@@ -115,7 +143,7 @@ class Terminal:
         self._study = study
         self._deadline = deadline
         spent, allowed, unit = study.budget
-        self._bar.update(self._task, total=allowed, completed=spent)
+        self._update(total=allowed, completed=spent)
         if spent:
             self.say(f"Going on with the study: {round(spent, 2):g} of {allowed:g} {unit} are done")
 
@@ -125,7 +153,7 @@ class Terminal:
         running = trial.outcome
         assert isinstance(running, outcomes.Running)
         if trial.parent is None:
-            self._bar.update(self._task, description=title(study, trial))
+            self._update(description=title(study, trial))
         else:
             self.status(f"Training {title(study, trial)}")
         spent, allowed, _ = study.budget
@@ -146,7 +174,7 @@ class Terminal:
                 seconds = (seconds_before + time.time() - trial.started) / done * (allowed - done)
                 seconds = min(seconds, self._deadline - time.monotonic())
                 left += f", {format_duration(max(0, seconds))} left"
-            self._bar.update(self._task, completed=done, left=left)
+            self._update(completed=done, left=left)
 
         return report
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from sweeper.core.intervals import Interval
 from sweeper.core.masking import printable
 from sweeper.core.measures import FORGETTING, METRICS
-from sweeper.core.units import format_duration, format_size
+from sweeper.core.units import format_duration, format_need
 from sweeper.data.split import SCORED_ON_TRAINED
 from sweeper.reporting.cautions import collapse_warning
 from sweeper.reporting.questions import forgetting_in_words
@@ -69,8 +69,8 @@ def print_trained(picked: PickedTrial, state: TrainingState, folder: Path) -> No
     pace = f"{state.tokens / state.seconds:,.0f} tokens/s"
     print(f"Steps:          {state.step:,} in {format_duration(state.seconds)}, at {pace}")
     if state.peak_memory_bytes:
-        promised = format_size(picked.trial.result.peak_memory_bytes)
-        print(f"Peak memory:    {format_size(state.peak_memory_bytes)} (the sweep: {promised})")
+        promised = format_need(picked.trial.result.peak_memory_bytes)
+        print(f"Peak memory:    {format_need(state.peak_memory_bytes)} (the sweep: {promised})")
     is_adapter = (folder / "adapter_config.json").exists()
     loader = "peft.AutoPeftModelForCausalLM" if is_adapter else "transformers.AutoModelForCausalLM"
     if state.usage.get("multimodal"):

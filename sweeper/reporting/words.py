@@ -43,9 +43,11 @@ def length(study: Study, trial: Trial) -> str:
 
 
 def title(study: Study, trial: Trial) -> str:
-    """A longer training has the name of its short trial, and its length."""
+    """Every training has a number of its own. A longer one has its length too."""
     longer = "" if trial.parent is None else f"on {length(study, trial)}"
-    return " ".join(filter(None, [f"#{trial.name}", describe(trial.config, study.varied), longer]))
+    return " ".join(
+        filter(None, [f"#{trial.number}", describe(trial.config, study.varied), longer])
+    )
 
 
 def how_far(study: Study, state: State | None) -> str:
@@ -110,13 +112,13 @@ def labelled_numbers(study: Study, trial: Trial) -> dict[str, str]:
     loss = study.manifest.loss
     objectives = study.manifest.objectives
     lines = {each.label: with_interval(each, trial.result) + each.unit for each in objectives}
-    if untrained := study.manifest.baselines.get(trial.config.model):
+    if untrained := study.untrained(trial):
         lines["untrained"] = loss.format(untrained[loss.name])
     own = (each for each in own_metrics(trial.config) if each.get(trial.result) is not None)
     lines |= {each.label: with_interval(each, trial.result) for each in own}
     for finalist in study.finalists:
         if loss_key(finalist.config) == loss_key(trial.config):
-            label = f"on {length(study, finalist)}"
+            label = f"#{finalist.number}, on {length(study, finalist)}"
             lines[label] = loss.text(finalist.result) if finalist.is_complete else finalist.state
     seconds = study.expected_seconds(trial) / trial.config.epochs
     return lines | {"one epoch": f"about {format_duration(seconds)}"}

@@ -63,6 +63,8 @@ class Setup:
         source = self.rules.models[config.model].source
         sample = self.samples[config.model, config.prompt_template].mixing(config.retain_share)
         job = Job(config, source, sample, self.spec.seed, manifest.memory_limit_bytes)
+        scored = manifest.baselines.get(config.model, {}).get("quantization", "none")
+        job = replace(job, untrained_quantization=scored)
         return replace(job, metric=manifest.metric.name, study_id=manifest.id)
 
 
@@ -198,7 +200,7 @@ def score_untrained(setup: Setup, pool: WorkerPool, terminal: Terminal) -> None:
             terminal.warn(f"{name} could not be scored untrained. See {pool.log}")
     for name, untrained in baselines.items():
         if untrained.get("path"):
-            terminal.say(f"{name} trains on the general path. {untrained['path']}")
+            terminal.say(f"{name}: {untrained['path']}")
         if not untrained.get("flat", True):  # so that the tables show what really runs
             setup.rules.models[name] = replace(setup.rules.models[name], flat=False)
 

@@ -54,10 +54,12 @@ class Forecast:
         for training in sorted(study.trainings, key=lambda each: each.fraction):
             self._by_length[training.fraction][setting(training.config)] = training
         self.diverged = {setting(each.config) for each in study.trainings if each.has_diverged}
+
+    @cached_property
+    def model(self) -> LossModel:
+        domains = self._study.domains | self._study.varied
         seen = [found for share in self._by_length for found in self._observations(share)]
-        self.model = LossModel(
-            study.domains | study.varied, seen[-_MOST_SEEN:], self.prior_rate, self._gap_size()
-        )
+        return LossModel(domains, seen[-_MOST_SEEN:], self.prior_rate, self._gap_size())
 
     def prior_rate(self, config: TrialConfig) -> float | None:
         """None without a goal, or for a model whose width is not on record."""

@@ -15,7 +15,7 @@ from sweeper.core.errors import InputError, NoResultError, suggest
 from sweeper.core.intervals import NORMAL_QUANTILE
 from sweeper.core.measures import EVAL_LOSS, MEMORY, SPEED, Measure
 from sweeper.core.sharing import Key, loss_key, setting
-from sweeper.core.units import format_duration, format_size, parse_duration
+from sweeper.core.units import format_duration, format_need, format_size, parse_duration
 from sweeper.study import forgetting
 from sweeper.study.forecast import Estimate, Forecast
 from sweeper.study.study import Study
@@ -97,7 +97,7 @@ class Pick:
             if not trials:
                 raise NoResultError(
                     f"No trial fits in {format_size(self.max_memory)}. "
-                    f"The smallest needs {format_size(least)}."
+                    f"The smallest needs {format_need(least)}."
                 )
         if self.max_loss is not None:
             losses = [loss.of((study.longest(t.config) or t).result) for t in trials]
@@ -151,8 +151,9 @@ def _least_forgetting(forecast: Forecast, best: Trial, trials: Sequence[Trial]) 
     """Of the best, and those that are equal to it within noise."""
 
     def is_equal(trial: Trial) -> bool:
-        noise = min(_MOST_NOISE, NORMAL_QUANTILE * forecast.noise(trial.config, best.config))
-        is_close = forecast.measured_gap(trial.config, best.config) <= noise
+        if (gap := forecast.measured_gap(trial.config, best.config)) > _MOST_NOISE:
+            return False
+        is_close = gap <= NORMAL_QUANTILE * forecast.noise(trial.config, best.config)
         return is_close and not forecast.clearly_better(best.config, trial.config)
 
     return min([best, *filter(is_equal, trials)], key=lambda trial: _left(forecast, trial, best))
@@ -226,7 +227,8 @@ def _inside(study: Study) -> list[Trial]:
 
 
 def _numbered(study: Study, number: int) -> Trial:
-    number = next((trial.name for trial in study.ended if trial.number == number), number)
+    longer = (study.short_trial_of(each) for each in study.ended if each.number == number)
+    number = next(longer, number)
     found = next((trial for trial in study.trials if trial.number == number), None)
     if found and found.is_complete:
         return found

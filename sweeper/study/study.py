@@ -93,6 +93,18 @@ class Study:
         by_length = sorted(self.trainings, key=lambda trial: trial.fraction)
         return {setting(trial.config): trial for trial in by_length if trial.is_complete}
 
+    def short_trial_of(self, trial: Trial) -> int:
+        """For a longer training, the one with its very batch size too, if there is one."""
+        same = (each.number for each in self.complete if each.config == trial.config)
+        return trial.number if trial.parent is None else next(same, trial.parent)
+
+    def untrained(self, trial: Trial) -> Json:
+        """The metrics of the base as that trial stores it. Empty if they were not measured."""
+        own = self.manifest.baselines.get(trial.config.model, {})
+        if own.get("quantization", "none") == trial.config.quantization:
+            return own
+        return trial.result.untrained if trial.is_complete else {}
+
     def test_scores(self, config: TrialConfig) -> Json | None:
         """Of the full-length training of those settings, if it has been the pick."""
         longest = self.longest(config)

@@ -38,7 +38,7 @@ class Trial:
 
     @property
     def name(self) -> int:
-        """People know a longer training by the number of its short trial."""
+        """What the tables give as its `trial`: for a longer training, the short one before it."""
         return self.number if self.parent is None else self.parent
 
     @property

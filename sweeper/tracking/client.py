@@ -2,9 +2,7 @@
 
 import logging
 import os
-import sqlite3
 from collections.abc import Iterable, Mapping
-from contextlib import closing, suppress
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,6 +18,7 @@ from sweeper.tracking.location import sqlite_path
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
+    from mlflow.entities import Experiment
 
 Metric = tuple[str, float, int]  # a name, a value and a step
 _ARTIFACTS = "mlartifacts"  # the folder beside a SQLite database
@@ -38,10 +37,8 @@ def connect(uri: str) -> "MlflowClient":
     logging.getLogger("mlflow").setLevel(logging.CRITICAL)
     if uri.startswith("arn:") and not entry_points(group="mlflow.tracking_store", name="arn"):
         raise InputError("A SageMaker server needs its plugin: pip install sagemaker-mlflow")
-    if path := sqlite_path(uri):
-        if not path.exists():
-            _create_database(path)
-        _follow_move(path)
+    if (path := sqlite_path(uri)) and not path.exists():
+        _create_database(path)
     return MlflowClient(uri)
 
 
@@ -63,29 +60,16 @@ def _create_database(path: Path) -> None:
         release(lock)
 
 
-def _follow_move(path: Path) -> None:
-    """Point the studies in a moved or copied database at the artifacts that came along.
-
-    MLflow stores absolute locations, and has no call that changes them.
-    """
+def has_moved(experiment: "Experiment", uri: str) -> bool:
+    """Whether its database was moved or copied, and left its artifacts' location behind."""
+    path = sqlite_path(uri)
+    location = urlsplit(experiment.artifact_location)
+    old = Path(url2pathname(location.path))
+    if not path or location.scheme != "file" or old.name != _ARTIFACTS:
+        return False
     here = path.parent / _ARTIFACTS
-    ours = (
-        "SELECT DISTINCT experiment_id, artifact_location FROM experiments "
-        "JOIN runs USING (experiment_id) JOIN tags USING (run_uuid) "
-        "WHERE key IN ('study_id', 'from_study') AND artifact_location LIKE ? "
-        "AND artifact_location != ?"
-    )
-    with suppress(sqlite3.DatabaseError), closing(sqlite3.connect(path)) as database, database:
-        found = database.execute(ours, (f"file://%/{_ARTIFACTS}", here.as_uri())).fetchall()
-        for experiment, old in found:
-            if not here.exists() and Path(url2pathname(urlsplit(old).path)).exists():
-                continue  # The database has moved alone.
-            for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
-                database.execute(
-                    f"UPDATE {table} SET {column} = replace({column}, ?, ?) "
-                    "WHERE experiment_id = ?",
-                    (old, here.as_uri(), experiment),
-                )
+    is_alone = old.exists() and not here.exists()  # The artifacts have stayed, and still serve.
+    return old.resolve() != here.resolve() and not is_alone
 
 
 def experiment_id(client: "MlflowClient", uri: str, name: str) -> str:
@@ -96,8 +80,12 @@ def experiment_id(client: "MlflowClient", uri: str, name: str) -> str:
         )
     experiment = client.get_experiment_by_name(name)
     if experiment and experiment.lifecycle_stage != "deleted":
-        return experiment.experiment_id
-    if experiment:
+        if not has_moved(experiment, uri):
+            return experiment.experiment_id
+        # MLflow has no call that changes a location. It keeps its runs, and a new one takes over.
+        old = experiment.experiment_id
+        client.rename_experiment(old, f"{name} (before a move, {old})")
+    elif experiment:
         # A deleted experiment still blocks its name, and only a live one can be renamed.
         old = experiment.experiment_id
         client.restore_experiment(old)

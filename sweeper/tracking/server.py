@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from http.client import HTTPConnection, HTTPException
 
@@ -19,7 +19,9 @@ _HOST, _USUAL_PORT = "127.0.0.1", 5000
 
 
 @contextmanager
-def serving(uri: str, port: int | None) -> Iterator[tuple[str, "subprocess.Popen[bytes]"]]:
+def serving(
+    uri: str, port: int | None, check_stop: Callable[[], None]
+) -> Iterator[tuple[str, "subprocess.Popen[bytes]"]]:
     """Yields its address once it answers."""
     port = _free_port(port)
     # Without one worker and no jobs, it starts 16 processes and takes gigabytes.
@@ -35,6 +37,7 @@ def serving(uri: str, port: int | None) -> Iterator[tuple[str, "subprocess.Popen
         )
         try:
             while not _answers(port):
+                check_stop()
                 if process.poll() is not None:
                     log.seek(0)
                     raise SweeperError(

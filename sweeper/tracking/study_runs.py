@@ -3,15 +3,17 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sweeper.core.errors import NoResultError
+from sweeper.core.files import Json
 from sweeper.core.measures import BITS_PER_BYTE, EVAL_LOSS, MEASURES, SPEED
 from sweeper.core.outcomes import Running
-from sweeper.reporting.gains import gain_over_baseline
-from sweeper.reporting.reasons import as_json, headline, reasons, score_numbers
-from sweeper.reporting.words import labelled_numbers, title
+from sweeper.reporting.reasons import as_json, score_numbers
+from sweeper.reporting.verdict import Verdict, verdict
+from sweeper.reporting.words import length, title
+from sweeper.study import forgetting
 from sweeper.study.folder import StudyFolder
 from sweeper.study.pick import Pick
 from sweeper.study.study import Study
@@ -27,7 +29,7 @@ if TYPE_CHECKING:
 _STATUS = {"complete": "FINISHED", "failed": "FAILED"}
 _METRICS = [*(measure.name for measure in MEASURES), "predicted_peak_memory_bytes"]
 _TAGS = ("state", "pareto", "reason", "loss_from_trial", "speed_from_trial")
-_ALL_RUNS = 3  # mlflow.entities.ViewType.ALL: a run that the user deleted is not sent again
+ALL_RUNS = 3  # mlflow.entities.ViewType.ALL: a run that the user deleted is not sent again
 _RunKey = tuple[int, int | None]  # a trial's name, and for a longer training when it started
 
 
@@ -38,6 +40,8 @@ class StudyRuns:
         self._uri = uri
         self._folder = folder
         self._is_current = False
+        self._parent = ""  # the study's own run
+        self._marked_after = 0  # how many trials had ended when it last got the pick
 
     def deliver(self, study: Study, status: str | None = None) -> None:
         """`status` is the parent run's, once the study has stopped."""
@@ -45,51 +49,68 @@ class StudyRuns:
         self._is_current = False
         if not was_current:
             self._open(study)
+        found = verdict(study)
         for trial in (*study.ended, *study.running):
             if _key(trial) not in self._deleted:
                 self._log_trial(study, trial)
+                self._label(study, trial, found.trial)
+        if status or len(study.ended) != self._marked_after:
+            self._mark_pick(study, found)
+            self._marked_after = len(study.ended)
         if status:
             for key in self._runs.keys() - self._logged.keys() - self._deleted:
                 self._client.set_terminated(self._runs[key], "KILLED")
-            self._mark_pick(study)
             self._client.set_terminated(self._parent, status)
             for path in filter(Path.exists, self._folder.artifacts):
                 self._client.log_artifact(self._parent, str(path))
         self._is_current = True
 
-    def _mark_pick(self, study: Study) -> None:
-        """The parent run leads with the default pick, and that trial's own run is tagged."""
-        try:
-            pick, found = Pick().of(study), Pick().recommendation(study)
-        except NoResultError:
+    def _mark_pick(self, study: Study, found: Verdict) -> None:
+        """The parent run leads with the default pick."""
+        if not (pick := found.trial):
             return
-        heading = headline(study, found) if found else f"The pick is trial {pick.number}"
-        facts = reasons(study, found) if found else labelled_numbers(study, pick)
-        lines = [
-            *filter(None, [gain_over_baseline(study, pick)]),
-            heading,
-            "",
-            *(f"{name}: {text}" for name, text in facts.items()),
-        ]
+        lines = [*filter(None, [found.gain]), found.headline, ""]
+        lines += (f"{name}: {text}" for name, text in found.reasons.items())
         # MLflow shows this as Markdown, where indented lines stay plain text.
-        tags = {"mlflow.note.content": "\n".join(f"    {line}" for line in lines)}
+        tags: Json = {"mlflow.note.content": "\n".join(f"    {line}" for line in lines)}
         tags["picked_trial"] = str(pick.number)
-        numbers = as_json(study, found) if found else {}
+        recommendation = Pick().recommendation(study)
+        numbers = as_json(study, recommendation) if recommendation else {}
+        tags |= {name: numbers.pop(name, None) for name in ("forecast_of", "forecast_is_measured")}
         numbers |= {f"pick_{each.name}": each.of(pick.result) for each in study.manifest.objectives}
         loss = study.manifest.loss.name
         if ends := pick.result.intervals.get(loss):
             numbers |= {f"pick_{loss}_low": ends[0], f"pick_{loss}_high": ends[1]}
+        numbers["pick_forgetting"] = forgetting.measured(study, pick.config)
+        if study.baseline and study.baseline.is_complete:
+            numbers[f"your_baseline_{loss}"] = study.manifest.loss.of(study.baseline.result)
         numbers |= score_numbers(study, pick)
+        tags["test_of"] = study.manifest.metric.name if numbers["test"] is not None else None
         metrics = [(name, n, 0) for name, n in numbers.items() if isinstance(n, int | float)]
         log(self._client, self._parent, int(time.time() * 1000), {}, metrics, tags)
-        picked = self._runs.get(_key(pick))
-        for run in self._client.search_runs(
-            [self._experiment], f"{search_filter(self._manifest)} and tags.pick = 'true'"
-        ):
-            if run.info.run_id != picked:
-                self._client.delete_tag(run.info.run_id, "pick")
-        if picked and _key(pick) not in self._deleted:
-            self._client.set_tag(picked, "pick", "true")
+
+    def _label(self, study: Study, trial: Trial, pick: Trial | None) -> None:
+        """Its name says whether it is the pick, which the views also sort to the top."""
+        role = None
+        if pick and trial.number == pick.number:
+            role = "true"
+        elif pick and trial.parent is not None and trial is study.longest(pick.config):
+            role = "its training"
+        is_baseline = study.baseline is not None and trial.number == study.baseline.number
+        name = ("PICK " if role else "") + title(study, trial) + (" (your baseline)" * is_baseline)
+        order = "2"
+        if trial.is_complete:
+            order = "0" if role else f"1 {study.manifest.loss.of(trial.result):016.8f}"
+        run = self._runs[key := _key(trial)]
+        before = self._labels.get(key, ("", "", None))
+        if before == (run_name(name), order, role):
+            return
+        self._client.update_run(run, name=run_name(name))
+        tags = {"sort_order": order, "pick": role, "baseline": is_baseline or None}
+        log(self._client, run, 0, {}, [], tags)
+        if before[2] and not role:
+            self._client.delete_tag(run, "pick")
+        self._labels[key] = run_name(name), order, role
 
     def _open(self, study: Study) -> None:
         self._client = connect(self._uri)
@@ -100,9 +121,14 @@ class StudyRuns:
         # Of each trial that MLflow has whole, what can still change: `pareto` and its speed.
         self._logged: dict[_RunKey, tuple[bool, float | None]] = {}
         self._live_steps: dict[_RunKey, set[int]] = defaultdict(set)  # whose losses MLflow has
-        self._parent = self._find_runs() or self._create(study.manifest.name, {})
+        self._labels: dict[_RunKey, tuple[str, str, str | None]] = {}  # name, order and role
+        self._marked_after = 0
+        self._parent = self._find_runs() or self._create(_dated_name(study), {})
+        name = self._client.get_run(self._parent).info.run_name
         self._log_study()
-        save_view(self._client, self._experiment, study.manifest, list(study.varied), self._parent)
+        save_view(
+            self._client, self._experiment, study.manifest, list(study.varied), self._parent, name
+        )
 
     def _find_runs(self) -> str | None:
         parent = None
@@ -114,6 +140,7 @@ class StudyRuns:
                 continue
             key = int(name), run.info.start_time if "finalist_of" in tags else None
             self._runs[key] = run.info.run_id
+            self._labels[key] = run.info.run_name, tags.get("sort_order", ""), tags.get("pick")
             if is_deleted:
                 self._deleted.add(key)
             elif run.info.status != "RUNNING":
@@ -123,7 +150,7 @@ class StudyRuns:
     def _search(self) -> Iterator["Run"]:
         query, token = search_filter(self._manifest), None
         while True:
-            page = self._client.search_runs([self._experiment], query, _ALL_RUNS, page_token=token)
+            page = self._client.search_runs([self._experiment], query, ALL_RUNS, page_token=token)
             yield from page
             if not (token := page.token):
                 return
@@ -143,10 +170,11 @@ class StudyRuns:
         params |= {f"model.{step}": name for step, name in enumerate(models)}
         params |= {f"version.{name}": version for name, version in manifest.versions.items()}
         metrics = [
-            (f"baseline_{loss.name}", untrained[loss.name], step)
+            (f"{prefix}_{loss.name}", untrained[loss.name], step)
             for step, name in enumerate(models)
             if (untrained := manifest.baselines.get(name))
             for loss in (EVAL_LOSS, BITS_PER_BYTE)
+            for prefix in ("untrained", "baseline")  # The second is a released name for the first.
         ]
         self._client.update_run(self._parent, "RUNNING")
         log(self._client, self._parent, 0, params, metrics)
@@ -158,8 +186,8 @@ class StudyRuns:
             tags["finalist_of" if is_long else "trial"] = str(trial.name)
             tags["state"] = "finalist" if is_long else "running"
             tags |= {"share_of_goal": str(float(trial.fraction))} if study.manifest.goal else {}
-            name = f"finalist {title(study, trial)}" if is_long else title(study, trial)
-            self._runs[key] = self._create(name, tags, int(trial.started * 1000))
+            tags["length"] = length(study, trial)
+            self._runs[key] = self._create(title(study, trial), tags, int(trial.started * 1000))
         return self._runs[key]
 
     def _log_trial(self, study: Study, trial: Trial) -> None:
@@ -187,6 +215,12 @@ class StudyRuns:
             end_ms = int((trial.started + trial.seconds) * 1000)
             self._client.set_terminated(run, _STATUS.get(trial.state, "KILLED"), end_ms)
             self._logged[key] = changeable
+
+
+def _dated_name(study: Study) -> str:
+    """Every night's study has the same name otherwise."""
+    started = datetime.fromtimestamp(study.ended[0].started) if study.ended else datetime.now()
+    return f"{study.manifest.name[:200]} {started:%Y-%m-%d %H:%M:%S}"
 
 
 def _key(trial: Trial) -> _RunKey:

@@ -9,6 +9,7 @@ from sweeper.core.measures import MEMORY, SPEED
 from sweeper.study.picked import PickedTrial
 from sweeper.tracking.client import Metric, connect, experiment_id, log, run_name
 from sweeper.tracking.location import stored_uri
+from sweeper.tracking.view import parent_run
 from sweeper.training.state import TrainingState
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ def deliver_training(picked: PickedTrial, state: TrainingState, status: str) -> 
     if status == "FINISHED":
         saved = {f"saved_{name}": value for name, value in state.kept_evaluation.items()}
         saved |= {f"score_{when}": value for when, value in state.scores.items()}
+        saved |= {name: value for name, value in state.forgetting.items() if value is not None}
         rows = "test" if state.test.get("rows_are") == "test" else "chosen"
         numbers = {k: v for k, v in state.test.items() if type(v) in (int, float)}
         saved |= {f"{rows}_{name}": value for name, value in numbers.items()}
@@ -61,5 +63,7 @@ def _run(
     study, trial = picked.study, picked.trial
     tags = {"training_id": state.id, "state": "training"}
     tags |= {"from_study": study.manifest.id, "from_trial": str(trial.number)}
+    if parent := parent_run(client, experiment, study.manifest):
+        tags["mlflow.parentRunId"] = parent
     title = f"train #{trial.number} {describe(trial.config, study.varied)}"
     return client.create_run(experiment, tags=tags, run_name=run_name(title))

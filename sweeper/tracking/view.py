@@ -5,7 +5,7 @@ import time
 from typing import TYPE_CHECKING
 from urllib.parse import quote, urlencode
 
-from sweeper.core.measures import MEMORY, SPEED
+from sweeper.core.measures import FORGETTING, MEMORY, SPEED
 from sweeper.study.manifest import Manifest
 
 if TYPE_CHECKING:
@@ -15,7 +15,12 @@ _TAG = "mlflow.sharedViewState."
 
 
 def save_view(
-    client: "MlflowClient", experiment: str, manifest: Manifest, searched: list[str], parent: str
+    client: "MlflowClient",
+    experiment: str,
+    manifest: Manifest,
+    searched: list[str],
+    parent: str,
+    name: str,
 ) -> None:
     """As the UI's own Share button does, in a tag of the experiment."""
     speed, memory, loss = SPEED.name, MEMORY.name, manifest.loss.name
@@ -30,11 +35,12 @@ def save_view(
         }
         for x, y in ((memory, speed), (memory, loss), (speed, loss))
     ]
-    columns = [f"metrics.`{measure.name}`" for measure in manifest.objectives]
-    columns += [f"params.`{name}`" for name in searched]
-    columns += [f"tags.`{name}`" for name in ("pick", "state", "pareto", "reason", "study")]
+    measures = dict.fromkeys([manifest.loss, manifest.metric, SPEED, MEMORY, FORGETTING])
+    columns = [f"metrics.`{measure.name}`" for measure in measures]
+    columns += [f"params.`{knob}`" for knob in searched]
+    columns += [f"tags.`{tag}`" for tag in ("pick", "length", "state", "pareto", "reason")]
     view = {
-        "orderByKey": f"metrics.`{loss}`",
+        "orderByKey": "tags.`sort_order`",  # the pick, and then by loss
         "orderByAsc": True,
         "selectedColumns": columns,
         "runsExpanded": {parent: True},
@@ -45,7 +51,7 @@ def save_view(
     for title, (key, search) in _searches(manifest).items():
         # With a name, the UI also lists it in its menu of views.
         state = json.dumps(view | {"searchFilter": search})
-        named = {"name": f"{manifest.name}: {title}", "createdAt": int(time.time() * 1000)}
+        named = {"name": f"{name}: {title}", "createdAt": int(time.time() * 1000)}
         client.set_experiment_tag(experiment, _TAG + key, json.dumps(named | {"state": state}))
 
 
@@ -66,14 +72,24 @@ def links(client: "MlflowClient", server: str, manifest: Manifest) -> dict[str, 
         if title == "Trials":
             found["Charts"] = f"{found[title]}&compareRunsMode=CHART"
     # The UI lists 100 runs at a time, and the parent may not be among them.
-    saved = json.loads(experiment.tags.get(_TAG + manifest.id, "{}"))
-    for parent in (json.loads(saved["state"]) if "state" in saved else saved).get(
-        "runsExpanded", ()
-    ):
-        is_live = client.search_runs([experiment.experiment_id], f"attributes.run_id = '{parent}'")
-        if is_live and any(file.path == "report.html" for file in client.list_artifacts(parent)):
-            found["Report"] = f"{page}/{parent}/artifacts/report.html?{mode}"
+    parent = parent_run(client, experiment.experiment_id, manifest)
+    if parent and any(file.path == "report.html" for file in client.list_artifacts(parent)):
+        found["Report"] = f"{page}/{parent}/artifacts/report.html?{mode}"
     return found
+
+
+def parent_run(client: "MlflowClient", experiment: str, manifest: Manifest) -> str | None:
+    """The study's own run, which is the earliest that has no `state`."""
+    token = None
+    while True:
+        order = ["attributes.start_time ASC"]
+        page = client.search_runs(
+            [experiment], search_filter(manifest), order_by=order, page_token=token
+        )
+        if found := next((run for run in page if "state" not in run.data.tags), None):
+            return found.info.run_id
+        if not (token := page.token):
+            return None
 
 
 def search_filter(manifest: Manifest) -> str:

@@ -29,6 +29,7 @@ class Job:
     yardstick_seconds: float | None = None  # the pace that the study states its speeds at
     metric: str = "eval_loss"  # the goal's
     scorer: Scorer | None = None  # if given, answers are generated for it
+    untrained_quantization: str = "none"  # of the base that the study has scored
     study_id: str = ""
     folder: Path | None = None  # for its checkpoints, if they are to outlast the trial
     is_full_length: bool = False  # It is the training that `sweeper train` would run.

@@ -1,5 +1,6 @@
 """One trial: probe and time it for its cost, then train and evaluate it for its loss."""
 
+import json
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -16,6 +17,7 @@ from sweeper.core.outcomes import Completed, Phase, Progress, Stopped, Untrained
 from sweeper.core.scorer import Scorer
 from sweeper.core.sharing import execution, shares_loss
 from sweeper.core.stopping import StopSwitch
+from sweeper.data.cache import cached, name_for
 from sweeper.measure.probe import probe
 from sweeper.measure.timing import time_by_the_clock, time_steps
 from sweeper.models.adapters import make_trainable
@@ -111,6 +113,7 @@ class TrialRun:
     def _measure_loss(self, trainer: Trainer, cost: Cost, folder: Path) -> Loss | Stopped:
         job = self._job
         trainer.prepare(job.sample.eval)
+        untrained = self._quantized_untrained(trainer)
         meter = ForgettingMeter(trainer, job.sample, job.source)
         run = self._resumed(trainer, folder)
         losses = run.state.train_losses
@@ -149,7 +152,24 @@ class TrialRun:
             found.metrics[FORGETTING.name] = forgetting.value
             if forgetting.low is not None and forgetting.high is not None:
                 found.intervals[FORGETTING.name] = [forgetting.low, forgetting.high]
-        return replace(found, train_losses=losses)
+        return replace(found, train_losses=losses, untrained=untrained)
+
+    def _quantized_untrained(self, trainer: Trainer) -> dict[str, float]:
+        """The study has scored the plain base, and quantizing changes that."""
+        job = self._job
+        config = job.config
+        if config.quantization == job.untrained_quantization:
+            return {}
+
+        def write(path: Path) -> None:
+            score = trainer.evaluate(job.sample.eval)
+            bits = score.total_nats / math.log(2) / job.sample.eval_bytes
+            path.write_text(json.dumps(score.metrics | {BITS_PER_BYTE.name: bits}))
+
+        model = job.source.revision, job.source.adapter_digest, job.source.new_tokens
+        knobs = config.quantization, config.precision, config.dpo_loss, config.dpo_beta
+        name = name_for("scored", *model, *knobs, job.sample.eval_digest)
+        return json.loads(cached(f"{name}.json", write).read_text())
 
     def _resumed(self, trainer: Trainer, folder: Path) -> TrainingRun:
         """From the folder's checkpoint, if it is whole and is of this very training."""

@@ -50,7 +50,8 @@ def test_a_family_merges_into_a_model_that_stock_transformers_loads(home, family
     (model / "preprocessor_config.json").write_text("{}")
     quantization = "nf4" if architecture == "qwen3_moe" else "none"
     write_space(home, model, SPACE | {"quantization": quantization}, BUDGET, **UNPREDICTED)
-    assert "general path. On: the chunked loss" in sweeper(home, "run", "space.yaml").stderr
+    said = sweeper(home, "run", "space.yaml").stderr
+    assert "architecture" in said and "no chunked loss" not in said
     output = sweeper(home, *TRAIN, "--merge", "--epochs", 0.15).stdout
     before, after = losses(home)
     merged, base = families.load(home / "tuned"), families.load(model)

@@ -6,7 +6,9 @@ import shutil
 import signal
 from contextlib import chdir
 
+import nbformat
 import pytest
+from nbclient import NotebookClient
 
 import sweeper
 from tests import studies, tiny
@@ -61,12 +63,15 @@ def test_the_mlflow_ui_opens_on_the_runs_the_charts_and_the_frontier(result):
         studies.wait_until(lambda: "Ctrl-C" in (home / "output.txt").read_text())
         links = dict(re.findall(r"(\w+): +(http\S+)", (home / "output.txt").read_text()))
         with browser_page(server, viewport={"width": 2800, "height": 1000}) as (page, _):
-            runs = page.get_by_role("link", name=re.compile(r"^#\d+ batch=\d ckpt=\w+ lr="))
+            runs = page.get_by_role("link", name=re.compile(r"^(PICK )?#\d+ batch=\d ckpt=\w+ lr="))
             for name, table in (("Trials", result.trials), ("Frontier", result.frontier)):
                 page.goto("about:blank")
                 page.goto(links[name])
                 runs.first.wait_for()
-                shown = {int(text.split()[0][1:]) for text in runs.all_inner_texts()}
+                shown = {int(re.search(r"#(\d+)", text)[1]) for text in runs.all_inner_texts()}
+                assert page.get_by_role("link", name=f"PICK #{result.best().trial} ").count() == 1
+                top = min(runs.all(), key=lambda run: run.bounding_box()["y"])
+                assert top.inner_text().startswith("PICK")
                 assert shown == set(table.trial)
             # Back loses the columns, which the named view in the menu brings again.
             runs.first.click()
@@ -74,9 +79,9 @@ def test_the_mlflow_ui_opens_on_the_runs_the_charts_and_the_frontier(result):
             page.go_back()
             page.reload()
             runs.first.wait_for()
-            page.get_by_role("button", name=f"{NAME}: Frontier").click()
-            page.get_by_role("menu").get_by_text(f"{NAME}: Trials").click()
-            for column in ("eval_loss", "batch_size", "pick", "state", "study"):
+            page.get_by_role("button", name=re.compile(r"\d: Frontier")).click()
+            page.get_by_role("menu").get_by_text(re.compile(r"\d: Trials")).click()
+            for column in ("eval_loss", "batch_size", "pick", "state", "forgetting"):
                 page.get_by_role("columnheader", name=re.compile(f"^{column}")).first.wait_for()
             page.goto("about:blank")
             page.goto(links["Charts"])
@@ -90,3 +95,29 @@ def test_the_mlflow_ui_opens_on_the_runs_the_charts_and_the_frontier(result):
         process.send_signal(signal.SIGHUP)  # as when its terminal is closed
     assert process.wait() == 0
     studies.wait_until(lambda: not answers(f"{server}/health"), 20)
+
+
+def test_ui_speaks_at_once_and_stops_at_ctrl_c_while_it_starts(result):
+    home = result.folder.parent
+    (output := home / "output.txt").unlink(missing_ok=True)
+    process = studies.start(home, "ui", "study", "--port", free_port())
+    studies.wait_until(lambda: "Starting MLflow" in output.read_text())
+    process.send_signal(signal.SIGINT)
+    assert process.wait() == 0
+    assert "http" not in output.read_text()
+
+
+@pytest.mark.slow
+def test_a_real_kernel_shows_one_progress_bar_the_verdict_and_the_tables(home, tiny_model):
+    budget = {"full_trainings": 2, "train_examples": 12}
+    space = {"learning_rate": [1e-3, 1e-2]}
+    studies.write_space(home, tiny_model(), space, budget, goal={}, name="<b>")
+    cells = [nbformat.v4.new_code_cell("import sweeper; sweeper.run('space.yaml')")]
+    notebook = nbformat.v4.new_notebook(cells=cells)
+    NotebookClient(notebook, resources={"metadata": {"path": home}}).execute()
+    outputs = notebook.cells[0].outputs
+    (progress,) = [each.data["text/html"] for each in outputs if each.output_type == "display_data"]
+    assert "on all the rows -&gt;" in progress
+    assert "For the goal, use trial" in "".join(each.get("text", "") for each in outputs)
+    view = outputs[-1].data["text/html"]
+    assert view.count("<table>") == 2 and "Trained again, on all the rows" in view

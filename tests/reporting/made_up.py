@@ -18,6 +18,7 @@ def trial(speed, mebibytes, loss, error=0.1, **knobs):
         tokens_per_second_error=error,
         peak_memory_bytes=round(mebibytes * 2**20),
         metrics={"eval_loss": loss, "bits_per_byte": loss},
+        example_nats=[loss * n for n in (0.9, 1, 1.1)],
         train_losses=[loss + 1 / step for step in (1, 2)],
     )
 

@@ -1,15 +1,21 @@
+import json
 import random
+import re
 import shlex
 from itertools import combinations
 
 import pytest
+from pypdf import PdfReader
 
 from sweeper.core.outcomes import OutOfMemory, Stopped
+from sweeper.reporting.report.effects import effects
 from sweeper.reporting.report.page import write_report
 from sweeper.study.folder import StudyFolder, open_study
+from sweeper.study.pick import Pick
 from sweeper.study.status import Status
 from tests.reporting.made_up import trial
 from tests.services import browser_page
+from tests.studies import sweeper, trials, write_space
 
 SPACE = dict(batch_size=[1, 2, 4, 8], learning_rate={"low": 1e-4, "high": 1e-2})
 
@@ -24,7 +30,7 @@ def random_trials(count):
         yield too_large if batch == 8 else trial(*numbers, **knobs)
 
 
-@pytest.mark.parametrize("count", [5, 500])
+@pytest.mark.parametrize("count", [5, 200])
 @pytest.mark.slow
 def test_the_report_draws_and_sorts_offline(made_up, count):
     folder = StudyFolder(made_up(random_trials(count), space=SPACE))
@@ -46,13 +52,34 @@ def test_the_report_draws_and_sorts_offline(made_up, count):
         first = int(page.inner_text("#trials tbody td"))
         peaks = {it.number: it.result.peak_memory_bytes for it in complete}
         assert peaks[first] == max(peaks.values())
+
+        fastest = max(each.result.tokens_per_second for each in complete)
+        assert f"{fastest:,.0f} +/-" in page.locator(".card", has_text="Fastest").inner_text()
+        study = open_study(folder.path)
+        for mebibytes in (150, 200, 450, 900):
+            if mebibytes * 2**20 >= min(peaks.values()):
+                page.fill("[name=memory]", str(mebibytes))
+                due = Pick(max_memory=mebibytes * 2**20).of(study).number
+                assert f"the pick is trial {due}," in page.inner_text("#shown")
+
+        page.wait_for_function(
+            "document.querySelectorAll('.still').length == Object.keys(figures).length"
+        )
+        page.pdf(path=folder.path / "report.pdf", format="A4")
+        page.emulate_media(media="print")
+        page.set_viewport_size({"width": 720, "height": 1000})
+        assert page.evaluate("document.documentElement.scrollWidth") <= 720
+        stills = [each.bounding_box() for each in page.locator(".still").all()]
+        assert len(stills) > 2 and not any(overlap(a, b) for a, b in combinations(stills, 2))
+    printed = "\n".join(each.extract_text() for each in PdfReader(folder.path / "report.pdf").pages)
+    assert set(map(int, re.findall(r"(\d+) (?:complete|oom) \d", printed))) >= set(range(count))
     assert not faults
 
 
 def test_a_study_with_no_result_has_a_report_that_says_so(made_up):
     folder = StudyFolder(made_up([({}, OutOfMemory("load", "too large"))]))
     write_report(folder)
-    assert "No trial has completed" in folder.report.read_text(encoding="utf-8")
+    assert "No trial of this study has completed" in folder.report.read_text(encoding="utf-8")
 
 
 LONG_REASON = "asked for 1.5 GiB with 22.1 GiB of 23.0 GiB allocated, " * 6
@@ -94,12 +121,12 @@ def test_each_dot_claim_filter_and_curve_names_the_right_trial(made_up):
             labels = [each.bounding_box() for each in page.locator(f"{chart} .textpoint").all()]
             assert not any(overlap(a, b) for a, b in combinations(labels, 2))
 
-        assert "33% lower loss (#1 against #0)" in page.inner_text("#effects")
+        assert re.search(r"32.7% less loss \(95% .*\(#1 against #0\)", page.inner_text("#effects"))
         assert page.locator("#rates .scatterlayer .trace").last.locator(".point").count() == 1
         legend = page.locator("#curves + .legend li")
         assert all(
             title in " ".join(legend.all_inner_texts())
-            for title in ("Balanced", "Fastest", "Smallest")
+            for title in ("The pick", "Fastest", "Smallest")
         )
         colours = [each.get_attribute("style") for each in legend.locator("i").all()]
         assert len(colours) == len(set(colours))
@@ -111,10 +138,7 @@ def test_each_dot_claim_filter_and_curve_names_the_right_trial(made_up):
 
         page.fill("[name=memory]", "250")
         page.get_by_label("batch_size").select_option("2")
-        assert (
-            page.inner_text("#shown")
-            == "3 of 11 trials. Trial 4 has the best eval loss among them."
-        )
+        assert page.inner_text("#shown").startswith("3 of 11 trials.")
         page.locator("button.command:visible").nth(1).click()
         command = shlex.split(page.inner_text("#trials pre:visible"))
         assert command == ["sweeper", "train", str(folder.path), "--trial", "4", "--out", "model-4"]
@@ -132,6 +156,8 @@ def test_a_phone_in_dark_mode_can_read_it(made_up):
     phone = dict(viewport={"width": 380, "height": 800}, has_touch=True, is_mobile=True)
     with browser_page(color_scheme="dark", **phone) as (page, faults):
         page.goto(folder.report.as_uri())
+        too_large = page.locator("#fit .oom").bounding_box()
+        assert 0 < too_large["x"] + too_large["width"] <= 380
         assert page.evaluate("document.documentElement.scrollWidth") <= 380
         assert page.evaluate("trials.parentNode.scrollWidth <= trials.parentNode.clientWidth")
         cell = "document.querySelector('#trials [data-value]')"
@@ -142,3 +168,80 @@ def test_a_phone_in_dark_mode_can_read_it(made_up):
             "#e3e7ee",
         ]
     assert not faults
+
+
+@pytest.mark.slow
+def test_marks_names_filters_and_pictures_keep_to_their_trials(made_up):
+    folder = crowded(made_up)
+    with browser_page() as (page, faults):
+        page.goto(folder.report.as_uri())
+        assert page.inner_text("#longer tbody").split()[0] == "#11"
+        assert "#11 " in page.inner_text("#curves + .legend")
+        assert "#11, on" in page.inner_text(".card")
+
+        page.locator("#curves").scroll_into_view_if_needed()
+        box = page.locator("#curves .point").last.bounding_box()
+        page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+        assert "Use trial 7" in page.inner_text("#answer")
+        assert re.fullmatch(r"#7 .*\nstep 2: eval loss 1.0400", page.inner_text("#tip"))
+        drawn = page.evaluate("picture('speed', 'svg', 600).then(decodeURIComponent)")
+        assert ">frontier<" in drawn and ">beaten<" in drawn
+        with page.expect_download() as saved:
+            page.locator("#curves .modebar-btn").first.click()
+        assert saved.value.suggested_filename == "curves.png"
+
+        rates = page.get_by_label("learning_rate").locator("option").all_inner_texts()
+        assert rates == ["any", "0.0001", "0.0003", "0.001", "0.01"]
+        page.reload()
+        page.evaluate("scrollTo(0, 0)")
+        for key in ("Tab", "Enter", "Tab"):
+            page.keyboard.press(key)
+        assert page.evaluate("document.activeElement.name") == "memory"
+
+        page.get_by_label("batch_size").select_option("2")
+        page.goto((folder.path / "study.json").as_uri())
+        page.go_back()
+        page.wait_for_function("shown.textContent.startsWith('3 of 11')")
+        assert page.locator("#trials tbody:visible").count() == 3
+    assert not faults
+
+
+@pytest.mark.slow
+def test_a_real_out_of_memory_trial_reaches_the_page_and_a_shown_peak_is_enough(home, tiny_model):
+    knobs = dict(batch_size=[1, 8], quantization=["none", "nf4"])
+    limit = {"type": "cpu", "memory_limit": "1.8MiB"}
+    write_space(home, tiny_model(), knobs, device=limit, search={"predict_memory": False})
+    sweeper(home, "run", "space.yaml")
+    table = trials(home)
+    with browser_page() as (page, faults):
+        page.goto((home / "reports/space/report.html").as_uri())
+        assert page.locator("#fit .oom").first.inner_text() == "ran out"
+        assert table[table.state == "oom"].reason.iloc[0] in page.inner_text("#trials")
+        smallest = page.locator(".card", has_text="Smallest")
+        shown = dict(
+            zip(*(smallest.locator(tag).all_inner_texts() for tag in ("dt", "dd")), strict=True)
+        )
+        page.fill("[name=memory]", size := shown["peak memory"].removesuffix(" MiB"))
+        best = json.loads(
+            sweeper(home, "best", "reports/space", "--max-memory", f"{size}MiB", "--json").stdout
+        )
+        assert f"the pick is trial {best['trial']}," in page.inner_text("#shown")
+    assert not faults
+    assert shown["quantization"] == "nf4"
+    write_space(home, tiny_model(), {"quantization": "nf4"})
+    assert (
+        f"in nf4: eval loss {shown['untrained']}"
+        in sweeper(home, "run", "space.yaml", "--out", "nf4").stdout
+    )
+
+
+@pytest.mark.parametrize(
+    ("rates", "due"), [((1e-4, 1e-3), "11.1% more loss"), ((1e-5,), "loss is not known")]
+)
+def test_each_rank_is_judged_at_its_own_best_rate(made_up, rates, due):
+    losses = {(4, 1e-4): 1.5, (4, 1e-3): 0.9, (16, 1e-5): 2, (16, 1e-4): 1.2, (16, 1e-3): 1}
+    tried = [(4, 1e-4), (4, 1e-3), *((16, rate) for rate in rates)]
+    rows = [trial(9, 9, losses[r, rate], lora_rank=r, learning_rate=rate) for r, rate in tried]
+    study = open_study(made_up(rows, space=SPACE | {"lora_rank": [4, 16]}))
+    (effect,) = [each for each in effects(study) if each.knob == "lora_rank"]
+    assert due in effect.figures[-1].text

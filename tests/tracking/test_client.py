@@ -101,3 +101,24 @@ def test_a_deleted_experiment_stays_deleted(tracked):
     assert client.get_experiment(old).lifecycle_stage == "deleted"
     assert client.get_run(unwanted).info.lifecycle_stage == "deleted"
     assert len(runs_of(client)) == 2
+
+
+def test_the_pick_is_in_its_runs_name_as_it_changes_and_the_baseline_is_tagged(home):
+    uri = f"sqlite:///{home}/mlflow.db"
+    folder = StudyFolder(shutil.copytree(STORED.path, home / "study"))
+    manifest = folder.manifest()
+    trials = [
+        Trial(number, TrialConfig("model", learning_rate=loss), trial(1, 1, loss)[1], number, 1)
+        for number, loss in enumerate((2, 1, 3))
+    ]
+    manifest.baseline = vars(trials[0].config)
+    for count, pick in ((1, 0), (3, 1)):
+        StudyRuns(uri, folder).deliver(Study(manifest, trials[:count]))
+        runs = runs_of(connect(uri))
+        (named,) = [run for run in runs if run.info.run_name.startswith("PICK")]
+        assert [run.info for run in runs if "pick" in run.data.tags] == [named.info]
+        assert named.data.tags["trial"] == str(pick)
+    (baseline,) = [run for run in runs if run.data.tags.get("baseline") == "true"]
+    (parent,) = [run.data.metrics for run in runs if "state" not in run.data.tags]
+    assert parent["your_baseline_eval_loss"] == baseline.data.metrics["eval_loss"] == 2
+    assert parent["untrained_eval_loss"] == manifest.baselines["model"]["eval_loss"]

@@ -32,14 +32,16 @@ class Parts:
 
     def __str__(self) -> str:
         names = {
-            "the chunked loss": self.head,
+            "chunked loss": self.head,
             "padding-free batches": self.flat,
             "fused MLPs": self.mlps,
             "fused norms": self.norms,
             "fused adapters": self.adapters,
         }
-        on, off = ([name for name, part in names.items() if bool(part) is w] for w in (True, False))
-        return f"On: {', '.join(on) or 'nothing'}." + (f" Off: {', '.join(off)}." if off else "")
+        off = [name for name, part in names.items() if not part]
+        if not off:
+            return "Every speed-up that was checked on this architecture is on."
+        return f"Its architecture takes no {', no '.join(off)}, which costs some speed or memory."
 
 
 def by_structure(model: PreTrainedModel) -> Parts:

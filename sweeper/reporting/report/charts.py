@@ -6,8 +6,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from sweeper.core.files import Json
-from sweeper.core.measures import MEMORY, Measure
+from sweeper.core.measures import FORGETTING, MEMORY, Measure
 from sweeper.reporting.words import labelled_numbers, length, result, title
+from sweeper.study import more_data
 from sweeper.study.study import Study
 from sweeper.study.trial import Trial
 
@@ -52,13 +53,14 @@ def against_memory(study: Study, measure: Measure, picks: list[Trial]) -> Figure
     if measure.error:
         errors = [measure.error_of(trial.result) for trial in study.frontier]
         best["error_y"] = {"array": errors, "thickness": 1, "width": 0, "color": BLUE}
-    data = [points(others, color=GREY, size=7), best]
+    best["name"] = "frontier"
+    data = [points(others, color=GREY, size=7) | {"name": "beaten"}, best]
     ringed = points(picks, color=ORANGE, size=18, symbol="circle-open", line={"width": 2})
-    ringed |= {"mode": "markers+text", "cliponaxis": False, "tips": None}
+    ringed |= {"mode": "markers+text", "cliponaxis": False, "tips": None, "name": "picks"}
     ringed |= {"text": [f"#{t.number}" for t in picks], "textposition": _label_places(ringed, data)}
     limit = study.manifest.memory_limit_bytes / size
     line: Figure = {"x": [limit] * 2, "y": [0, 1], "yaxis": "y2", "mode": "lines"}
-    line |= {"line": {"color": RED, "dash": "dash"}, "hoverinfo": "skip"}
+    line |= {"line": {"color": RED, "dash": "dash"}, "hoverinfo": "skip", "name": "memory limit"}
     axes: Figure = {
         "xaxis": {"title": {"text": f"peak memory, {unit}"}},
         "yaxis": {"title": {"text": measure.name.replace("_", " ")}},
@@ -75,7 +77,7 @@ def against_rate(study: Study) -> Figure | None:
     loss, data, legend = study.manifest.loss, [], []
     lengths: dict[str, list[Trial]] = {}
     for each in (each for each in trainings if each.is_complete):
-        name = "trials" if each.parent is None else f"finalists on {length(study, each)}"
+        name = "trials" if each.parent is None else f"trained again, on {length(study, each)}"
         lengths.setdefault(name, []).append(each)
     values = [loss.of(each.result) for group in lengths.values() for each in group]
     for colour, (name, group) in zip(_PALETTE, lengths.items(), strict=False):
@@ -85,7 +87,8 @@ def against_rate(study: Study) -> Figure | None:
         top = max(values) + 0.15 * (max(values) - min(values) or max(values))
         data.append(_dots(study, stopped, [top] * len(stopped), color=RED, size=10, symbol="x"))
         legend.append((RED, "stopped, so drawn above the rest"))
-    for dots, group in zip(data, [*lengths.values(), stopped], strict=False):
+    for dots, group, (_, name) in zip(data, [*lengths.values(), stopped], legend, strict=False):
+        dots["name"] = name
         dots["x"] = [each.config.learning_rate for each in group]
     rate = {"title": {"text": "learning rate"}, "type": "log", "tickformat": ".0e", "dtick": "D2"}
     axes = {
@@ -99,33 +102,121 @@ def curves(study: Study, picks: Mapping[str, Trial]) -> Figure:
     """The picks' trainings first, then the longest, then the frontier's, then the rest."""
     by_number, roles = {trial.number: trial for trial in study.trials}, defaultdict(list)
     for role, pick in picks.items():
-        roles[_trained_by(pick)].append(f"{role} (#{pick.number})")
+        roles[_trained_by(pick)].append(f"#{pick.number} ({role})")
     sources = dict.fromkeys([*roles, *map(_trained_by, (*study.frontier, *study.trials))])
     short = [by_number[n] for n in sources if n in by_number and by_number[n].train_losses]
     longer = sorted(study.finalists, key=study.examples_seen, reverse=True)[:_MOST_FINALISTS]
     shown = [*short[: len(roles)], *longer, *short[len(roles) :]]
-    data, legend = [], []
+    lines = []
+    marks = []
+    legend = []
     for colour, trial in zip(_PALETTE, shown, strict=False):
         name = title(study, trial)
-        if trial.number in roles:
-            name = f"{', '.join(roles[trial.number])}, trained as {name}"
-        seen, step = study.examples_seen(trial), trial.config.effective_batch_size
-        x = [min(seen, step * n) for n in range(1, len(trial.train_losses) + 1)]
+        seen = study.examples_seen(trial)
+        losses = trial.train_losses
+        x = [min(seen, trial.config.effective_batch_size * n) for n in range(1, len(losses) + 1)]
         line = {"mode": "lines", "line": {"color": colour, "width": 1.5}, "hoverinfo": "skip"}
-        data.append(line | {"x": x, "y": trial.train_losses, "tips": name})
-        legend.append((colour, name))
+        tips = [f"{name}\nstep {n:,}: training loss {loss:.4f}" for n, loss in enumerate(losses, 1)]
         if trial.is_complete:
+            tip = f"{name}\nstep {len(losses):,}: eval loss {trial.result.eval_loss:.4f}"
             diamond = {"color": colour, "symbol": "diamond", "size": 11}
-            data.append(_dots(study, [trial], [trial.result.eval_loss], **diamond) | {"x": [seen]})
+            mark = _dots(study, [trial], [trial.result.eval_loss], **diamond)
+            marks.append(mark | {"x": [seen], "tips": [tip]})
+        if trial.number in roles:
+            name = f"{name}, whose loss is that of {', '.join(roles[trial.number])}"
+        lines.append(line | {"x": x, "y": losses, "tips": tips, "name": name})
+        legend.append((colour, name))
     width = max(map(study.examples_seen, shown[: len(_PALETTE)]), default=1)
-    for model, baseline in study.manifest.baselines.items():
-        flat = {"x": [0, width], "y": [baseline["eval_loss"]] * 2, "mode": "lines"}
-        data.append(
-            flat | {"line": {"color": GREY, "dash": "dash", "width": 1}, "hoverinfo": "skip"}
-        )
-        legend.append((GREY, f"untrained {model}"))
+    for name, loss in _untrained_losses(study, shown[: len(_PALETTE)]).items():
+        dashes = {"color": GREY, "dash": "dot" if " in " in name else "dash", "width": 1}
+        flat = {"x": [0, width], "y": [loss] * 2, "mode": "lines", "hoverinfo": "skip"}
+        lines.append(flat | {"line": dashes, "name": name})
+        legend.append((GREY, f"{name}: {loss:.4f}"))
     axes = {"xaxis": {"title": {"text": "examples seen"}}, "yaxis": {"title": {"text": "loss"}}}
+    # The first pick's mark is drawn last, on top of all else.
+    return {"data": [*lines, *reversed(marks)], "layout": _LAYOUT | axes, "legend": legend}
+
+
+def _untrained_losses(study: Study, trials: list[Trial]) -> dict[str, float]:
+    found = {}
+    for trial in trials:
+        stored = "" if trial.config.quantization == "none" else f" in {trial.config.quantization}"
+        if untrained := study.untrained(trial):
+            found[f"untrained {trial.config.model}{stored}"] = untrained["eval_loss"]
+    return found
+
+
+def against_forgetting(study: Study) -> Figure | None:
+    """The goal's metric, in a colour for each length and each `retain_share`."""
+    complete = (trial for trial in study.trainings if trial.is_complete)
+    trainings = [trial for trial in complete if FORGETTING.get(trial.result) is not None]
+    metric = study.manifest.metric
+    if any(metric.get(trial.result) is None for trial in trainings):
+        metric = study.manifest.loss
+    if len(trainings) < 2:
+        return None
+    groups = defaultdict(list)
+    for trial in trainings:
+        mixed = ", with retained rows mixed in" if trial.config.retain_share else ""
+        groups[f"on {length(study, trial)}{mixed}"].append(trial)
+    data = []
+    for colour, (name, group) in zip(_PALETTE, groups.items(), strict=False):
+        dots = _dots(
+            study, group, [metric.of(each.result) for each in group], color=colour, size=10
+        )
+        dots["tips"] = [
+            f"{tip}\nforgetting: {FORGETTING.text(each.result)}"
+            for tip, each in zip(dots["tips"], group, strict=True)
+        ]
+        data.append(dots | {"x": [FORGETTING.of(each.result) for each in group], "name": name})
+    legend = list(zip(_PALETTE, groups, strict=False))
+    axes: Figure = {"xaxis": {"title": {"text": "forgetting, nats a token (less is better)"}}}
+    axes["yaxis"] = {
+        "title": {"text": metric.label},
+        "tickformat": ".0%" if metric.is_share else "",
+    }
+    if (limit := study.manifest.max_forgetting) is not None:
+        line = {"color": RED, "dash": "dash"}
+        axes["shapes"] = [
+            dict(type="line", x0=limit, x1=limit, y0=0, y1=1, yref="paper", line=line)
+        ]
+        legend.append((RED, "goal.max_forgetting"))
     return {"data": data, "layout": _LAYOUT | axes, "legend": legend}
+
+
+def against_rows(study: Study, pick: Trial) -> Figure | None:
+    if not (forecasts := more_data.forecasts(study, pick)):
+        return None
+    rows, losses = map(list, zip(*more_data.curve(study, pick), strict=True))
+    common = {"mode": "lines+markers", "hoverinfo": "skip"}
+    measured: Figure = common | {
+        "x": rows,
+        "y": losses,
+        "name": "measured",
+        "line": {"color": BLUE},
+    }
+    measured["tips"] = [
+        f"{n:,.0f} rows: eval loss {y:.4f}" for n, y in zip(rows, losses, strict=True)
+    ]
+    forecast: Figure = common | {"name": "forecast, with its 80% interval"}
+    forecast["line"] = {"color": ORANGE, "dash": "dash"}
+    forecast["x"] = [rows[-1], *(each.rows for each in forecasts)]
+    forecast["y"] = [losses[-1], *(each.forecast for each in forecasts)]
+    forecast["error_y"] = {
+        "array": [0, *(each.forecast_high - each.forecast for each in forecasts)],
+        "arrayminus": [0, *(each.forecast - each.forecast_low for each in forecasts)],
+    }
+    forecast["tips"] = [measured["tips"][-1]] + [
+        f"{each.rows:,} rows: probably {each.forecast_low:.4f} to {each.forecast_high:.4f}"
+        for each in forecasts
+    ]
+    ticks = [round(n) for n in (*rows, *forecast["x"][1:])]
+    axes = {
+        "xaxis": {"title": {"text": "distinct rows"}, "type": "log", "tickvals": ticks},
+        "yaxis": {"title": {"text": "eval loss"}},
+    }
+    legend = [(BLUE, measured["name"]), (ORANGE, forecast["name"])]
+    return {"data": [forecast, measured], "layout": _LAYOUT | axes, "legend": legend}
 
 
 def _dots(study: Study, trials: list[Trial], heights: list[float], **marker: object) -> Figure:

@@ -1,7 +1,8 @@
 """What each knob cost and bought.
 
-A figure is measured if some trials differ in that knob and in nothing else that bears on it.
-Otherwise it is estimated by a fit over all complete trials, if they can tell the knobs apart.
+Its cost is measured if some trials differ in that knob and in nothing else that bears on it.
+Otherwise it is estimated by a fit over all complete trials, if they can tell the knobs apart. A
+loss is never estimated so, since the best rate differs from value to value.
 """
 
 import math
@@ -12,16 +13,18 @@ from statistics import median
 
 import numpy as np
 
-from sweeper.core.knob import Affects, Value, short_value
+from sweeper.core.knob import Value, short_value
 from sweeper.core.knobs import KNOBS
-from sweeper.core.measures import MEMORY, Measure
+from sweeper.core.measures import MEMORY, SPEED, Measure
+from sweeper.core.sharing import SETTING
+from sweeper.reporting.report.loss_effects import loss_effect
 from sweeper.study.study import Study
 from sweeper.study.trial import Trial
 
 _MOST_NAMED = 12
 _MOST_LEVELS = 6  # A knob that took more values is judged by thirds.
 # A smaller change than this is not clear. Nor is one within two standard errors of its measure.
-_LEAST_CLEAR_CHANGE = {"speed": 0.01, "memory": 0.005, "loss": 0.001}
+_LEAST_CLEAR_CHANGE = {"speed": 0.01, "memory": 0.005}
 
 
 @dataclass(frozen=True)
@@ -46,14 +49,21 @@ class Effect:
 def effects(study: Study) -> Iterator[Effect]:
     trials = study.complete
     levels = {knob: _levels(trials, knob) for knob in study.varied}
-    measures = sorted(study.manifest.objectives, key=lambda measure: measure is not MEMORY)
-    evidence = [_Evidence(trials, levels, measure) for measure in measures]
+    evidence = [_Evidence(trials, levels, measure) for measure in (MEMORY, SPEED)]
     for knob, names in levels.items():
         reference, *others = [*dict.fromkeys(names.values())] or [""]
+        if reference and not others and knob in study.searched:
+            unknown = Figure("what another value does is not known", "same", "none has completed")
+            yield Effect(knob, reference, "", [unknown])
+
+        def level_of(trial: Trial, knob: str = knob) -> str | None:
+            return levels[knob].get(trial.config.values()[knob])
+
         for level in others:
-            if figures := list(
-                filter(None, (each.figure(knob, reference, level) for each in evidence))
-            ):
+            figures = list(filter(None, (each.figure(knob, reference, level) for each in evidence)))
+            if knob in SETTING:
+                figures.append(Figure(*loss_effect(study, knob, level_of, reference, level)))
+            if figures:
                 yield Effect(knob, level, reference, figures)
 
 
@@ -76,7 +86,7 @@ def _levels(trials: list[Trial], knob: str) -> dict[Value | None, str]:
 
 
 class _Evidence:
-    """What the trials say of one of the three numbers."""
+    """What the trials say of speed, or of memory."""
 
     def __init__(
         self, trials: list[Trial], levels: dict[str, dict[Value | None, str]], measure: Measure
@@ -86,8 +96,7 @@ class _Evidence:
             k for k in levels if k not in KNOBS or measure.depends_on in KNOBS[k].affects
         ]
         # A shared number is no second measurement.
-        source = "speed_from_trial" if measure.depends_on == Affects.COST else "loss_from_trial"
-        self._own = [trial for trial in trials if getattr(trial.result, source) is None]
+        self._own = [trial for trial in trials if trial.result.speed_from_trial is None]
 
     def figure(self, knob: str, reference: str, level: str) -> Figure | None:
         if knob not in self._knobs:
@@ -109,9 +118,7 @@ class _Evidence:
         error = median(
             self._measure.error_of(trial.result) / self._number(trial) for trial in self._own
         )
-        noise = max(
-            _LEAST_CLEAR_CHANGE.get(noun, 0.001), 2 * math.sqrt(2 / max(1, len(pairs))) * error
-        )
+        noise = max(_LEAST_CLEAR_CHANGE[noun], 2 * math.sqrt(2 / max(1, len(pairs))) * error)
         if abs(change) < noise:
             return Figure(f"no clear change in {noun}", "same", evidence)
         share = abs(math.expm1(change))

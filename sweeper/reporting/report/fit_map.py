@@ -48,7 +48,7 @@ def _value(trial: Trial, knob: str) -> str:
 
 def _cell(trial: Trial | None) -> tuple[str, str]:
     if trial is None:
-        return "untried", ""
+        return "untried", "not tried"
     if trial.is_complete:
         return trial.state, MEMORY.text(trial.result)
     predicted = trial.predicted_peak_memory_bytes

@@ -10,8 +10,37 @@ function draw() {
     for (const axis of [layout.xaxis, layout.yaxis]) {
       Object.assign(axis, {gridcolor: colour("--rule"), zeroline: false, fixedrange: isTouch});
     }
-    const buttons = {displaylogo: false, showSendToCloud: false, displayModeBar: isTouch ? false : "hover"};
-    Plotly.newPlot(id, data, layout, {responsive: true, ...buttons});
+    const save = {name: "Save a picture", icon: Plotly.Icons.camera, click: () => savePicture(id)};
+    const buttons = {modeBarButtons: [[save, "resetScale2d"]], displayModeBar: isTouch ? false : "hover"};
+    Plotly.newPlot(id, data, layout, {responsive: true, displaylogo: false, ...buttons}).then(chart => {
+      for (const button of chart.querySelectorAll(".modebar-btn")) button.tabIndex = -1;
+    });
+  }
+}
+
+// For paper or a file: dark on white, of a fixed size, and with a legend of its own.
+function picture(id, format, width) {
+  const {data, layout} = structuredClone(figures[id]);
+  const asText = name => name.replaceAll("&", "&amp;").replaceAll("<", "&lt;");
+  for (const trace of data) Object.assign(trace, {showlegend: !!trace.name, name: asText(trace.name ?? "")});
+  for (const axis of [layout.xaxis, layout.yaxis]) axis.gridcolor = "#dfe3e9";
+  const rows = id === "curves" ? data.filter(trace => trace.name).length : 1;
+  Object.assign(layout, {
+    showlegend: true, paper_bgcolor: "#fff", plot_bgcolor: "#fff", font: {...layout.font, color: "#1c2430"},
+    legend: {orientation: "h", x: 0, y: 1, yanchor: "bottom"},
+  });
+  return Plotly.toImage({data, layout}, {format, width, height: 320 + 20 * rows, scale: format === "png" ? 2 : 1});
+}
+
+async function savePicture(id) {
+  Object.assign(document.createElement("a"), {href: await picture(id, "png", 900), download: `${id}.png`}).click();
+}
+
+// A live chart keeps the screen's width on paper, so a still one stands in for it there.
+async function drawForPaper() {
+  for (const id of Object.keys(figures)) {
+    const still = Object.assign(new Image(), {className: "still", alt: id, src: await picture(id, "svg", 720)});
+    document.getElementById(id).before(still);
   }
 }
 
@@ -44,6 +73,7 @@ function showTip(chart, event) {
 }
 
 draw();
+drawForPaper();
 matchMedia("(prefers-color-scheme: dark)").onchange = draw;
 addEventListener("scroll", () => { tip.hidden = true; });
 for (const chart of document.querySelectorAll(".chart")) {
@@ -73,16 +103,25 @@ for (const button of table.querySelectorAll("button.command")) {
   };
 }
 
-filters.oninput = () => {
-  const limit = filters.memory.value === "" ? null : filters.memory.value * table.dataset.unit;
-  const chosen = [...filters.querySelectorAll("select")].filter(select => select.value);
+function applyFilters() {
+  const {memory, unit, frontier} = filters.elements;
+  const limit = memory.value === "" ? null : memory.value * {MiB: 2 ** 20, GiB: 2 ** 30}[unit.value];
+  const chosen = [...filters.querySelectorAll("select[data-column]")].filter(select => select.value);
   for (const trial of table.tBodies) {
     trial.hidden = (limit !== null && !(trial.dataset.memory <= limit))
-      || (filters.frontier.checked && !trial.classList.contains("pareto"))
+      || (frontier.checked && !trial.classList.contains("pareto"))
       || chosen.some(select => cells(trial)[select.dataset.column].textContent !== select.value);
   }
   const shown = [...table.tBodies].filter(trial => !trial.hidden);
-  const [best] = shown.filter(trial => trial.dataset.loss).sort((a, b) => a.dataset.loss - b.dataset.loss);
-  const verdict = best ? ` Trial ${cells(best)[0].textContent} has the best ${table.dataset.loss} among them.` : "";
-  document.getElementById("shown").textContent = `${shown.length} of ${table.tBodies.length} trials.${verdict}`;
-};
+  let text = `${shown.length} of ${table.tBodies.length} trials.`;
+  if (limit !== null) {
+    const [, pick = null] = picksByMemory.findLast(([peak]) => peak <= limit) ?? [];
+    const command = `best --max-memory ${memory.value}${unit.value}`;
+    text += pick === null ? " There is no pick within that memory." : ` Within that memory the pick is trial ${pick}, as ${command} gives.`;
+  }
+  document.getElementById("shown").textContent = text;
+}
+
+filters.oninput = applyFilters;
+// After Back, the browser sets the controls again only once the page is shown, and fires no event.
+addEventListener("pageshow", () => setTimeout(applyFilters));

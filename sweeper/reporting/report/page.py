@@ -1,29 +1,29 @@
 """Put the report together: one file that needs no network."""
 
 import warnings
+from contextlib import suppress
 from functools import partial
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
+from sweeper.core.errors import NoResultError
 from sweeper.core.files import Json, write_text
 from sweeper.core.knob import short_value
-from sweeper.core.measures import SPEED
-from sweeper.core.units import format_size
-from sweeper.reporting.cautions import cautions
-from sweeper.reporting.gains import gain_over_baseline
-from sweeper.reporting.reasons import for_goal, headline, reasons
+from sweeper.core.measures import FORGETTING, MEMORY, SPEED
+from sweeper.core.units import format_need, format_size
 from sweeper.reporting.report import charts
 from sweeper.reporting.report.effects import effects
 from sweeper.reporting.report.fit_map import fit_map
-from sweeper.reporting.words import command, counts, how_far, labelled_numbers, settings
+from sweeper.reporting.verdict import verdict
+from sweeper.reporting.words import command, counts, how_far, labelled_numbers, length, settings
 from sweeper.study.folder import StudyFolder, open_study
-from sweeper.study.pick import Pick, Recommendation
+from sweeper.study.pick import Pick
 from sweeper.study.status import State, Status
 from sweeper.study.study import Study
 from sweeper.study.trial import Trial
 
-_TITLES = {None: "Best loss", "speed": "Fastest", "memory": "Smallest", "balanced": "Balanced"}
+_OTHER_PICKS = {"speed": "Fastest", "memory": "Smallest"}
 _MEANINGS = {
     "complete": "It fitted, and has all three numbers.",
     "oom": "It ran out of memory.",
@@ -40,29 +40,23 @@ def write_report(
     """`state` is given by a run that is just ending. Otherwise the folder tells it."""
     study, status = open_study(folder.path), Status.read(folder.path)
     state = state or (status.state if status else None)
-    picks = {
-        title: Pick(prefer=prefer or ("loss" if study.manifest.goal else None)).of(study)
-        for prefer, title in _TITLES.items()
-        if study.frontier
-    }
-    goal = for_goal(study)
-    found = goal if isinstance(goal, Recommendation) else None
-    if found:
-        picks = {"For the goal": found.trial} | {k: v for k, v in picks.items() if k != "Balanced"}
-    notes = [goal] if isinstance(goal, str) else []
+    found = verdict(study)
+    picks = _picks(study, found.trial)
     distinct = list({trial.number: trial for trial in picks.values()}.values())
-    figures = {}
-    if picks:
+    figures: dict[str, charts.Figure | None] = {}
+    if study.frontier:
         figures["speed"] = charts.against_memory(study, SPEED, distinct)
         figures["loss"] = charts.against_memory(study, study.manifest.loss, distinct)
         figures["curves"] = charts.curves(study, picks)
-        if rates := charts.against_rate(study):
-            figures["rates"] = rates
-    *unit, shows_limit = charts.memory_axis(study) if picks else ("MiB", 2**20, False)
+        figures["rates"] = charts.against_rate(study)
+        figures["forgetting"] = charts.against_forgetting(study)
+        figures["rows"] = charts.against_rows(study, found.trial) if found.trial else None
+    figures = {name: figure for name, figure in figures.items() if figure}
+    unit, _, shows_limit = charts.memory_axis(study) if study.frontier else ("MiB", 0, False)
     templates = Environment(
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined
     )
-    templates.filters.update(size=format_size, short=short_value)
+    templates.filters.update(size=format_size, need=format_need, short=short_value)
     templates.filters["cell"] = lambda config, knob: short_value(config.values()[knob])
     page = templates.get_template("page.html").render(
         study=study,
@@ -71,7 +65,7 @@ def write_report(
         counts=counts(study),
         how_far=how_far(study, state),
         is_unfinished=state not in ("finished", None),
-        gain=picks and gain_over_baseline(study, next(iter(picks.values()))),
+        verdict=found,
         meanings={s: _MEANINGS[s] for s in dict.fromkeys(trial.state for trial in study.trials)},
         command=partial(_command, folder),
         colours={
@@ -81,8 +75,10 @@ def write_report(
             "memory limit" + ("" if shows_limit else ", far to the right"): charts.RED,
         },
         picks=[_card(study, title, trial) for title, trial in picks.items()],
-        cautions=[*notes, *cautions(study, distinct[:1] if found else distinct)],
-        goal=found and {"headline": headline(study, found), "reasons": reasons(study, found)},
+        options={knob: _options(study, knob) for knob in study.varied},
+        picks_by_memory=_picks_by_memory(study),
+        longer=_longer_trainings(study),
+        forgetting=FORGETTING,
         figures=figures,
         unit=unit,
         fit=fit_map(study),
@@ -90,11 +86,55 @@ def write_report(
         plotly=get_plotlyjs() if figures else "",
     )
     write_text(folder.report, page)
-    if picks and with_picture:
+    if study.frontier and with_picture:
         from sweeper.reporting.report.picture import draw_frontier
 
         with warnings.catch_warnings(action="ignore"):  # of letters that its font lacks
             draw_frontier(study, distinct, folder.picture)
+
+
+def _picks(study: Study, default: Trial | None) -> dict[str, Trial]:
+    if not default:
+        return {}
+    picks = {"The pick": default}
+    for prefer, title in _OTHER_PICKS.items():
+        with suppress(NoResultError):  # The whole frontier may forget too much.
+            picks[title] = Pick(prefer=prefer).of(study)
+    return picks
+
+
+def _picks_by_memory(study: Study) -> list[tuple[int, int | None]]:
+    """What `best --max-memory` picks from each limit on. It changes only at a trial's peak."""
+    found: list[tuple[int, int | None]] = []
+    for limit in sorted({trial.result.peak_memory_bytes for trial in study.complete}):
+        number = None
+        with suppress(NoResultError):
+            number = Pick(max_memory=limit).of(study).number
+        found.append((limit, number))
+    return found
+
+
+def _options(study: Study, knob: str) -> list[str]:
+    """Numbers by size, and then words."""
+    values = {trial.config.values()[knob] for trial in study.trials}
+    numbers = sorted(value for value in values if type(value) in (int, float) and value is not None)
+    words = sorted(short_value(value) for value in values if type(value) not in (int, float))
+    return list(dict.fromkeys([*map(short_value, numbers), *words]))
+
+
+def _longer_trainings(study: Study) -> list[dict[str, str]]:
+    """Each one's cells by their heading, the longest first."""
+    measures = dict.fromkeys([study.manifest.loss, study.manifest.metric, FORGETTING, MEMORY])
+    rows = []
+    for trial in sorted(study.finalists, key=lambda trial: -trial.fraction):
+        cells = {"training": f"#{trial.number}", "length": length(study, trial)}
+        cells["settings of trial"] = str(study.short_trial_of(trial))
+        cells |= {knob: short_value(trial.config.values()[knob]) for knob in study.varied}
+        for each in measures:
+            is_known = trial.is_complete and each.get(trial.result) is not None
+            cells[each.label] = each.text(trial.result) if is_known else ""
+        rows.append(cells | {"state": trial.state})
+    return rows
 
 
 def _command(folder: StudyFolder, trial: Trial) -> str:

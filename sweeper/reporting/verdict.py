@@ -1,0 +1,39 @@
+"""The default pick in words. The terminal, the report, MLflow and a notebook all show just this."""
+
+from dataclasses import dataclass, field
+
+from sweeper.core.errors import NoResultError
+from sweeper.core.knobs import describe
+from sweeper.reporting.cautions import cautions
+from sweeper.reporting.gains import gain_over_baseline
+from sweeper.reporting.questions import forgetting
+from sweeper.reporting.reasons import headline, reasons
+from sweeper.reporting.words import labelled_numbers
+from sweeper.study.pick import Pick
+from sweeper.study.study import Study
+from sweeper.study.trial import Trial
+
+
+@dataclass(frozen=True)
+class Verdict:
+    headline: str  # or why there is no pick
+    trial: Trial | None = None
+    gain: str | None = None  # over the user's baseline
+    reasons: dict[str, str] = field(default_factory=dict)
+    cautions: list[str] = field(default_factory=list)
+
+
+def verdict(study: Study) -> Verdict:
+    try:
+        trial = Pick().of(study)
+    except NoResultError as cause:
+        return Verdict(str(cause))
+    if found := Pick().recommendation(study):
+        heading = headline(study, found)
+        facts = reasons(study, found)
+    else:
+        knobs = describe(trial.config, study.varied)
+        heading = f"Use trial {trial.number}{knobs and ': '}{knobs}"
+        facts = labelled_numbers(study, trial) | forgetting(study, trial)
+    notes = list(cautions(study, [trial]))
+    return Verdict(heading, trial, gain_over_baseline(study, trial), facts, notes)
