@@ -1,5 +1,6 @@
 """What is declared once reaches every place that derives from it."""
 
+import re
 from dataclasses import fields, replace
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from sweeper.core.knob import Affects, label
 from sweeper.core.knobs import KNOBS, TrialConfig
 from sweeper.core.measures import MEASURES, Cost
 from sweeper.exporting.recipes import Recipe
+from sweeper.spec.knob_table import knob_table
 from sweeper.study.folder import open_study
 from sweeper.study.tables import write_tables
 from tests.spec.test_rules import LLAMA
@@ -58,3 +60,15 @@ def test_a_stored_table_reads_and_writes_back_as_it_was(tmp_path, version):
     for name in ("trials.csv", "frontier.csv", "finalists.csv"):
         old, new = (pd.read_csv(folder / name) for folder in (stored, tmp_path))
         pd.testing.assert_frame_equal(new[old.columns], old, check_dtype=False, check_exact=True)
+
+
+def test_the_manual_has_the_declared_knobs_and_its_links_lead_somewhere():
+    root = Path(__file__).parents[1]
+    assert knob_table() in (root / "docs/space.md").read_text(encoding="utf-8")
+    for page in [*root.glob("*.md"), *root.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M) if anchor else []
+            anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+            assert not anchor or anchor in anchors, f"{page.name}: {path}#{anchor}"

@@ -37,7 +37,7 @@ class TrialConfig:
 
     model: str
     batch_size: int = _count(
-        4, _COST, "Examples per forward pass.", short="batch", grows_memory=True,
+        4, _COST, "The most examples in a micro-batch.", short="batch", grows_memory=True,
         slowness=lambda size: -math.log2(size) / 3, leanest=1, advice_order=1, saves_much=True,
         trl="per_device_train_batch_size", axolotl="micro_batch_size",
     )
@@ -90,7 +90,8 @@ class TrialConfig:
         trl="warmup_steps", axolotl="warmup_ratio",  # TRL takes steps below 1 as a share.
     )
     weight_decay: float = _knob(
-        0, _LOSS, "Decay of the trained matrices.", number=float, both="weight_decay"
+        0, _LOSS, "Decay of the trained matrices, not of norms or biases.",
+        number=float, both="weight_decay",
     )
     max_grad_norm: float = _knob(
         1, _LOSS, "Gradient clipping; 0 is none.", number=float,
@@ -114,7 +115,8 @@ class TrialConfig:
         words=("auto", "triton", "torch", "none"), last_resorts=("none",), leanest="auto",
     )
     padding_free: bool = _knob(
-        True, _COST, "Lay a batch out as one flat row.", words=(True, False), last_resorts=(False,)
+        True, _COST, "Put a batch's rows end to end, with no padding.",
+        words=(True, False), last_resorts=(False,),
     )
     epochs: float = _knob(
         1, _LOSS, "Passes over the data.", section="goal", number=float, positive=True, below=1000,
@@ -136,7 +138,7 @@ class TrialConfig:
         pairs_only=True, trl="loss_type", axolotl="rl",
     )
     batch_tokens: int | str = _knob(
-        "auto", _COST, "The most tokens in a forward pass.", short="tokens", words=("auto", "none"),
+        "auto", _COST, "The most tokens in a micro-batch.", short="tokens", words=("auto", "none"),
         number=int, positive=True, grows_memory=True,
     )
     retain_share: float = _knob(
