@@ -42,6 +42,11 @@ def sweeper(folder, *arguments, expect=0, env=None):
     return done
 
 
+def verdict_lines(output):
+    """The last paragraph that `run` prints."""
+    return output.rpartition("\n\n")[2].splitlines()
+
+
 def start(folder, *arguments):
     (output := folder / "output.txt").touch()
     return _launch(folder, arguments, output, output, None)

@@ -8,16 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from sweeper.core.internals import (
-    CPU_ATTENTION,
-    CPU_ATTENTION_BACKWARD,
-    EFFICIENT_ATTENTION,
-    FLASH_ATTENTION,
-)
+from sweeper.core.internals import EFFICIENT_ATTENTION, FLASH_ATTENTION
 from sweeper.core.knobs import TrialConfig
 from sweeper.devices.device import Device
 from sweeper.models.batch import Batch
 from sweeper.models.held_prefix import Slot
+from sweeper.models.widened_attention import WidenedAttention
 
 # On Hopper, long rows go to cuDNN's kernel; the threshold is a guess that no run has checked. cuDNN
 # plans anew for each shape, so it serves only batches whose shape recurs.
@@ -189,39 +185,13 @@ class Attention:
                 scores = torch.cat([scores, sinks], -1)
             mixed = scores.softmax(-1, dtype=torch.float32)[..., :length].to(v.dtype) @ v
         elif is_widened:
-            mixed = _WidenedAttention.apply(q, k, v, mask, rule.scale)
+            mixed = WidenedAttention.apply(q, k, v, mask, rule.scale)
         else:
             grouped = q.shape[1] != k.shape[1]
             mixed = F.scaled_dot_product_attention(
                 q, k, v, mask, is_causal=mask is None, scale=rule.scale, enable_gqa=grouped
             )
         return mixed.transpose(1, 2).flatten(0, 1)
-
-
-class _WidenedAttention(torch.autograd.Function):
-    """A CPU's 16-bit kernel compiles for each length, which takes far longer than it then runs.
-
-    So the fp32 kernel computes it, and only the 16-bit tensors are kept for backward.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float
-    ) -> Tensor:
-        wide = q.float(), k.float(), v.float()
-        out, logsumexp = CPU_ATTENTION(*wide, 0.0, mask is None, attn_mask=mask, scale=scale)
-        out = out.to(q.dtype)
-        ctx.save_for_backward(q, k, v, out, logsumexp, mask)
-        ctx.scale = scale
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        *narrow, logsumexp, mask = ctx.saved_tensors
-        wide = (x.float() for x in (grad, *narrow))
-        settings = {"attn_mask": mask, "scale": ctx.scale}
-        grads = CPU_ATTENTION_BACKWARD(*wide, logsumexp, 0.0, mask is None, **settings)
-        return *(each.to(grad.dtype) for each in grads), None, None
 
 
 class _Spread(torch.autograd.Function):

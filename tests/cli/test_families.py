@@ -91,7 +91,7 @@ def test_new_tokens_are_trained_and_saved(home, tiny_model, architecture):
     assert trial["predicted_peak_memory_bytes"] == pytest.approx(
         trial["peak_memory_bytes"], rel=0.03
     )
-    sweeper(home, *TRAIN, "--epochs", 0.5)
+    sweeper(home, *TRAIN, "--epochs", 0.5, "--no-merge")
     adapted = AutoPeftModelForCausalLM.from_pretrained(home / "tuned")
     assert held_out_loss(home, adapted) == pytest.approx(losses(home)[1], abs=1e-3)
     sweeper(home, *TRAIN, "--epochs", 0.5, "--merge")

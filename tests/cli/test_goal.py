@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from sweeper.data.split import split
 from sweeper.spec.load import load_spec
 from tests import tiny
-from tests.studies import mlflow_runs, sweeper, trials, write_space
+from tests.studies import mlflow_runs, sweeper, trials, verdict_lines, write_space
 
 pytestmark = pytest.mark.xdist_group("a study with a goal")
 SCORER = """
@@ -71,11 +71,11 @@ def stock_answers(home, out):
         ]
 
 
-def test_the_terminal_the_report_and_mlflow_lead_with_the_pick(swept):
+def test_the_terminal_the_report_and_mlflow_name_one_pick(swept):
     home, output = swept
     pick = best(home)
     title = f"For the goal, use trial {pick['trial']}"
-    assert output.startswith(title)
+    assert verdict_lines(output)[0].startswith(title)
     assert title in (home / "reports/space/report.html").read_text()
     _, parent, runs = mlflow_runs(f"sqlite:///{home}/mlflow.db")
     assert title in parent.data.tags["mlflow.note.content"]

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 import sweeper as api
 from tests import tiny
-from tests.studies import mlflow_runs, sweeper, trials
+from tests.studies import mlflow_runs, sweeper, trials, verdict_lines
 
 pytestmark = pytest.mark.xdist_group("a classifier")
 LABELS = ("a", "=b", "c")
@@ -94,10 +94,10 @@ def test_the_three_parts_share_no_row_and_the_test_rows_are_what_is_quoted(train
     assert best["test_rows"] == 32 and best["test_low"] < best["test"] < best["test_high"]
     assert best["forecast_low"] < best["forecast_high"]
     quoted = f"{best['test']:.1%} (95% interval {best['test_low']:.1%} to {best['test_high']:.1%})"
-    assert f"exact match: {quoted} on 32 test rows" in run.splitlines()[1]
+    assert f"exact match: {quoted} on 32 test rows" in verdict_lines(run)[1]
     assert "untrained: 0.0%, so a gain" in run
     assert f"accuracy (exact match): {quoted}" in train
-    assert train.splitlines()[-1].startswith("Mistakes: model/predictions.csv")
+    assert "\nMistakes: model/predictions.csv" in train
     for page in ("model/README.md", "reports/space/report.html"):
         assert quoted in (home / page).read_text()
 

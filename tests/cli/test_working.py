@@ -14,7 +14,15 @@ import sweeper as package
 from sweeper.planning.importing import read_settings
 from tests import tiny
 from tests.services import answers, free_port
-from tests.studies import mlflow_runs, start, sweeper, trials, wait_until, write_space
+from tests.studies import (
+    mlflow_runs,
+    start,
+    sweeper,
+    trials,
+    verdict_lines,
+    wait_until,
+    write_space,
+)
 
 FILES = {
     "TRL": """
@@ -132,10 +140,10 @@ def test_init_from_a_file_leads_to_the_gain_over_it(home, tiny_model):
     written = YAML().load(home / "space.yaml")
     assert written["baseline"] == SAME
     assert (written["space"]["warmup"], written["space"]["schedule"]) == (0.1, "cosine")
-    output = sweeper(home, "run", "space.yaml", "--trials", 2).stdout
-    assert re.match(r"Against your baseline \(trial 0\), trial 1 has .* less loss", output)
+    gain, *_ = verdict_lines(sweeper(home, "run", "space.yaml", "--trials", 2).stdout)
+    assert re.match(r"Against your baseline \(trial 0\), trial 1 has .* less loss", gain)
     assert list(trials(home).quantization) == ["nf4", "none"]
-    assert output.splitlines()[0] in (home / "reports/space/report.html").read_text()
+    assert gain in (home / "reports/space/report.html").read_text()
 
 
 def test_a_running_study_shows_in_status_mlflow_and_the_ui(home, tiny_model):

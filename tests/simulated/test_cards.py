@@ -47,6 +47,7 @@ EXCUSED = {
     "sinks = rule.sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:-1], 1)": "(same)",
     "return arguments[1].nbytes if arguments[1].ndim == 3 else 0": "test_any_model.py plans it.",
     "scores = torch.cat([scores, sinks], -1)": "(same)",
+    "mixed = WidenedAttention.apply(q, k, v, mask, rule.scale)": "Only a CPU takes it.",
 }
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("simulated cards")]
