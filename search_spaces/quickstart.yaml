@@ -8,7 +8,7 @@ data:
   completion: route
 
 device:
-  memory_limit: 700MiB       # tight on purpose, so that some trials run out of memory
+  memory_limit: 1GiB         # a trial that would pass it is pruned
 
 goal:                        # the training that will really be run
   epochs: 1

@@ -89,7 +89,8 @@ class Ratio:
         # (Agresti and Min, 2005).
         added = (self._whole / self._count) ** 2 if self._is_share(measure) else 0
         margin = self._quantile * self._error(added)
-        return Interval(self.value, self.value - margin, self.value + margin)
+        most = max(1, abs(self.value)) if self._is_share(measure) else math.inf
+        return Interval(self.value, max(-most, self.value - margin), min(most, self.value + margin))
 
     def _is_share(self, measure: Measure) -> bool:
         return measure.is_share or (measure is SCORE and self._counts_hits)

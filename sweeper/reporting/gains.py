@@ -51,11 +51,12 @@ def loss_difference(study: Study, ours: Trial, theirs: Trial) -> tuple[str, int]
     nats = ours.result.example_nats, theirs.result.example_nats
     if len(nats[0]) == len(nats[1]) and any(nats[1]) and loss is not PREFERENCE_ERROR:
         ratio = Ratio(zip(*nats, strict=True)).interval(EVAL_LOSS)
-    ends = ratio.ends(lambda value: f"{value - 1:+.1%}")
-    if not ratio.excludes(1):
+    if ratio.low is None or ratio.high is None or not ratio.excludes(1):
+        ends = ratio.ends(lambda value: f"{value - 1:+.1%}")
         return f"no clearly different loss ({ratio.value - 1:+.1%}; {ends})", 0
     word, sign = ("more", 1) if ratio.value > 1 else ("less", -1)
-    return f"{abs(ratio.value - 1):.1%} {word} loss ({ends})", sign
+    size = Interval(abs(ratio.value - 1), *sorted((abs(ratio.low - 1), abs(ratio.high - 1))))
+    return f"{size.value:.1%} {word} loss ({size.ends('{:.1%}'.format)})", sign
 
 
 def _speed_against(trial: Trial, other: Trial) -> str:

@@ -49,7 +49,9 @@ def more_rows(study: Study, trial: Trial) -> dict[str, str]:
     _, loss = more_data.curve(study, trial)[-1]
     least = 1 - twice.forecast_high / loss
     most = 1 - twice.forecast_low / loss
-    gain = f"{least:.0%} to {most:.0%}" if least >= 0.005 else f"{most:.0%} at most"
+    gain = f"{least:.0%} to {most:.0%}"
+    if least < 0.005:
+        gain = f"anything from nothing to {most:.0%}"
     return {
         "more data": f"twice the rows ({twice.rows:,} distinct ones, not repeats) would probably "
         f"lower the eval loss by {gain}"

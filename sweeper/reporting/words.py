@@ -60,14 +60,21 @@ def how_far(study: Study, state: State | None) -> str:
 
 
 def how_long(study: Study, trial: Trial) -> str:
-    """At that trial's speed."""
+    """By that short trial's speed, and by its clock, which also ran while it was scored."""
     seconds = study.training_seconds(trial)
-    longest = seconds / study.work(trial.config, 1) if study.work(trial.config, 1) else seconds
-    search = format_duration(study.budget[1] * longest)
+    full_seconds = seconds / (study.work(trial.config, 1) or 1)
+    trial_seconds = max(
+        full_seconds, trial.seconds / (study.work(trial.config, trial.fraction) or 1)
+    )
+
+    def duration(work: float) -> str:
+        full_trainings = max(1, work // 2) if work >= 1 else 0
+        short_work = work - full_trainings
+        return format_duration(full_trainings * full_seconds + short_work * trial_seconds)
+
+    search = duration(study.budget[1])
     if study.manifest.ends_by_itself:
-        search = (
-            f"{format_duration(USUAL_WORK * longest)}, and at most {format_duration(2 * longest)}"
-        )
+        search = f"{duration(USUAL_WORK)}, or {duration(2)} if more trials keep paying"
     return (
         f"The goal's training will take about {format_duration(seconds)}. The whole search, with "
         f"any such training, will take about {search}."

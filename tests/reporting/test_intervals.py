@@ -50,3 +50,9 @@ def test_a_gain_over_the_baseline_is_stated_only_beyond_its_interval(noise, word
     study = search(space, baseline=baseline, loss=loss, errors={0: 0.3, 1: 0.3}).snapshot()
     text = gain_over_baseline(study, Pick().of(study))
     assert f"has {words}" in text and "no clearly different speed" in text
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_share_changes_by_100_points_at_most(sign):
+    change = Ratio([(sign, 1)] * 48).difference(EXACT_MATCH)
+    assert -1 <= change.low < change.high <= 1 and change.excludes(0)

@@ -11,8 +11,10 @@ from sweeper.core.errors import NoResultError
 from sweeper.core.measures import Loss
 from sweeper.core.outcomes import Failed, OutOfMemory
 from sweeper.core.sharing import setting
+from sweeper.core.units import format_duration
 from sweeper.reporting.cautions import at_the_edge
 from sweeper.reporting.reasons import as_json, pick_row
+from sweeper.reporting.words import how_long
 from sweeper.study.pick import Pick
 from sweeper.study.study import Study
 from sweeper.workers.messages import RunTrial
@@ -54,6 +56,14 @@ def test_a_full_training_that_outran_its_estimate_sets_the_time_that_is_promised
     for taken, promised in ((3 * estimate, 3 * estimate), (estimate / 3, estimate)):
         timed = Study(found.manifest, [replace(it, seconds=taken) for it in found.ended])
         assert as_json(timed, pick)["training_seconds"] == pytest.approx(promised)
+
+
+def test_the_searchs_time_counts_what_a_short_trial_took_by_the_clock():
+    found = study()
+    first = found.complete[0]
+    slow = replace(first, seconds=3600 * first.fraction)  # Scoring it took nearly all of that.
+    due = format_duration(found.training_seconds(first) + 3600)
+    assert how_long(found, slow).endswith(f"will take about {due}.")
 
 
 def test_every_training_is_a_trial_that_the_stored_study_was_asked_for(monkeypatch):
