@@ -272,6 +272,7 @@ def peer_settings(out: str, precision: str, step: int, batch: int) -> dict[str, 
         optim="adamw_torch_fused",
         bf16=precision == "bf16",
         fp16=precision == "fp16",
+        use_cpu=not torch.cuda.is_available(),  # Without it, bf16 is refused there.
         train_sampling_strategy="sequential",
         logging_strategy="no",
         logging_nan_inf_filter=False,  # It would wait for the device after every batch.

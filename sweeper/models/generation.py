@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 from transformers import Cache, DynamicCache, PreTrainedModel
 
 from sweeper.data.example import Example
@@ -90,45 +92,83 @@ def _generate(
 ) -> list[list[int]]:
     """Padding lies between what the prompts share and the rest, where the mask hides it."""
     width = len(batch[0].tokens)
-    shared, cache = _shared_beginning(model, batch)
+    cache = _plain_cache(model)
+    shared = 0 if cache is None else _hold_beginning(model, batch, cache)
     rows = []
     masks = []
     for prompt in batch:
         padding = width - len(prompt.tokens)
         rows.append([*prompt.tokens[:shared], *[stops[0]] * padding, *prompt.tokens[shared:]])
         masks.append([1] * shared + [0] * padding + [1] * (len(prompt.tokens) - shared))
+    tokens = torch.tensor(rows, device=model.device)
+    mask = torch.tensor(masks, device=model.device)
+    if cache is not None:
+        return _decode(model, tokens[:, shared:], mask, cache, new_tokens, stops)
     return model.generate(
-        input_ids=torch.tensor(rows, device=model.device),
-        attention_mask=torch.tensor(masks, device=model.device),
+        input_ids=tokens,
+        attention_mask=mask,
         max_new_tokens=new_tokens,
         do_sample=False,
         num_beams=1,
         repetition_penalty=1.0,
         eos_token_id=stops,
         pad_token_id=stops[0],
-        **(
-            {"past_key_values": cache, "use_cache": True, "cache_implementation": None}
-            if cache
-            else {}
-        ),
     )[:, width:].tolist()
 
 
-def _shared_beginning(model: PreTrainedModel, batch: list[Prompt]) -> tuple[int, Cache | None]:
-    """Its length, and its keys and values for each prompt.
+def _plain_cache(model: PreTrainedModel) -> Cache | None:
+    """An empty one, for a model whose rows can share a beginning and leave a batch.
 
-    A sliding window would count the padding after it, and long RoPE would turn it by other angles.
+    A sliding window would count the padding, and long RoPE would turn the rest by other angles.
     """
+    if not (is_tested(model) and math.isinf(rope_switch(model.config))):
+        return None
+    cache = DynamicCache(config=model.config)
+    return None if any(cache.is_sliding) else cache
+
+
+def _hold_beginning(model: PreTrainedModel, batch: list[Prompt], cache: Cache) -> int:
+    """Put what the prompts share into the cache, once for each, and return its length."""
     openings = [np.array(prompt.tokens[:-1], np.int32) for prompt in batch]
     shared = min(common_length(openings[0], opening) for opening in openings)
-    is_plain = is_tested(model) and math.isinf(rope_switch(model.config))
-    if len(batch) == 1 or shared < LEAST_HELD or not is_plain:
-        return 0, None
-    cache = DynamicCache(config=model.config)
-    if any(cache.is_sliding):
-        return 0, None
-    with torch.no_grad():
-        tokens = torch.tensor([batch[0].tokens[:shared]], device=model.device)
-        model(input_ids=tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)
+    if len(batch) == 1 or shared < LEAST_HELD:
+        return 0
+    tokens = torch.tensor([batch[0].tokens[:shared]], device=model.device)
+    _likeliest(model, tokens, torch.ones_like(tokens), cache)
     cache.batch_repeat_interleave(len(batch))
-    return shared, cache
+    return shared
+
+
+def _decode(
+    model: PreTrainedModel,
+    tokens: Tensor,
+    mask: Tensor,
+    cache: Cache,
+    new_tokens: int,
+    stops: list[int],
+) -> list[list[int]]:
+    """A row leaves when it ends. transformers would compute it until the last one has ended."""
+    answers: list[list[int]] = [[] for _ in tokens]
+    going = answers
+    for _ in range(new_tokens):
+        tokens = _likeliest(model, tokens, mask, cache)
+        mask = F.pad(mask, (0, 1), value=1)
+        for answer, token in zip(going, tokens.flatten().tolist(), strict=True):
+            answer.append(token)
+        kept = [row for row, answer in enumerate(going) if answer[-1] not in stops]
+        if not kept:
+            break
+        if len(kept) < len(going):
+            going = [going[row] for row in kept]
+            tokens = tokens[kept]
+            mask = mask[kept]
+            cache.batch_select_indices(torch.tensor(kept, device=model.device))
+    return answers
+
+
+@torch.no_grad()
+def _likeliest(model: PreTrainedModel, tokens: Tensor, mask: Tensor, cache: Cache) -> Tensor:
+    """Each row's next token. The mask covers the cache too, and the cache takes in the tokens."""
+    positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+    # The cache goes by position, since its name differs between releases of transformers.
+    return model(tokens, mask, positions, cache, use_cache=True, logits_to_keep=1).logits.argmax(-1)
