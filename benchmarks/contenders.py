@@ -261,6 +261,8 @@ def train_peer(library: str, base: Any, folder: str, precision: str, _: str, run
 
 
 def peer_settings(out: str, precision: str, step: int, batch: int) -> dict[str, Any]:
+    import torch
+
     return dict(
         output_dir=out,
         per_device_train_batch_size=batch,
