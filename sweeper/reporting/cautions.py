@@ -110,6 +110,8 @@ def _is_numeric(domain: Domain) -> bool:
 
 
 def _can_go_on(name: str, value: float, is_top: bool, trial: Trial) -> bool:
+    if is_top and name == "retain_share":  # More of it forgets less, and lowers no task's loss.
+        return False
     if is_top:
         return name != "batch_size" or value < trial.config.effective_batch_size
     return value > (1 if KNOBS[name].number is int else 0)

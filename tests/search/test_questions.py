@@ -7,6 +7,7 @@ import pytest
 
 from sweeper.core.errors import NoResultError
 from sweeper.core.measures import Loss
+from sweeper.reporting.cautions import at_the_edge
 from sweeper.reporting.reasons import for_goal, pick_row, reasons
 from sweeper.study import forgetting
 from sweeper.study.pick import Pick
@@ -31,6 +32,7 @@ def forgetful(cost_of_mixing, growth=0.5, curvature=0.05):
 def test_less_forgetting_is_picked_only_where_the_loss_is_equal_within_noise(cost, share):
     found = study(forgetful(cost), MIXING)
     assert Pick().of(found).config.retain_share == share
+    assert "retain_share" not in str(list(at_the_edge(found, Pick().of(found))))
     without_a_goal = search(MIXING | {"learning_rate": PRIOR}, loss=forgetful(cost)).snapshot()
     assert Pick().of(without_a_goal).config.retain_share == share
 
