@@ -73,5 +73,4 @@ def shares_loss(config: TrialConfig) -> bool:
 
 @lru_cache(maxsize=2**16)
 def loss_key(config: TrialConfig) -> Key:
-    tuning = tuple(getattr(config, name) for name in TUNING)
-    return (family(config), tuning) if shares_loss(config) else (config,)
+    return setting(config) if shares_loss(config) else (config,)

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 from sweeper.core.errors import NoResultError
+from sweeper.core.knobs import KNOBS, TrialConfig
 from sweeper.core.measures import Loss
+from sweeper.core.sharing import SETTING, loss_key
 from sweeper.reporting.cautions import at_the_edge
 from sweeper.reporting.reasons import for_goal, pick_row, reasons
 from sweeper.study import forgetting
@@ -26,6 +28,20 @@ def forgetful(cost_of_mixing, growth=0.5, curvature=0.05):
         return Loss(metrics={"eval_loss": value, "forgetting": lost}, example_nats=nats)
 
     return loss
+
+
+@pytest.mark.parametrize("name", [name for name in SETTING if name in KNOBS and KNOBS[name].number])
+def test_two_values_of_a_knob_that_bears_on_the_loss_never_share_one(name):
+    values = (0, 0.02, 0.1) if KNOBS[name].number is float else (1, 2, 4)
+    assert len({loss_key(TrialConfig("model", **{name: value})) for value in values}) == 3
+
+
+def test_each_retain_share_is_trained_for_itself():
+    def loss(config, share):
+        return Loss(metrics={"eval_loss": 1 + config.retain_share})
+
+    found = search({"retain_share": [0, 0.02, 0.1]}, loss=loss).snapshot()
+    assert sorted(trial.result.eval_loss for trial in found.complete) == [1, 1.02, 1.1]
 
 
 @pytest.mark.parametrize(("cost", "share"), [(0.002, 0.1), (0.05, 0)])
