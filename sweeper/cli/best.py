@@ -5,10 +5,9 @@ import json
 from sweeper.cli import options
 from sweeper.reporting import reasons
 from sweeper.reporting.cautions import cautions, loss_given_up
-from sweeper.reporting.questions import forgetting
 from sweeper.reporting.summary import print_recommendation
 from sweeper.reporting.terminal import Terminal
-from sweeper.reporting.words import command, labelled_numbers, settings
+from sweeper.reporting.words import command, settings
 from sweeper.study.folder import open_study
 
 
@@ -31,7 +30,7 @@ def best(
         print()
     else:
         print(f"Trial {chosen.number}")
-        numbers = labelled_numbers(study, chosen) | forgetting(study, chosen)
+        numbers = reasons.short_trials_numbers(study, chosen)
         for block in (settings(chosen.config, study.varied), numbers):
             print("".join(f"  {name}: {value}\n" for name, value in block.items()))
     print(f"Next: {command('train', folder, '--trial', chosen.number, '--out', 'model')}")

@@ -6,6 +6,7 @@ from dataclasses import replace
 from sweeper.core.knob import Affects, short_value
 from sweeper.core.knobs import KNOBS
 from sweeper.core.measures import PREFERENCE_ERROR, SPEED
+from sweeper.core.outcomes import PredictedOutOfMemory
 from sweeper.data.split import SCORED_ON_TRAINED
 from sweeper.reporting.words import RANKED_BY_ACCURACY
 from sweeper.spec.domains import Choice, Domain, Range, ends
@@ -85,13 +86,16 @@ def _untried(study: Study) -> Iterator[str]:
 
 def at_the_edge(study: Study, trial: Trial) -> Iterator[str]:
     """It goes by the values that were tried, and needs at least two of them."""
+    too_large = [each for each in study.trials if each.state == PredictedOutOfMemory.state]
     for name, domain in study.searched.items():
         if name not in KNOBS or not KNOBS[name].number or not _is_numeric(domain):
             continue
         is_free = isinstance(domain, Range) and domain.open and study.manifest.ends_by_itself
         if is_free and domain.holds(2 * getattr(trial.config, name)):
             continue  # The search could have gone on, and has judged that it would not pay.
-        value, ran = trial.config.values()[name], [t for t in study.trials if t.uses_budget]
+        value = trial.config.values()[name]
+        ran = [each for each in study.trials if each.uses_budget]
+        ran += too_large if KNOBS[name].grows_memory else []
         tried = {other for t in ran if isinstance(other := t.config.values()[name], int | float)}
         if not isinstance(value, int | float) or len(tried) < 2 or min(tried) < value < max(tried):
             continue

@@ -34,7 +34,7 @@ def forgetting(study: Study, trial: Trial) -> dict[str, str]:
     found = Interval(value, *longest.result.intervals.get(FORGETTING.name, ()))
     text = forgetting_in_words(found, rows)
     if study.manifest.goal and longest.fraction < 1:
-        text += f". That is after {length(study, longest)}, and the whole training will forget more"
+        text += f". That is after {length(study, longest)}, and the whole training may forget more"
     if value >= _WORTH_ADVICE and not trial.config.retain_share and not study.manifest.pairs:
         first = "name general rows in data.retain, " if is_built_in else ""
         text += f". If it must do more than this task, {first}search retain_share, and set "

@@ -13,7 +13,7 @@ from sweeper.core.units import format_duration, format_size
 from sweeper.reporting.gains import loss_against
 from sweeper.reporting.questions import forgetting, more_rows
 from sweeper.reporting.scores import against_untrained, goal_metric, rows_in_words, score_text
-from sweeper.reporting.words import length, with_interval
+from sweeper.reporting.words import labelled_numbers, length, with_interval
 from sweeper.study import more_data
 from sweeper.study.pick import Pick, Recommendation, has_room, is_fully_trained
 from sweeper.study.study import Study
@@ -102,6 +102,13 @@ def score_numbers(study: Study, trial: Trial) -> Json:
     if not (scores := study.test_scores(trial.config)):
         return dict.fromkeys(("test_rows", "test", "test_low", "test_high"))
     return {"test_rows": scores["rows"]} | Interval.named(scores, scores["metric"]).as_json("test")
+
+
+def short_trials_numbers(study: Study, trial: Trial) -> dict[str, str]:
+    """For a pick that is not made for a goal. No test rows have scored it."""
+    lines = labelled_numbers(study, trial)
+    lines[study.manifest.loss.label] += " on the rows that chose it"
+    return lines | forgetting(study, trial)
 
 
 def _scores(study: Study, found: Recommendation) -> dict[str, str]:

@@ -6,9 +6,7 @@ from sweeper.core.errors import NoResultError
 from sweeper.core.knobs import describe
 from sweeper.reporting.cautions import cautions
 from sweeper.reporting.gains import gain_over_baseline
-from sweeper.reporting.questions import forgetting
-from sweeper.reporting.reasons import headline, reasons
-from sweeper.reporting.words import labelled_numbers
+from sweeper.reporting.reasons import headline, reasons, short_trials_numbers
 from sweeper.study.pick import Pick
 from sweeper.study.study import Study
 from sweeper.study.trial import Trial
@@ -34,6 +32,6 @@ def verdict(study: Study) -> Verdict:
     else:
         knobs = describe(trial.config, study.varied)
         heading = f"Use trial {trial.number}{knobs and ': '}{knobs}"
-        facts = labelled_numbers(study, trial) | forgetting(study, trial)
+        facts = short_trials_numbers(study, trial)
     notes = list(cautions(study, [trial]))
     return Verdict(heading, trial, gain_over_baseline(study, trial), facts, notes)

@@ -122,7 +122,10 @@ def recommend(study: Study, trials: Sequence[Trial]) -> Recommendation:
     options = _fastest_of_each_setting(study, _usable(study, forecast, trials))
     means, deviations = forecast.log_losses([trial.config for trial in options])
     risk = {t.number: m + _CAUTION * d for t, m, d in zip(options, means, deviations, strict=True)}
-    best = leader(forecast, sorted(options, key=lambda trial: risk[trial.number]))
+    candidates = options
+    if study.manifest.max_forgetting is not None:  # Only a full training shows that it holds.
+        candidates = [trial for trial in options if is_fully_trained(study, trial)] or options
+    best = leader(forecast, sorted(candidates, key=lambda trial: risk[trial.number]))
 
     def is_equal_and_faster(trial: Trial) -> bool:
         noise = min(_MOST_NOISE, forecast.noise(trial.config, best.config))

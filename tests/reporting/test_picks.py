@@ -3,7 +3,7 @@ import json
 import pytest
 
 import sweeper
-from sweeper.core.outcomes import OutOfMemory
+from sweeper.core.outcomes import OutOfMemory, PredictedOutOfMemory
 from sweeper.reporting.cautions import at_the_edge, cautions
 from sweeper.reporting.report.effects import effects
 from sweeper.study.folder import open_study
@@ -53,6 +53,7 @@ def test_the_command_prints_the_row_or_says_why_there_is_none(made_up, tmp_path)
     columns = list(sweeper.load(folder).trials.columns)
     assert list(row)[: len(columns)] == columns and row["test"] is None
     assert (row["trial"], row["pareto"], row["eval_loss"], row["reason"]) == (2, True, 1.0, None)
+    assert "on the rows that chose it" in command(tmp_path, "best", folder).stdout
     done = command(tmp_path, "best", folder, "--max-memory", "50MiB", expect=3)
     assert "The smallest needs 100 MiB" in done.stderr
     assert "is oom" in command(tmp_path, "best", folder, "--trial", 5, expect=2).stderr
@@ -65,6 +66,13 @@ def test_a_pick_at_the_edge_of_a_range_is_named(made_up):
     edge, untried = cautions(study, study.trials)
     assert edge.startswith("Trial 0: learning_rate 0.009 is the highest that was tried")
     assert untried.startswith("No trial has tried batch_size 1 or 4;")
+
+
+def test_a_batch_that_is_predicted_not_to_fit_is_not_advised(made_up):
+    trials = [trial(size, size, 1, batch_size=size) for size in (1, 2)]
+    trials.append(({"batch_size": 4}, PredictedOutOfMemory("too large")))
+    study = open_study(made_up(trials, space={"batch_size": [1, 2, 4]}))
+    assert not list(at_the_edge(study, study.trials[1]))
 
 
 def test_an_edge_is_named_only_if_the_loss_fell_towards_it(made_up):

@@ -126,7 +126,7 @@ def test_each_dot_claim_filter_and_curve_names_the_right_trial(made_up):
         legend = page.locator("#curves + .legend li")
         assert all(
             title in " ".join(legend.all_inner_texts())
-            for title in ("The pick", "Fastest", "Smallest")
+            for title in ("the pick", "fastest", "smallest")
         )
         colours = [each.get_attribute("style") for each in legend.locator("i").all()]
         assert len(colours) == len(set(colours))

@@ -44,6 +44,19 @@ def test_each_retain_share_is_trained_for_itself():
     assert sorted(trial.result.eval_loss for trial in found.complete) == [1, 1.02, 1.1]
 
 
+def test_a_limit_that_was_seen_to_hold_goes_before_one_that_is_expected_to():
+    def loss(config, share):
+        """The mixed-in rows win back, over a long training, what was lost at its start."""
+        lost = {0: 1, 0.02: 0.2, 0.1: 0.09}[config.retain_share] * (0.2 if share == 1 else 1)
+        return Loss(
+            metrics={"eval_loss": (1 + config.retain_share) / share**0.2, "forgetting": lost}
+        )
+
+    space = {"learning_rate": PRIOR, "retain_share": [0, 0.02, 0.1]}
+    found = study(loss, space, goal={"max_forgetting": 0.5})
+    assert Pick().recommendation(found).estimate.is_measured
+
+
 @pytest.mark.parametrize(("cost", "share"), [(0.002, 0.1), (0.05, 0)])
 def test_less_forgetting_is_picked_only_where_the_loss_is_equal_within_noise(cost, share):
     found = study(forgetful(cost), MIXING)

@@ -56,7 +56,7 @@ def against_memory(study: Study, measure: Measure, picks: list[Trial]) -> Figure
     best["name"] = "frontier"
     data = [points(others, color=GREY, size=7) | {"name": "beaten"}, best]
     ringed = points(picks, color=ORANGE, size=18, symbol="circle-open", line={"width": 2})
-    ringed |= {"mode": "markers+text", "cliponaxis": False, "tips": None, "name": "picks"}
+    ringed |= {"mode": "markers+text", "cliponaxis": False, "tips": None, "name": "on a card"}
     ringed |= {"text": [f"#{t.number}" for t in picks], "textposition": _label_places(ringed, data)}
     limit = study.manifest.memory_limit_bytes / size
     line: Figure = {"x": [limit] * 2, "y": [0, 1], "yaxis": "y2", "mode": "lines"}
@@ -102,7 +102,9 @@ def curves(study: Study, picks: Mapping[str, Trial]) -> Figure:
     """The picks' trainings first, then the longest, then the frontier's, then the rest."""
     by_number, roles = {trial.number: trial for trial in study.trials}, defaultdict(list)
     for role, pick in picks.items():
-        roles[_trained_by(pick)].append(f"#{pick.number} ({role})")
+        is_own = _trained_by(pick) == pick.number
+        shared = "" if is_own else f" is #{pick.number}, with this loss"
+        roles[_trained_by(pick)].append(role.lower() + shared)
     sources = dict.fromkeys([*roles, *map(_trained_by, (*study.frontier, *study.trials))])
     short = [by_number[n] for n in sources if n in by_number and by_number[n].train_losses]
     longer = sorted(study.finalists, key=study.examples_seen, reverse=True)[:_MOST_FINALISTS]
@@ -123,7 +125,7 @@ def curves(study: Study, picks: Mapping[str, Trial]) -> Figure:
             mark = _dots(study, [trial], [trial.result.eval_loss], **diamond)
             marks.append(mark | {"x": [seen], "tips": [tip]})
         if trial.number in roles:
-            name = f"{name}, whose loss is that of {', '.join(roles[trial.number])}"
+            name = f"{name} ({'; '.join(roles[trial.number])})"
         lines.append(line | {"x": x, "y": losses, "tips": tips, "name": name})
         legend.append((colour, name))
     width = max(map(study.examples_seen, shown[: len(_PALETTE)]), default=1)

@@ -71,7 +71,7 @@ def write_report(
         colours={
             "frontier": charts.BLUE,
             "beaten": charts.GREY,
-            "pick": charts.ORANGE,
+            "on a card above": charts.ORANGE,
             "memory limit" + ("" if shows_limit else ", far to the right"): charts.RED,
         },
         picks=[_card(study, title, trial) for title, trial in picks.items()],
