@@ -51,11 +51,20 @@ def reasons(study: Study, found: Recommendation) -> dict[str, str]:
     if (other := found.runner_up) and other is not found.in_place_of:
         gap = loss_against(study, trial, other)
         lines["runner-up"] = f"{_other(study, other, trial)}. Against it the pick has {gap}"
+        if _leads_by_its_rate(other, trial):
+            lines["runner-up"] += ". Short trials favour a higher rate than the whole training does"
     if (first := study.first_guess) and setting(first.config) != setting(trial.config):
         gap = loss_against(study, trial, first)
         lines["first guess"] = f"trial {first.number}. Against it the pick has {gap}"
     cost = f"{study.work_done:.2f} full trainings, in {format_duration(study.seconds)}"
     return lines | {"the search": f"{cost}{_why_it_ended(study, trial)}"}
+
+
+def _leads_by_its_rate(other: Trial, pick: Trial) -> bool:
+    is_ahead = other.result.eval_loss < pick.result.eval_loss
+    return (
+        is_ahead and other.fraction < 1 and other.config.learning_rate > pick.config.learning_rate
+    )
 
 
 def _why_it_ended(study: Study, pick: Trial) -> str:
