@@ -150,6 +150,18 @@ def test_each_unmasked_answer_is_trained_with_its_stop_and_nothing_else_is(
         ]
 
 
+@pytest.mark.parametrize("name", ["mistral_7b_v0_3", "mistral_nemo"])
+def test_a_system_prompt_that_moves_to_the_last_question_is_trained_as_it_is_served(name, tmp_path):
+    tokenizer = templates.tokenizer_for(name)
+    roles = ["system", "user", "assistant", "user", "assistant"]
+    messages = [{"role": role, "content": f"w{place}w"} for place, role in enumerate(roles)]
+    (path := tmp_path / "chat.jsonl").write_text(json.dumps({"messages": messages}))
+    (examples,) = encode(path, tokenizer, 10**6)
+    prompts = [next(iter(pieces(example, tokenizer)))[0] for example in examples]
+    served = [own_rendering(tokenizer, messages[:n], add_generation_prompt=True) for n in (2, 4)]
+    assert prompts == served and all("w0w" in prompt for prompt in prompts)
+
+
 def kept(example, limit):
     end = example.trained[:limit].nonzero()[0][-1] + 1
     return example.tokens[:end].tolist(), example.trained[:end].tolist()

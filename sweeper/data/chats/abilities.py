@@ -40,6 +40,7 @@ class Abilities:
     """Each is true if the template writes that thing as it is given."""
 
     system: bool
+    system_after_others: bool  # Mistral's drop it unless the last turn is the user's.
     tools: bool
     calls: bool
     arguments_as_text: bool  # It joins the arguments to its text, so they must be JSON already.
@@ -68,9 +69,13 @@ class Abilities:
         before_result = example_calls("x", as_text=as_text) if calls else ANSWER
         in_field = thought(reasoning_content=MARK)
         system = {"role": "system", "content": MARK}
+        after_result = template.attempt(
+            [system, QUESTION, before_result, example_result("x")], True
+        )
         source = str(template.tokenizer.chat_template)
         return cls(
             system=MARK in template.attempt([system, QUESTION], prompt=True),
+            system_after_others=MARK in after_result or not after_result,
             tools=MARK in template.attempt([QUESTION], prompt=True, tools=[example_tool(MARK)]),
             calls=calls,
             arguments_as_text=as_text,

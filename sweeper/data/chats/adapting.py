@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import replace
-from itertools import count
+from itertools import count, pairwise
 
 from sweeper.data.chats.abilities import THINKING, Abilities, call_id
 from sweeper.data.chats.conversation import Conversation, Message, as_json
@@ -35,7 +35,9 @@ def adapt(chat: Conversation, can: Abilities, note: Note) -> Conversation:
             turns[0][0]["content"] += f"\n\n{listing}"
         else:
             turns.insert(0, ({"role": "system", "content": listing}, False))
-    if [message["role"] for message, _ in turns[:2]] == ["system", "user"] and not can.system:
+    answered = {before["role"] for (before, _), (_, trained) in pairwise(turns) if trained}
+    keeps_system = can.system and (can.system_after_others or answered <= {"user"})
+    if [message["role"] for message, _ in turns[:2]] == ["system", "user"] and not keeps_system:
         lacks("a system turn", "the first user turn")
         system, _ = turns.pop(0)
         turns[0][0]["content"] = f"{system['content']}\n\n{turns[0][0]['content']}"

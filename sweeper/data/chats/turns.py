@@ -8,6 +8,7 @@ far.
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from sweeper.core.errors import InputError
@@ -134,12 +135,16 @@ class Transcriber:
         return prompt.removesuffix(prefill), answer
 
     def _prompt(self, chat: Conversation, before: list[Message]) -> str:
-        if before and self._prompts:
-            try:
-                return self._template.render(replace(chat, messages=before), prompt=True)
-            except TemplateFailure:
-                pass  # Some refuse to open a turn after one of the assistant's own.
-        return self._render(chat, [*before, MARKED_ANSWER]).rpartition(MARK)[0]
+        """What a server sends. A template with no generation prompt adds its turn's opening."""
+        served = ""
+        with suppress(TemplateFailure):  # Some refuse to open a turn after the assistant's own.
+            if before:
+                served = self._template.render(replace(chat, messages=before), prompt=True)
+        if served and self._prompts:
+            return served
+        opened = self._render(chat, [*before, MARKED_ANSWER]).rpartition(MARK)[0]
+        # Mistral's templates write the system prompt only while the user's turn is the last.
+        return opened if opened.startswith(served) else served
 
     def _render(self, chat: Conversation, messages: list[Message]) -> str:
         return self._template.render(replace(chat, messages=messages))
