@@ -47,7 +47,7 @@ def with_trl(space: dict[str, Any], folder: Path) -> None:
 
     spec = spec_from_dict(space)
     data = prepare(spec.tokenization(spec.sources[0]))
-    rows = Dataset.from_list([_row(example) for example in data.train.shuffled(0)])
+    rows = Dataset.from_list([_row(example) for example in data.train.shuffled()])
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     lora = peft.LoraConfig("CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")
     settings = peer_settings(str(folder / "trl"), "fp32", STEP, 1)

@@ -41,7 +41,7 @@ class Bench:
         space = {"batch_size": step, "effective_batch_size": step}
         spec = spec_from_dict({"model": model, "data": {"train": file}, "space": space})
         data = prepare(spec.tokenization(spec.sources[0]))
-        rows = list(data.train.stream(0, 0, step * (steps + 1)))
+        rows = list(data.train.stream(0).between(0, step * (steps + 1)))
         self.warm_up, *timed = (rows[start : start + step] for start in range(0, len(rows), step))
         self.work = Workload(file.name, timed)
         self.sample = data.sample(spec.sample_sizes())

@@ -20,8 +20,8 @@ from sweeper.models.precision import weight_dtype
 from sweeper.scoring.forgetting import ForgettingMeter
 from sweeper.spec.load import spec_from_dict
 from sweeper.spec.rules import Rules
+from sweeper.training.loop import Schedule, TrainingLoop
 from sweeper.training.preparation import prepare
-from sweeper.training.run import Schedule, TrainingRun
 from sweeper.training.state import TrainingState
 from sweeper.training.trainer import Trainer
 
@@ -64,9 +64,9 @@ def main() -> None:
         trainer = Trainer(make_trainable(base, config, 0), config, device, 0)
         meters = {name: ForgettingMeter(trainer, each, source) for name, each in samples.items()}
         schedule = Schedule(
-            lambda done: data.train.stream(0, done, EXAMPLES), EXAMPLES, EXAMPLES, 0, []
+            lambda done: data.train.stream(0).between(done, EXAMPLES), EXAMPLES, EXAMPLES, 0, []
         )
-        run = TrainingRun(trainer, schedule, TrainingState(), Path(os.devnull))
+        run = TrainingLoop(trainer, schedule, TrainingState(), Path(os.devnull))
         list(run.steps(StopSwitch(None), math.inf))
         for name, meter in meters.items():
             found = meter.measure()

@@ -45,7 +45,7 @@ def scored_groups(model: str, path: Path, most_rows: int) -> list[Group]:
     assert config
     network = make_trainable(load_base(source, "none", torch.float32, "cpu"), config, 0)
     trainer = Trainer(network, config, device, prepared.held_out.corpus.spec.limit)
-    steps = list(chunks(list(prepared.train.shuffled(0)), config.effective_batch_size))
+    steps = list(chunks(list(prepared.train.shuffled()), config.effective_batch_size))
     for number, examples in enumerate(steps):
         trainer.step(examples, learning_rate(config, number, len(steps)))
     held_out = prepared.held_out

@@ -15,7 +15,7 @@ goal:                        # the training that you will really run
   epochs: 1
 
 budget:
-  full_trainings: auto       # it searches for as long as that pays; a number is spent
+  full_trainings: auto       # a short trial of each value, and then the best in full; a number is spent
   time: 6h                   # for each run; the same command goes on with the study
 
 space:

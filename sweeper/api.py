@@ -77,6 +77,7 @@ class Result:
         gguf: str | Sequence[str] = (),
         keep: str | None = None,
         set: Mapping[str, object] | None = None,
+        retrain: bool = False,
         checkpoint_every: str | None = None,
         prefer: str | None = None,
         max_memory: int | str | None = None,
@@ -90,7 +91,7 @@ class Result:
         options = [f"--{k.replace('_', '-')}={v}" for k, v in values.items() if v is not None]
         options += [f"--set={knob}={value}" for knob, value in (set or {}).items()]
         options += [f"--gguf={kind}" for kind in ([gguf] if isinstance(gguf, str) else gguf)]
-        flags = {"--merge": merge, "--no-merge": merge is False}
+        flags = {"--merge": merge, "--no-merge": merge is False, "--retrain": retrain}
         flags["--trust-remote-code"] = trust_remote_code
         run_command(
             "train", *options, *(flag for flag in flags if flags[flag]), "--", str(self.folder)

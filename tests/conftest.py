@@ -7,8 +7,6 @@ import sys
 import pytest
 import torch
 
-from tests import warm
-
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 # Ray reads these as it is imported. The first keeps it on loopback.
@@ -28,11 +26,6 @@ def token_cache(tmp_path_factory):
 
 def pytest_collection_finish():
     gc.freeze()  # A collection then skips the libraries' million objects.
-
-
-@pytest.fixture(autouse=True)
-def hasty_timing(monkeypatch):
-    warm.hasten_timing(monkeypatch)
 
 
 def pytest_runtest_setup(item):

@@ -2,11 +2,11 @@
 
 import pytest
 
+from sweeper.runs.job import Job
 from sweeper.spec.load import spec_from_dict
 from sweeper.spec.rules import Rules
 from sweeper.workers.handler import Handler
-from sweeper.workers.job import Job
-from sweeper.workers.messages import PrepareSample, ReadExamples, RunTrial
+from sweeper.workers.messages import PrepareSample, RunTrial
 from tests import tiny
 
 
@@ -33,13 +33,8 @@ class Bench:
         self.facts, self.sample = self.handler.handle(
             PrepareSample(self.spec.tokenization(self.spec.sources[0]), self.spec.sample_sizes())
         ).value
-        summary = self.sample.summary
-        wanted = (
-            self.spec.tokenization(self.spec.sources[0]),
-            summary.digest,
-            summary.train_examples,
-        )
-        self.examples = self.handler.handle(ReadExamples(*wanted, budget["train_examples"])).value
+        self.size = self.sample.summary.train_examples, budget["train_examples"]
+        self.examples = list(self.sample.train.between(0, budget["train_examples"]))
         usual_tokens = {(str(model), ""): self.sample.usual_tokens}
         self.rules = Rules(device, {str(model): self.facts}, self.sample.has_pairs, usual_tokens)
 
@@ -47,7 +42,11 @@ class Bench:
         point = dict(batch_size=4, effective_batch_size=8, precision="fp32", learning_rate=0.003)
         config = self.rules.resolve({"model": self.facts.source.name} | point | knobs)
         sample = self.sample.mixing(config.retain_share)
-        return Job(config, self.facts.source, sample, 0, limit, self.examples)
+        return Job(config, self.facts.source, sample, 0, limit, *self.size)
 
     def run(self, **knobs):
-        return self.handler.handle(RunTrial(self.job(**knobs))).value
+        return self.outcome(self.job(**knobs))
+
+    def outcome(self, job):
+        answer = self.handler.handle(RunTrial(job)).value
+        return getattr(answer, "outcome", answer)

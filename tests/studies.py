@@ -19,7 +19,11 @@ COMMAND = [sys.executable, "-m", "sweeper"]
 
 
 def write_space(folder, model, space=None, budget=None, **sections):
-    """A space.yaml and its data. Its study lands in reports/space."""
+    """A space.yaml and its data. Its study lands in reports/space.
+
+    It has a goal, as the space that `init` writes has, unless it is given `goal=None`.
+    """
+    sections = {name: it for name, it in ({"goal": {}} | sections).items() if it is not None}
     tiny.write_sums(folder / "sums.jsonl")
     written = {
         "model": [str(it) for it in model] if isinstance(model, list) else str(model),
@@ -86,7 +90,8 @@ def trials(folder, name="trials.csv"):
 
 def optuna_study(folder, url=None):
     url = url or f"sqlite:///{folder}/reports/space/optuna.db"
-    return optuna.load_study(study_name=None, storage=url)
+    name = min(optuna.get_all_study_names(url), key=len)
+    return optuna.load_study(study_name=name, storage=url)
 
 
 def mlflow_runs(uri):
@@ -108,11 +113,9 @@ def assert_all_agree(folder, mlflow_uri=None, optuna_url=None):
     assert parent.info.status != "RUNNING"
     # A kill between asking for a trial and storing it leaves a failed one that stands for nothing.
     told = [it for it in study.trials if it.user_attrs or it.state.name != "FAIL"]
-    longer = [it for it in told if it.user_attrs.get("trial", {}).get("parent") is not None]
-    short = [it for it in told if it not in longer]
+    # Before format 4, the longer trainings were in this study too.
+    short = [it for it in told if it.user_attrs.get("trial", {}).get("parent") is None]
     assert list(table.trial) == [it.number for it in short]
-    listed = set(trials(folder, "finalists.csv").get("optuna_trial", ()))
-    assert {it.number for it in longer if it.state.name != "FAIL"} <= listed
     states = {"complete": "COMPLETE", "failed": "FAIL", "interrupted": "FAIL"}
     numbers = ["tokens_per_second", "peak_memory_bytes", "eval_loss"]
     for row, trial, run in zip(table.to_dict("records"), short, runs, strict=True):
@@ -130,9 +133,7 @@ def assert_all_agree(folder, mlflow_uri=None, optuna_url=None):
                 n: pytest.approx(row[n], rel=1e-14, abs=0) for n in (*numbers, "bits_per_byte")
             }
             assert [run.data.metrics[name] for name in numbers] == [exact[n] for n in numbers]
-            # Optuna keeps the speed that it was told, though a later trial may time it better.
-            told_speed = trial.user_attrs.get("trial", {}).get("outcome", row)["tokens_per_second"]
-            assert trial.values[:2] == [pytest.approx(told_speed), exact["peak_memory_bytes"]]
+            assert trial.values[:2] == [exact[name] for name in numbers[:2]]
             assert trial.values[2] in (exact["eval_loss"], exact["bits_per_byte"])
     complete = table[table.state == "complete"]
     points = {
@@ -144,4 +145,5 @@ def assert_all_agree(folder, mlflow_uri=None, optuna_url=None):
         for number, own in points.items()
         if not any(other != own and all(map(operator.le, other, own)) for other in points.values())
     ]
+    assert [it.number for it in study.best_trials] == best
     assert list(trials(folder, "frontier.csv").trial) == list(table[table.pareto].trial) == best

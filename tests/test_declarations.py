@@ -1,6 +1,8 @@
 """What is declared once reaches every place that derives from it."""
 
+import json
 import re
+import shutil
 from dataclasses import fields, replace
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from sweeper.core.measures import MEASURES, Cost
 from sweeper.exporting.recipes import Recipe
 from sweeper.spec.knob_table import knob_table
 from sweeper.study.folder import open_study
+from sweeper.study.pick import Pick
 from sweeper.study.tables import write_tables
 from tests.spec.test_rules import LLAMA
 
@@ -53,13 +56,31 @@ def test_each_number_of_a_trials_cost_is_declared():
     assert {part.name for part in fields(Cost)} - {"speed_from_trial"} == declared
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_a_stored_table_reads_and_writes_back_as_it_was(tmp_path, version):
     stored = Path(__file__).parent / f"stored/format-{version}/reports/space"
     write_tables(open_study(stored), tmp_path)
     for name in ("trials.csv", "frontier.csv", "finalists.csv"):
         old, new = (pd.read_csv(folder / name) for folder in (stored, tmp_path))
         pd.testing.assert_frame_equal(new[old.columns], old, check_dtype=False, check_exact=True)
+
+
+@pytest.mark.parametrize("version", [3, 4])
+def test_a_stored_study_still_has_its_picks_full_training(version):
+    study = open_study(Path(__file__).parent / f"stored/format-{version}/reports/space")
+    full = study.full_training(Pick().of(study))
+    assert Pick(trial=full.number).of(study).config == full.config
+
+
+def test_a_format_3_studys_test_scores_follow_its_full_training_to_its_new_number(tmp_path):
+    folder = shutil.copytree(
+        Path(__file__).parent / "stored/format-3/reports/space", tmp_path / "s"
+    )
+    old = max(each["number"] for each in json.loads((folder / "trials.json").read_text()))
+    stored = json.loads((folder / "study.json").read_text()) | {"tested": {old: {"rows": 12}}}
+    (folder / "study.json").write_text(json.dumps(stored))
+    study = open_study(folder)
+    assert study.test_scores(Pick(trial=old).of(study).config) == {"rows": 12}
 
 
 def test_the_manual_has_the_declared_knobs_and_its_links_lead_somewhere():

@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    import pytest
+    pass
 
 
 class Fork:
@@ -83,12 +83,6 @@ def python(*arguments: object, address: str | None = None) -> list[str]:
     if not os.environ.get("WARM_STARTS"):
         return [sys.executable, *map(str, arguments)]
     return [sys.executable, "-I", "-S", __file__, address or _server(), *map(str, arguments)]
-
-
-def hasten_timing(patch: "pytest.MonkeyPatch") -> None:
-    """Time a trial by two passes, with no wait for a calm that a machine under test never has."""
-    patch.setattr("sweeper.measure.timing._PATIENCE_SECONDS", 0.0)
-    patch.setattr("sweeper.measure.timing._LEAST_PASSES", 2)
 
 
 def undo_nohup() -> None:

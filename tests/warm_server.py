@@ -24,7 +24,6 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
-import pytest
 import warm
 
 _PRELOADED = """
@@ -226,7 +225,6 @@ def _preload() -> None:
     for name in _PRELOADED.split():
         import_module(name)
     import_module("sqlalchemy.orm").configure_mappers()
-    warm.hasten_timing(pytest.MonkeyPatch())
     gc.freeze()
     gc.enable()
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from itertools import product
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean
 
 from benchmarks.goal import published, searches
 from benchmarks.goal.curves import Curves
@@ -40,12 +40,7 @@ def report(name: str, search: Search, tasks: list[Curves], seeds: int) -> None:
         cells.append(f"{gap:.1%} for {fmean(each.work for each in found):.2f}")
         every += [(each, final_loss(curves, each)) for each in found]
     work, clock = (fmean(getattr(each, cost) for each, _ in every) for cost in ("work", "clock"))
-    line = f"| {name} | {' | '.join(cells)} | {work:.2f} | {clock:.2f} |"
-    if forecasts := [(e.estimate, loss) for e, loss in every if e.estimate]:
-        inside = fmean(e.low <= loss <= e.high for e, loss in forecasts)
-        width = median((e.high - e.low) / 2 / e.value for e, _ in forecasts)
-        line += f" {inside:.0%} in the forecast's interval, whose median is ±{width:.0%}"
-    print(line, flush=True)
+    print(f"| {name} | {' | '.join(cells)} | {work:.2f} | {clock:.2f} |", flush=True)
 
 
 def main() -> None:

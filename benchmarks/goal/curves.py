@@ -5,6 +5,7 @@ import math
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,7 +14,7 @@ from benchmarks.goal.tasks import Task
 from sweeper.core.files import Json
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.stopping import StopSwitch
-from sweeper.data.example import Sample
+from sweeper.data.sampled import Sample
 from sweeper.spec.load import spec_from_dict
 from sweeper.spec.rules import Rules
 
@@ -68,7 +69,7 @@ class Curves:
 
     def _measure(self, rank: int, rate: float, share: float, seed: int) -> Json:
         from sweeper.models.adapters import make_trainable
-        from sweeper.training.run import Diverged, Schedule, TrainingRun
+        from sweeper.training.loop import Diverged, Schedule, TrainingLoop
         from sweeper.training.state import TrainingState
         from sweeper.training.trainer import Trainer
 
@@ -77,13 +78,13 @@ class Curves:
         point = self.space["space"] | {"model": name, "lora_rank": rank, "learning_rate": rate}
         config = rules.resolve(point)
         assert isinstance(config, TrialConfig)
-        part = data.train.first(0, round(share * len(data.train)))
+        part = replace(data.train.stream(0).first(round(share * len(data.train))), seed=seed)
         examples = task.epochs * len(part)
         trainer = Trainer(make_trainable(base, config, seed), config, device, task.max_length)
         schedule = Schedule(
-            lambda done: part.stream(seed, done, examples), examples, len(part), seed, []
+            lambda done: part.between(done, examples), examples, len(part), seed, []
         )
-        run = TrainingRun(trainer, schedule, TrainingState(), Path(os.devnull))
+        run = TrainingLoop(trainer, schedule, TrainingState(), Path(os.devnull))
         looks = [round(place * run.total_steps) for place in CHECKPOINTS if share == 1 and not seed]
         found: Json = {"rows": len(part), "train_losses": run.state.train_losses, "checkpoints": []}
         trainer.prepare(sample.eval)

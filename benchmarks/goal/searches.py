@@ -10,25 +10,20 @@ from optuna.storages import InMemoryStorage
 
 from benchmarks.goal.curves import CHECKPOINTS, Curves
 from benchmarks.goal.tasks import Task
-from sweeper.core.knobs import TrialConfig
 from sweeper.core.measures import Cost, Loss
-from sweeper.core.outcomes import Completed, Prediction, Stopped
+from sweeper.core.outcomes import Completed, Measured, Prediction, Stopped
 from sweeper.core.stopping import StopSwitch
-from sweeper.data.example import Example
 from sweeper.reporting.terminal import Terminal
 from sweeper.search.identity import new_manifest
 from sweeper.search.loop import TrialLoop
+from sweeper.search.script import Search
 from sweeper.search.setup import Setup
 from sweeper.spec.load import spec_from_dict
 from sweeper.study.folder import StudyFolder
-from sweeper.study.forecast import Estimate, Forecast
 from sweeper.study.pick import Pick
 from sweeper.study.store import StudyStore
-from sweeper.study.study import Study
 from sweeper.workers.messages import Predict, RunTrial
 from sweeper.workers.pool import WorkerPool
-
-_SHORT = 1 / 16  # of the goal: a training at a rate of zero, which gives the untrained loss
 
 
 @dataclass(frozen=True)
@@ -37,35 +32,30 @@ class Found:
     rate: float
     work: float = 1  # in full trainings, with the pick's own
     clock: float = 1  # the same by the seconds of training and scoring
-    estimate: Estimate | None = None  # before any training at full length
 
 
 def sweeper(curves: Curves, seed: int, budget: float | str = "auto") -> Found:
-    """The product's own loop, sampler, Optuna study and pick. Only the worker is replayed."""
+    """The product's own script, loop, Optuna study and pick. Only the worker is replayed."""
     task = curves.task
     written = curves.space | {"seed": seed, "goal": {"epochs": task.epochs}}
     written["budget"] = written["budget"] | {"full_trainings": budget}
     spec, (rules, sample) = spec_from_dict(written), curves.prepared_study
     samples = {(name, ""): sample for name in rules.models}
     manifest = new_manifest(spec, rules, samples)
-    for name in rules.models:
-        manifest.baselines[name] = {"eval_loss": curves.training(1, 0, _SHORT)["loss"]}
     worker = _ReplayedWorker(curves)
     pool = WorkerPool(Path(os.devnull), StopSwitch(None))
     pool.add(worker)
     known = spec, rules, samples, manifest, StudyFolder(Path(os.devnull))
-    setup = Setup(*known, worker.read_examples, pool.switch.check)
+    setup = Setup(*known, pool.switch.check)
     store = StudyStore(InMemoryStorage(), task.name, manifest)
-    TrialLoop(setup, store, pool, Terminal(quiet=True), publish=lambda: None).run()
+    Search(TrialLoop(setup, store, pool, Terminal(quiet=True), publish=lambda: None)).run()
     study = store.snapshot()
     config = Pick().of(study).config
     full = curves.training(config.lora_rank, config.learning_rate)
     is_trained = any(trial.fraction == 1 for trial in study.trainings)
     seconds = worker.seconds + (0 if is_trained else full["seconds"])
-    before = Study(manifest, [trial for trial in study.ended if trial.fraction < 1])
-    estimate = Forecast(before).estimate(config) if before.complete else None
     work = study.work_done + (not is_trained)
-    return Found(config.lora_rank, config.learning_rate, work, seconds / full["seconds"], estimate)
+    return Found(config.lora_rank, config.learning_rate, work, seconds / full["seconds"])
 
 
 class _ReplayedWorker:
@@ -76,25 +66,22 @@ class _ReplayedWorker:
     def __init__(self, curves: Curves) -> None:
         self._curves = curves
         self.seconds = 0.0
-        self._share = _SHORT
-
-    def read_examples(self, config: TrialConfig, share: float, worker: object) -> list[Example]:
-        self._share = share
-        return []
 
     def call(self, request: Predict | RunTrial, on_progress: object) -> object:
         if isinstance(request, Predict):
             return Prediction(request.config.lora_rank, 0, 0, 0, lower_bound=False)
         config = request.job.config
-        found = self._curves.training(config.lora_rank, config.learning_rate, self._share)
+        rows = request.job.sample.summary.train_examples
+        share = 2 ** round(math.log2(request.job.rows / rows))
+        found = self._curves.training(config.lora_rank, config.learning_rate, share)
         self.seconds += found["seconds"]
         if not math.isfinite(found["loss"]):
-            return Stopped("diverged")
+            return Measured(Stopped("diverged"))
         cost = Cost(
             tokens_per_second=1, tokens_per_second_error=0, peak_memory_bytes=config.lora_rank
         )
         loss = Loss(metrics={"eval_loss": found["loss"]}, example_nats=found["example_nats"])
-        return Completed.of(request.job.cost or cost, loss)
+        return Measured(Completed.of(request.job.cost or cost, loss))
 
 
 def hyperband(curves: Curves, seed: int, budget: float = 2) -> Found:

@@ -107,6 +107,21 @@ REPORTED = [
         _RATES,
     ),
     Task("sums-llama", "llama", *_SUMS, 192, 48, 1, 1, 128, _RANKS, _RATES),
+    Task("seeds-llama", "llama", *_SEEDS, 112, 48, 2, 2, 96, _RANKS, _RATES),
+    Task("replies", "pythia", "chatbot_ko.csv", ("A", "Q"), 640, 64, 1, 4, 96, _RANKS, _RATES),
+    Task(
+        "wrong-sums",
+        "pythia",
+        _PAIRS[0],
+        ("prompt", "rejected"),
+        256,
+        48,
+        1,
+        2,
+        160,
+        _RANKS,
+        _RATES,
+    ),
 ]
 
 

@@ -101,8 +101,8 @@ def _print_configurations(new: Study, found: dict[Measure, Changes], knobs: list
                 f"{change} !" if change and change.regression else str(change or "")
                 for change in row
             ]
-            longer = "" if trial.parent is None else f" on {length(new, trial)}"
-            table.add_row(f"#{trial.name} {describe(trial.config, knobs)}{longer}", *cells)
+            longer = "" if not trial.is_longer else f" on {length(new, trial)}"
+            table.add_row(f"#{trial.number} {describe(trial.config, knobs)}{longer}", *cells)
     if table.rows:
         table.add_section()
         table.add_row("mean", *(str(changes.overall or "") for changes in found.values()))

@@ -18,7 +18,9 @@ Column = Annotated[str | None, typer.Option(metavar="COLUMN", help="If it is not
 
 
 def init(
-    model: Annotated[str | None, typer.Option(help="A hub id or a folder.")] = None,
+    model: Annotated[
+        list[str] | None, typer.Option(help="A hub id or a folder. Repeat it to compare several.")
+    ] = None,
     data: Annotated[str | None, typer.Option(metavar="FILE", help="The data to train on.")] = None,
     source: Annotated[
         Path | None,
@@ -48,19 +50,19 @@ def init(
         for key in ("subset", "split", "eval_split"):
             imported.data.pop(key, None)
     given = imported.data | given
-    model = model or imported.model
-    if not model or "train" not in given:
-        missing = "--data" if model else "--model"
+    models = list(dict.fromkeys(model or filter(None, [imported.model])))
+    if not models or "train" not in given:
+        missing = "--data" if models else "--model"
         raise InputError(
             f"{missing} is missing" + (f", and {source} does not give it." if source else ".")
         )
 
     from sweeper.planning.starter import starter_space
 
-    given, proposals = with_columns(model, given, imported)
+    given, proposals = with_columns(models[0], given, imported)
     with Terminal() as terminal, temporary_worker("auto") as ask:
         terminal.status("Looking at the device, the model and the data")
-        starter = starter_space(model, given, out.parent, ask, imported)
+        starter = starter_space(models, given, out.parent, ask, imported)
     write_text(out.with_name("space.schema.json"), schema_text())
     write_text(out, starter.text)
     for setting_left in imported.left_out:

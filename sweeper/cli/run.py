@@ -1,5 +1,6 @@
 """`sweeper run`."""
 
+import math
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -12,7 +13,7 @@ from sweeper.core.units import parse_duration
 from sweeper.reporting.summary import print_summary
 from sweeper.reporting.terminal import Terminal
 from sweeper.reporting.words import command
-from sweeper.search.run import run_study
+from sweeper.search.run import run_study, study_folder
 from sweeper.spec.load import load_spec
 from sweeper.spec.schema import Spec
 from sweeper.study.pick import Pick
@@ -25,14 +26,18 @@ def run(
         typer.Option(help="The study's folder; {date} is today.", show_default="reports/<name>"),
     ] = None,
     trials: Annotated[int | None, typer.Option(min=1, help="Trials in all, across runs.")] = None,
+    full_trainings: Annotated[
+        float | None, typer.Option(metavar="X", help="With a goal: the work in all, across runs.")
+    ] = None,
     time: Annotated[str | None, typer.Option(help="Stop after this long, such as 90m.")] = None,
     warm_start: Annotated[
         Path | None, typer.Option(metavar="OLD_DIR", help="Try that study's frontier first.")
     ] = None,
 ) -> None:
     """Run the study, or go on with the one in its folder."""
-    spec = _with_budget(load_spec(space), trials, time)
-    ending = run_study(spec, out, warm_start)
+    spec = _with_budget(load_spec(space), trials, full_trainings, time)
+    again = ["run", str(space), "--out", str(study_folder(spec.name, out).path)]
+    ending = run_study(spec, out, warm_start, again)
     folder = ending.folder
     if ending.study and ending.study.complete:
         links = [f"Report: {folder.report}", f"MLflow: {command('ui', folder.path)}"]
@@ -46,12 +51,15 @@ def run(
     ending.raise_failure()
 
 
-def _with_budget(spec: Spec, trials: int | None, time: str | None) -> Spec:
+def _with_budget(
+    spec: Spec, trials: int | None, full_trainings: float | None, time: str | None
+) -> Spec:
     try:
         seconds = spec.budget.time if time is None else parse_duration(time)
     except ValueError as error:
         raise InputError(f"--time {error}") from None
-    budget = spec.budget.model_copy(
-        update={"time": seconds} | ({"trials": trials} if trials else {})
-    )
+    if full_trainings is not None and not (spec.goal and 0 < full_trainings < math.inf):
+        raise InputError("--full-trainings must be above 0, and is for a space with a goal.")
+    given = {"trials": trials, "full_trainings": full_trainings, "time": seconds}
+    budget = spec.budget.model_copy(update={k: v for k, v in given.items() if v is not None})
     return spec.model_copy(update={"budget": budget})

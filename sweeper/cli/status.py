@@ -26,11 +26,10 @@ def status(folder: options.LatestStudy = None) -> None:
         print(f"{folder}: {how_far(study, now.state if now else None)}")
         print(f"Trials: {counts(study) or 'none yet'}")
         with suppress(NoResultError):
-            if found := Pick().recommendation(study):
-                pick, outcome = found.trial, ": ".join(next(iter(reasons(study, found).items())))
-            else:
-                pick = Pick().of(study)
-                outcome = result(pick, study.manifest.metric)
+            pick = Pick().of(study)
+            outcome = result(pick, study.manifest.metric)
+            if study.manifest.goal:
+                outcome = ": ".join(next(iter(reasons(study, Pick()).items())))
             knobs = describe(pick.config, study.varied)
             print(f"The pick so far: #{pick.number} {knobs} -> {outcome}")
     if now and now.state == "running":

@@ -14,9 +14,9 @@ from sweeper.core.errors import InputError
 from sweeper.core.files import locked
 from sweeper.core.stopping import Stop, StopSwitch
 from sweeper.core.units import parse_duration
-from sweeper.finetune import model_folder
 from sweeper.reporting.terminal import Terminal
 from sweeper.reporting.trained import print_trained
+from sweeper.saving import model_folder
 from sweeper.serving.tools import Tools, checked_type
 from sweeper.study.picked import PickedTrial
 from sweeper.training.state import TrainingState
@@ -47,6 +47,9 @@ def train(
         list[str] | None,
         typer.Option(metavar="TYPE", help="Also write and score a GGUF file, such as q4_k_m."),
     ] = None,
+    retrain: Annotated[
+        bool, typer.Option("--retrain", help="Train anew, on the data as it is now.")
+    ] = False,
     checkpoint_every: Annotated[str, typer.Option(metavar="TIME")] = "5m",
     trial: options.Trial = None,
     prefer: options.Prefer = None,
@@ -54,7 +57,7 @@ def train(
     max_loss: options.MaxLoss = None,
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
-    """Train a pick on all the data and save it, or go on with that training."""
+    """Save the pick's model. If the study has not trained it in full, train it first."""
     if epochs is not None and not 0 < epochs < math.inf:
         raise InputError(f"--epochs must be above 0, not {epochs:g}")
     try:
@@ -95,7 +98,9 @@ def train(
         from sweeper.finetune.final import FinalTraining, TrainingOptions
 
         try:
-            training = TrainingOptions(picked, out, epochs, merge, seconds, kept == "best", kinds)
+            training = TrainingOptions(
+                picked, out, epochs, merge, seconds, kept == "best", kinds, retrain
+            )
             FinalTraining(training, state, group, device, terminal).run(switch)
         except Stop:
             terminal.say(f"Stopped at step {state.step:,}. The same command goes on from here.")

@@ -44,6 +44,14 @@ def first_line(error: BaseException) -> str:
     return redact(str(error)).split("\n")[0][:300]
 
 
+def row_is_not_finite(where: str, precision: str) -> str:
+    fp16 = ", or use `precision: fp32`" if precision.startswith("fp16") else ""
+    return (
+        f"{where}: the loss of this row is not finite even untrained, so every training that "
+        f"reaches it diverges. Delete the row{fp16}."
+    )
+
+
 def not_finite(model: str, precision: str, loss: float) -> str:
     """What to do about a model whose loss is not finite before any training."""
     advice = "Its weights may be damaged: download or save it again."

@@ -6,8 +6,10 @@ needs a few running sums, however many rows there are.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from sweeper.core.files import Json
 from sweeper.core.measures import SCORE, Measure
@@ -118,3 +120,11 @@ class Ratio:
         margin = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
         low = min(share, max(0.0, centre - margin))
         return Interval(share, low, max(share, min(1.0, centre + margin)))
+
+
+def paired(these: Sequence[float], those: Sequence[float]) -> tuple[float, float]:
+    """The mean difference over the same rows, and its standard error."""
+    if len(these) != len(those) or len(these) < 2:
+        return 0, 0
+    differences = np.subtract(these, those)
+    return float(differences.mean()), float(differences.std(ddof=1) / math.sqrt(len(these)))

@@ -42,7 +42,6 @@ class Knob:
 
     # What trials can share.
     costs_same_unless_zero: bool = False
-    loss_follows_batch: Callable[[Value], bool] = lambda value: False
 
     # What the search and its advice go by.
     reloads_base: bool = False

@@ -7,8 +7,9 @@ only to act on it.
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from sweeper.core.knob import Affects, Knob, Point, Value, short_value
@@ -32,15 +33,10 @@ _count = partial(_knob, number=int, positive=True, below=2**16 + 1)
 
 # fmt: off
 @dataclass(frozen=True)
-class TrialConfig:
-    """One point of the space. Before a trial runs, `auto`, `r` and `2r` become values."""
+class Recipe:
+    """The model, and the knobs that change the loss."""
 
     model: str
-    batch_size: int = _count(
-        4, _COST, "The most examples in a micro-batch.", short="batch", grows_memory=True,
-        slowness=lambda size: -math.log2(size) / 3, leanest=1, advice_order=1, saves_much=True,
-        trl="per_device_train_batch_size", axolotl="micro_batch_size",
-    )
     effective_batch_size: int = _count(
         16, _BOTH, "Examples per optimizer step.", short="step", both="gradient_accumulation_steps"
     )
@@ -58,7 +54,7 @@ class TrialConfig:
     )
     lora_dropout: float = _knob(
         0, _BOTH, "Dropout on the adapters' input.", adapters_only=True, number=float, below=1,
-        costs_same_unless_zero=True, loss_follows_batch=bool, both="lora_dropout",
+        costs_same_unless_zero=True, both="lora_dropout",
     )
     lora_targets: str = _knob(
         "all-linear", _BOTH, "Layers that get adapters.", adapters_only=True,
@@ -70,13 +66,8 @@ class TrialConfig:
     )
     quantization: str = _knob(
         "none", _BOTH, "How the base is stored.", short="quant", words=("none", "int8", "nf4"),
-        loss_follows_batch=lambda value: value == "int8", reloads_base=True,
+        reloads_base=True,
         leanest="nf4", advice_order=5, saves_much=True, both="load_in_4bit",
-    )
-    checkpointing: bool | str = _knob(
-        False, _COST, "What is recomputed to save memory.", short="ckpt",
-        words=(False, True, "selective", "offload"), slowness=_RECOMPUTED.get,
-        leanest=True, advice_order=2, saves_much=True, both="gradient_checkpointing",
     )
     learning_rate: float = _knob(
         2e-4, _LOSS, "The peak learning rate.", short="lr", number=float, both="learning_rate"
@@ -106,28 +97,12 @@ class TrialConfig:
         "auto", _BOTH, "The type of weights and arithmetic.", reloads_base=True,
         words=("auto", "fp32", "bf16", "fp16", "bf16-mixed", "fp16-mixed"), both="bf16",
     )
-    attention: str = _knob(
-        "auto", _COST, "The attention kernel.", words=("auto", "sdpa", "flash", "eager"),
-        last_resorts=("eager",), both="attn_implementation",
-    )
-    kernels: str = _knob(
-        "auto", _COST, "Fused layers and loss, or the stock ones.",
-        words=("auto", "triton", "torch", "none"), last_resorts=("none",), leanest="auto",
-    )
-    padding_free: bool = _knob(
-        True, _COST, "Put a batch's rows end to end, with no padding.",
-        words=(True, False), last_resorts=(False,),
-    )
     epochs: float = _knob(
         1, _LOSS, "Passes over the data.", section="goal", number=float, positive=True, below=1000,
         trl="num_train_epochs", axolotl="num_epochs",
     )
     prompt_template: str = _knob(
         "", _BOTH, "One of several templates.", section="data", short="template", verbatim=True
-    )
-    share_prefix: bool | str = _knob(
-        "auto", _COST, "Compute once what examples begin with.", short="share",
-        words=("auto", True, False), last_resorts=(False,),
     )
     dpo_beta: float = _knob(
         0.1, _LOSS, "How closely preference training stays to its start.", short="beta",
@@ -136,10 +111,6 @@ class TrialConfig:
     dpo_loss: str = _knob(
         "auto", _LOSS, "The loss on preference pairs.", words=("auto", "sigmoid", "ipo", "simpo"),
         pairs_only=True, trl="loss_type", axolotl="rl",
-    )
-    batch_tokens: int | str = _knob(
-        "auto", _COST, "The most tokens in a micro-batch.", short="tokens", words=("auto", "none"),
-        number=int, positive=True, grows_memory=True,
     )
     retain_share: float = _knob(
         0, _BOTH, "Share of a step's examples that are from `data.retain`.", short="retain",
@@ -156,11 +127,6 @@ class TrialConfig:
         return math.ceil(self.effective_batch_size / (1 - self.retain_share))
 
     @property
-    def most_batch_tokens(self) -> float:
-        """`auto` is still a word only where no data is known."""
-        return math.inf if isinstance(self.batch_tokens, str) else self.batch_tokens
-
-    @property
     def is_for_pairs(self) -> bool:
         """On pairs `auto` comes to `sigmoid`. On any other data it stays, and means nothing."""
         return self.dpo_loss != "auto"
@@ -169,6 +135,66 @@ class TrialConfig:
     def task(self) -> str:
         """The kind of training: a key of `TASK_METRICS`, and of `training.tasks.kinds.TASKS`."""
         return "preference" if self.is_for_pairs else "supervised"
+
+
+@dataclass(frozen=True)
+class Execution:
+    """The knobs that change only speed and memory. A training may change them at any step.
+
+    With dropout or int8 they change the loss too, but only as another seed would.
+    """
+
+    batch_size: int = _count(
+        4, _COST, "The most examples in a micro-batch.", short="batch", grows_memory=True,
+        slowness=lambda size: -math.log2(size) / 3, leanest=1, advice_order=1, saves_much=True,
+        trl="per_device_train_batch_size", axolotl="micro_batch_size",
+    )
+    checkpointing: bool | str = _knob(
+        False, _COST, "What is recomputed to save memory.", short="ckpt",
+        words=(False, True, "selective", "offload"), slowness=_RECOMPUTED.get,
+        leanest=True, advice_order=2, saves_much=True, both="gradient_checkpointing",
+    )
+    attention: str = _knob(
+        "auto", _COST, "The attention kernel.", words=("auto", "sdpa", "flash", "eager"),
+        last_resorts=("eager",), both="attn_implementation",
+    )
+    kernels: str = _knob(
+        "auto", _COST, "Fused layers and loss, or the stock ones.",
+        words=("auto", "triton", "torch", "none"), last_resorts=("none",), leanest="auto",
+    )
+    padding_free: bool = _knob(
+        True, _COST, "Put a batch's rows end to end, with no padding.",
+        words=(True, False), last_resorts=(False,),
+    )
+    share_prefix: bool | str = _knob(
+        "auto", _COST, "Compute once what examples begin with.", short="share",
+        words=("auto", True, False), last_resorts=(False,),
+    )
+    batch_tokens: int | str = _knob(
+        "auto", _COST, "The most tokens in a micro-batch.", short="tokens", words=("auto", "none"),
+        number=int, positive=True, grows_memory=True,
+    )
+
+    @property
+    def most_batch_tokens(self) -> float:
+        """`auto` is still a word only where no data is known."""
+        return math.inf if isinstance(self.batch_tokens, str) else self.batch_tokens
+
+
+@dataclass(frozen=True)
+class TrialConfig(Execution, Recipe):
+    """One point of the space. Before a trial runs, `auto`, `r` and `2r` become values."""
+
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe(*_of_recipe(self))
+
+    @property
+    def execution(self) -> Execution:
+        return Execution(*_of_execution(self))
+
+    def under(self, execution: Execution) -> "TrialConfig":
+        return replace(self, **vars(execution))
 
     def values(self) -> dict[str, Value | None]:
         """The model and every knob, with None for those that do not apply."""
@@ -180,6 +206,10 @@ class TrialConfig:
 
 
 KNOBS: dict[str, Knob] = {f.name: f.metadata["knob"] for f in fields(TrialConfig) if f.metadata}
+RECIPE = [each.name for each in fields(Recipe)]
+EXECUTION = [each.name for each in fields(Execution)]
+_of_recipe = attrgetter(*RECIPE)
+_of_execution = attrgetter(*EXECUTION)
 SPACE_KNOBS = [name for name, knob in KNOBS.items() if knob.section == "space"]
 PAIR_KNOBS = [name for name, knob in KNOBS.items() if knob.pairs_only]
 ADAPTER_KNOBS = [name for name, knob in KNOBS.items() if knob.adapters_only]

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from sweeper.core.knob import Affects
 from sweeper.core.units import format_need
 
-_MOST_SHARED_ERROR = 0.1  # of a speed that another trial may take
 HIGHER, LOWER = 1, -1
 
 
@@ -26,10 +25,6 @@ class Speed:
     @property
     def relative_error(self) -> float:
         return self.tokens_per_second_error / self.tokens_per_second
-
-    @property
-    def is_reliable(self) -> bool:
-        return self.relative_error <= _MOST_SHARED_ERROR
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """How a trial ends, and what else a worker reports. All are plain, picklable dataclasses."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import ClassVar, Literal
 
@@ -17,6 +18,7 @@ class Progress:
     step: int = 0  # the last that it has finished, and that step's loss
     loss: float = 0
     warning: str = ""  # for the user
+    execution: int = 0  # which of the job's executions is under way: 0 is its own
     activity: str = ""  # what `done` is a share of, if that is not a trial
 
 
@@ -79,6 +81,7 @@ class Stopped:
     reason: str
     train_losses: list[float] = field(default_factory=list)
     diverged: bool = True
+    file_row: int | None = None  # the row that caused it, whose loss is not finite untrained either
     state: ClassVar[str] = "stopped"
 
 
@@ -100,6 +103,14 @@ class Interrupted:
 
 Fault = OutOfMemory | Failed | Interrupted  # what may happen to any request to a worker
 Outcome = Running | Completed | PredictedOutOfMemory | Stopped | Fault
+
+
+@dataclass(frozen=True)
+class Measured:
+    """What a trial gives: its own outcome, and the cost of each other execution of its job."""
+
+    outcome: Completed | Stopped
+    others: Sequence[Cost | OutOfMemory] = ()
 
 
 @dataclass(frozen=True)

@@ -6,18 +6,28 @@ from itertools import chain
 
 from sweeper.core.files import Json
 from sweeper.data.formats.row import Number, Unreadable
-from sweeper.data.texts import open_files
+from sweeper.data.texts import Item, open_files
 from sweeper.spec.data import DataSpec
 
 
 def file_rows(spec: DataSpec, places: Iterable[int]) -> Iterator[Json]:
     """`places` count from 1 through all the files, and never fall."""
+    for item in _items(spec, places):
+        yield {name: _plain(value) for name, value in item.cells.items()}
+
+
+def where_is(spec: DataSpec, place: int) -> str:
+    """Such as `train.jsonl:212`."""
+    return next(_items(spec, [place])).where
+
+
+def _items(spec: DataSpec, places: Iterable[int]) -> Iterator[Item]:
     items = enumerate(chain.from_iterable(file.items() for file in open_files(spec)), 1)
     reached = 0
     for place in places:
         while reached < place:
             reached, item = next(items)
-        yield {name: _plain(value) for name, value in item.cells.items()}
+        yield item
 
 
 def _plain(value: object) -> object:

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from sweeper.core.units import format_size
-from sweeper.data.example import Example, LongRows, Sample
+from sweeper.data.example import Example
+from sweeper.data.sampled import LongRows, Sample
 
 _MOST_FRACTION, _MOST_ROWS = 0.01, 100  # More than this are no longer a few.
 _TIMES_LONGER = 2

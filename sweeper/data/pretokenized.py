@@ -15,7 +15,7 @@ def write_pretokenized(train: Part, held_out: Part, tokenizer: Tokenizer, folder
     folder.mkdir(parents=True, exist_ok=True)
     for name, part in (("train", train), ("test", held_out)):
         with replacing(folder / f"{name}.jsonl") as partial, partial.open("w") as file:
-            for example in part.shuffled(seed=0):
+            for example in part.shuffled():
                 row = _as_texts(example, tokenizer) if example.second else _as_tokens(example)
                 file.write(json.dumps(row, separators=(",", ":")) + "\n")
 

@@ -5,11 +5,12 @@ from collections import Counter
 import numpy as np
 
 from sweeper.core.files import Json
-from sweeper.data.example import Example, Sample
+from sweeper.data.example import Example
 from sweeper.data.file_rows import file_rows
 from sweeper.data.held_out import HeldOut, rows_to_choose_by
 from sweeper.data.pairs import worst_pairs
 from sweeper.data.prefixes import usual_prefix, with_token
+from sweeper.data.sampled import Sample
 from sweeper.data.split import Part, held_out_share, long_rows, notes, summarise
 from sweeper.data.tokenizing import Tokenizer
 from sweeper.spec.schema import SampleSizes
@@ -18,7 +19,12 @@ _PREFIX_SAMPLE = 128  # rows
 
 
 def draw_sample(
-    train: Part, held_out: Part, tokenizer: Tokenizer, sizes: SampleSizes, test: Part | None = None
+    train: Part,
+    held_out: Part,
+    tokenizer: Tokenizer,
+    sizes: SampleSizes,
+    test: Part | None = None,
+    seed: int = 0,
 ) -> Sample:
     parted = part_held_out(train, held_out, sizes, test)
     scored = list(parted.examples())
@@ -39,7 +45,8 @@ def draw_sample(
         eval_groups=parted.in_order("key"),
         held_out_share=0 if spec.held_out() else held_out_share(train.corpus, spec.eval),
         test_digest=final.digest if final.role == "test" else None,
-        held_tokens=usual_prefix(list(train.shuffled(0, limit=_PREFIX_SAMPLE)), common),
+        held_tokens=usual_prefix(list(train.shuffled(_PREFIX_SAMPLE)), common),
+        train=train.stream(seed),
     )
 
 

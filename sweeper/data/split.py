@@ -2,7 +2,6 @@
 
 import json
 import math
-import random
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,13 +16,14 @@ import numpy as np
 from sweeper.core.errors import InputError
 from sweeper.data.cache import cached, name_for
 from sweeper.data.corpus import Corpus
-from sweeper.data.example import DataSummary, Example, LongRows
+from sweeper.data.example import Example
 from sweeper.data.long_rows import find_long_rows, most_long_rows
 from sweeper.data.prefixes import common_length
+from sweeper.data.sampled import DataSummary, LongRows
+from sweeper.data.stream import PRIME, Stream
 from sweeper.data.tokenizing import Tokenizer
 from sweeper.spec.data import DataSpec, HeldOutRows
 
-_PRIME = 2**31 - 1
 # The share that is held out of a file of fewer rows than this.
 _SHARES = {1000: 0.2, 20_000: 0.1, 100_000: 0.05, 250_000: 0.02, 10**6: 0.01, math.inf: 0.005}
 SCORED_ON_TRAINED = (
@@ -58,42 +58,23 @@ class Part:
     def total(self, expression: str) -> int:
         return self.select(expression).fetchone()[0]
 
-    def examples(self, order: str = "id", limit: int = -1, skip: int = 0) -> Iterator[Example]:
-        rows = self.select("id", f"ORDER BY {order} LIMIT {limit} OFFSET {skip}")
+    def examples(self, order: str = "id", limit: int = -1) -> Iterator[Example]:
+        rows = self.select("id", f"ORDER BY {order} LIMIT {limit}")
         return (self.corpus[row] for (row,) in rows)
 
-    def shuffled(
-        self, seed: int, epoch: int = 0, skip: int = 0, limit: int = -1
-    ) -> Iterator[Example]:
-        return self.examples(_order(seed, epoch), limit, skip)
+    def shuffled(self, limit: float = math.inf) -> Iterator[Example]:
+        """The same order for every seed."""
+        return self.stream(0).between(0, int(min(limit, len(self))))
 
-    def stream(self, seed: int, start: int, stop: int) -> Iterator[Example]:
-        """The examples that a training sees between two counts. Each epoch has its own order."""
-        while start < stop:
-            epoch, skip = divmod(start, len(self))
-            taken = min(stop - start, len(self) - skip)
-            yield from self.shuffled(seed, epoch, skip, taken)
-            start += taken
+    def stream(self, seed: int) -> Stream:
+        table = np.fromiter(self.select(f"id, key % {PRIME}"), "i4, i4")
+        return Stream(self.corpus.path, table["f0"].copy(), table["f1"].copy(), seed)
 
     def common_prefix(self) -> int:
         """How many tokens all its examples begin with: as many as its first and last do."""
         stored = "(SELECT tokens_then_marks FROM examples WHERE examples.id = rows.id)"
         *ends, shortest = self.select(f"min({stored}), max({stored}), min(length)").fetchone()
         return common_length(*(np.frombuffer(end, "<i4", shortest - 1) for end in ends))
-
-    def first(self, seed: int, count: int) -> "Part":
-        """The examples that the first epoch begins with, as a part of their own."""
-        if count >= len(self):
-            return self
-        chosen = f"SELECT id FROM rows WHERE {self.condition} ORDER BY {_order(seed, 0)}"
-        return Part(self.corpus, f"id IN ({chosen} LIMIT {count})")
-
-
-def _order(seed: int, epoch: int) -> str:
-    """Keys are already random, and a row's number parts its repeats."""
-    rng = random.Random(f"{seed} {epoch}")
-    a, b = rng.randrange(1, _PRIME), rng.randrange(1, _PRIME)
-    return f"(key % {_PRIME} * {a} + id * {b}) % {_PRIME}, id"
 
 
 def split(

@@ -9,10 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from sweeper.core.files import replacing
-from sweeper.data.example import DataSummary, Example, LongRows
+from sweeper.data.example import Example
 from sweeper.data.held_out import HeldOut
 from sweeper.data.labels import labels_of
 from sweeper.data.prefixes import shared_share
+from sweeper.data.sampled import DataSummary, LongRows
 from sweeper.data.split import Part, long_rows, notes, summarise
 from sweeper.data.tokenizing import Tokenizer
 
@@ -62,13 +63,13 @@ def survey(train: Part, held_out: Part, parted: HeldOut, tokenizer: Tokenizer) -
             for e in train.examples(limit=_EXAMPLES)
         ],
         train.common_prefix(),
-        shared_share(list(train.shuffled(0, limit=_SHARING_SAMPLE)), SHARING_BATCH),
+        shared_share(list(train.shuffled(_SHARING_SAMPLE)), SHARING_BATCH),
         train.corpus.spec.limit,
         train.corpus.grouped_by,
         long_rows(train, held_out),
         len(parted.choosing),
         len(parted.test),
-        bool(labels_of(train.shuffled(0, limit=_LABEL_SAMPLE), tokenizer)),
+        bool(labels_of(train.shuffled(_LABEL_SAMPLE), tokenizer)),
     )
 
 

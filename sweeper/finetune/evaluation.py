@@ -13,8 +13,8 @@ from sweeper.core.measures import PREDICTION_COLUMNS
 from sweeper.core.models import ModelSource, holds_adapter
 from sweeper.core.scorer import Scorer
 from sweeper.data.texts import check_first_rows
-from sweeper.finetune import model_folder
 from sweeper.reporting.terminal import Terminal
+from sweeper.saving import model_folder
 from sweeper.serving import tools
 from sweeper.spec.load import spec_from_dict
 from sweeper.spec.resolved import move_files, resolved_space
@@ -24,7 +24,6 @@ from sweeper.training.state import TrainingState
 from sweeper.workers.messages import Evaluate
 from sweeper.workers.temporary import temporary_worker
 
-PREDICTIONS = "predictions.csv"
 _OF_ONE_FILE = ("subset", "split", "sheet", "eval", "eval_split", "test")
 
 
@@ -170,7 +169,7 @@ def _own_spec(written: Json, is_needed: bool) -> Spec | None:
 def _predictions_path(out: Path, data: str | None) -> Path:
     """Only earlier predictions are replaced, since one slip would otherwise cost the data."""
     path = out.expanduser().resolve()
-    path = path / PREDICTIONS if path.is_dir() else path
+    path = path / model_folder.PREDICTIONS if path.is_dir() else path
     if not path.parent.is_dir():
         raise InputError(f"--out: there is no folder {path.parent}.")
     header: list[str] = []

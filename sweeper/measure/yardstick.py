@@ -12,7 +12,6 @@ from statistics import mean, quantiles
 import torch
 
 CALM = 1.15  # A reading within this factor of the machine's best means that nothing disturbs it.
-_PAUSE_SECONDS = 0.05
 
 
 def _time_gated_layer() -> list[float]:
@@ -38,25 +37,9 @@ class Yardstick:
     def __init__(self, time_work: Callable[[], list[float]] = _time_gated_layer) -> None:
         self._time_work = time_work
         self.best_seconds = math.inf
-        self._patience = 1.0
 
     def read(self) -> float:
         repeats = self._time_work()
         # Some repeats escape a busy neighbour, so even then this comes near the machine's best.
         self.best_seconds = min(self.best_seconds, quantiles(repeats, method="inclusive")[0])
         return mean(repeats)
-
-    def wait_for_calm(self, seconds: float, report_alive: Callable[[], None]) -> float:
-        """The first calm reading, or the last one that there was time for.
-
-        A machine may stay slow for good, so each wait in vain halves the next.
-        """
-        deadline = time.monotonic() + seconds * self._patience
-        while (reading := self.read()) > CALM * self.best_seconds:
-            if time.monotonic() >= deadline:
-                self._patience /= 2
-                return reading
-            report_alive()
-            time.sleep(_PAUSE_SECONDS)
-        self._patience = 1.0
-        return reading

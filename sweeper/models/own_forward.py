@@ -43,6 +43,15 @@ class OwnForward:
                 wrap = partial(_offloaded, self._offloaders)
             set_checkpointing(model, wrap)
 
+    def remove(self) -> None:
+        """Take the checkpointing out of the model."""
+        if self._config.checkpointing == "selective":
+            for layer in self.model.model.layers:
+                vars(layer.mlp).pop("forward", None)
+        for module in self.model.modules():
+            if getattr(module, "gradient_checkpointing", False):
+                module.gradient_checkpointing = False
+
     def lay_flat(self, is_flat: bool) -> None:
         self.is_flat, model = is_flat, self.model
         padded = _padded_attention(model, self._config, self._device)

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from sweeper.data.example import Example, Sample
+from sweeper.data.example import Example
 from sweeper.data.prefixes import with_token
+from sweeper.data.sampled import Sample
 
 _SHORTEST = 16  # tokens
 _CLOSE = 0.02  # of the length. The search ends once it is this near.

@@ -8,11 +8,11 @@ from itertools import product
 from sweeper.core.errors import InputError
 from sweeper.core.files import Json
 from sweeper.core.knob import label
-from sweeper.core.knobs import LEANEST, TrialConfig
+from sweeper.core.knobs import EXECUTION, LEANEST, TrialConfig
 from sweeper.core.outcomes import Prediction
-from sweeper.core.sharing import EXECUTION, FAMILY, TUNING, Key, cost_key
+from sweeper.core.sharing import FAMILY, TUNING, Key, cost_key
 from sweeper.core.units import format_size
-from sweeper.data.example import DataSummary, Sample
+from sweeper.data.sampled import DataSummary, Sample
 from sweeper.devices.cuda.cards import card_name, known_gpu
 from sweeper.devices.device import Device, Rates
 from sweeper.devices.kinds import AUTO, HOST, planned_gpu
@@ -21,7 +21,7 @@ from sweeper.planning.longest_row import longest_that_fits, made_up_row, with_lo
 from sweeper.spec.domains import Range, ends, landmarks
 from sweeper.spec.rules import Rules
 from sweeper.spec.schema import FINALIST_LENGTH, Spec
-from sweeper.study.worth import USUAL_WORK
+from sweeper.study.budget import USUAL_WORK
 from sweeper.workers.long_rows import long_row_costs
 from sweeper.workers.messages import (
     Ask,

@@ -26,7 +26,7 @@ from sweeper.workers.messages import Ask, DescribeDevice, ExamineModel, ReadShap
 
 _BATCHES = (1, 2, 4, 8, 16)
 _RATE_SPREAD = 3  # times below and above the prior's rate
-_RANKS = {"low": 8, "high": 64, "log": True, "open": True}
+_RANKS = {"low": 4, "high": 64, "log": True, "open": True}
 # The epochs to choose from, for a file that gives fewer steps than this in one.
 _EPOCHS = {250: [1, 2, 4], 1000: [1, 2]}
 _SEARCHED = ("batch_size", "lora_rank", "quantization", "checkpointing", "learning_rate")
@@ -53,9 +53,11 @@ class Starter:
     warnings: list[str]
 
 
-def starter_space(model: str, data: Json, folder: Path, ask: Ask, imported: Imported) -> Starter:
+def starter_space(
+    models: list[str], data: Json, folder: Path, ask: Ask, imported: Imported
+) -> Starter:
     """Paths are given from the working folder, and are written from `folder`."""
-    found = _look(model, data, ask, imported)
+    found = _look(models, data, ask, imported)
     written = found.written
     survey = found.survey
     spec = spec_from_dict(written)
@@ -71,7 +73,10 @@ def starter_space(model: str, data: Json, folder: Path, ask: Ask, imported: Impo
         written["data"]["chat_template"] = _relative(
             Path(str(template)).expanduser().resolve(), folder
         )
-    location = spec.model[0].location
+    locations = [
+        _relative(Path(each.location), folder) if Path(each.location).is_absolute() else each.name
+        for each in spec.model
+    ]
     templates = Environment(
         loader=PackageLoader(__package__, "."), undefined=StrictUndefined, trim_blocks=True
     )
@@ -79,8 +84,7 @@ def starter_space(model: str, data: Json, folder: Path, ask: Ask, imported: Impo
     templates.filters["yaml"] = lambda value: json.dumps(value, ensure_ascii=False)
     templates.filters["words"] = lambda values: f"[{', '.join(map(str, values))}]"
     text = templates.get_template("starter.yaml.jinja").render(
-        **written
-        | {"model": _relative(Path(location), folder) if Path(location).is_absolute() else model},
+        **written | {"model": locations if len(locations) > 1 else locations[0]},
         top={
             key: _relative(Path(value).resolve(), folder)
             if key == "adapter" and Path(value).exists()
@@ -117,16 +121,17 @@ def fixed_values(baseline: Json) -> Json:
     return {knob: value for knob, value in baseline.items() if knob not in written_anyway}
 
 
-def _look(model: str, data: Json, ask: Ask, imported: Imported) -> _Findings:
-    written: Json = {"model": model, "data": dict(data)} | imported.top
+def _look(models: list[str], data: Json, ask: Ask, imported: Imported) -> _Findings:
+    written: Json = {"model": models, "data": dict(data)} | imported.top
     spec = spec_from_dict(written)
     device = ask(DescribeDevice())
-    facts = ask(ExamineModel(source := spec.sources[0]))
+    facts = ask(ExamineModel(spec.sources[0]))
     with hint_of_set():
-        shapes, has_template = ask(ReadShape(spec.tokenization(source)))
+        readings = [ask(ReadShape(spec.tokenization(each))) for each in spec.sources]
+        shapes = readings[0][0]
         refuse_unused_beside_text(spec.data, shapes, imported)
         imported.settle_shapes(shapes)
-        has_template = has_template or "chat_template" in data
+        has_template = all(has_one for _, has_one in readings) or "chat_template" in data
         written["data"] |= prompt_format(spec.data, shapes, has_template, imported)
         written["data"].setdefault("max_length", "auto")
         survey = _survey(written, ask)
@@ -195,8 +200,6 @@ def _narrow(written: Json, ask: Ask) -> tuple[Entry, list[LongRowCost]]:
             f"and {plan.device.name} has {format_size(plan.limit_bytes)} free. "
             "Choose a smaller model."
         )
-    if not plan.device.accelerator:  # where NF4 is only slower
-        fitting = [entry for entry in fitting if entry.config.quantization == "none"] or fitting
     for knob in ("batch_size", "quantization"):
         space[knob] = [
             v for v in space[knob] if any(getattr(entry.config, knob) == v for entry in fitting)

@@ -8,8 +8,9 @@ from sweeper.core.knobs import KNOBS
 from sweeper.core.measures import PREFERENCE_ERROR, SPEED
 from sweeper.core.outcomes import PredictedOutOfMemory
 from sweeper.data.split import SCORED_ON_TRAINED
+from sweeper.reporting.untried import untried
 from sweeper.reporting.words import RANKED_BY_ACCURACY
-from sweeper.spec.domains import Choice, Domain, Range, ends
+from sweeper.spec.domains import Domain, Range, ends
 from sweeper.study.pick import Pick
 from sweeper.study.study import Study
 from sweeper.study.trial import Trial
@@ -29,15 +30,14 @@ def cautions(study: Study, picks: list[Trial]) -> Iterator[str]:
             edges.setdefault(text, []).append(str(trial.number))
     for text, numbers in edges.items():
         yield f"{'Trials' if len(numbers) > 1 else 'Trial'} {', '.join(numbers)}: {text}"
-    # Under a goal, leaving values untried is how the search saves its work.
-    if not study.manifest.goal and (untried := list(_untried(study))):
-        yield f"No trial has tried {'; '.join(untried)}. More trials may find a better pick."
+    if not study.manifest.goal and (left := untried(study)):  # A goal's reasons name it.
+        yield f"No trial has tried {left}"
 
 
 def _doubts(study: Study, trial: Trial) -> Iterator[str]:
     if trial.number in study.manifest.outside:
         yield "its settings lie outside the space as it now is."
-    longer = [each for each in study.finalists if each.parent == trial.number]
+    longer = [each for each in study.finalists if each.number == trial.number]
     if longer and longer[-1].state in ("oom", "failed"):
         yield f"a longer training of it did not end well ({longer[-1].outcome.reason})."
 
@@ -75,15 +75,6 @@ def loss_given_up(study: Study, pick: Pick) -> Iterator[str]:
         )
 
 
-def _untried(study: Study) -> Iterator[str]:
-    for name, domain in study.searched.items():
-        # The tables show `auto` and `2r` as what they came to, so those cannot be looked up.
-        if isinstance(domain, Choice) and not {"auto", "r", "2r"} & set(domain.values):
-            tried = {trial.config.values()[name] for trial in study.trials}
-            if left := [short_value(value) for value in domain.values if value not in tried]:
-                yield f"{name} {' or '.join(left)}"
-
-
 def at_the_edge(study: Study, trial: Trial) -> Iterator[str]:
     """It goes by the values that were tried, and needs at least two of them."""
     too_large = [each for each in study.trials if each.state == PredictedOutOfMemory.state]
@@ -92,7 +83,7 @@ def at_the_edge(study: Study, trial: Trial) -> Iterator[str]:
             continue
         is_free = isinstance(domain, Range) and domain.open and study.manifest.ends_by_itself
         if is_free and domain.holds(2 * getattr(trial.config, name)):
-            continue  # The search could have gone on, and has judged that it would not pay.
+            continue  # An open range has no edge that the user could move.
         value = trial.config.values()[name]
         ran = [each for each in study.trials if each.uses_budget]
         ran += too_large if KNOBS[name].grows_memory else []
@@ -125,7 +116,7 @@ def _improves(study: Study, name: str, trial: Trial) -> bool:
     """No other value of that knob did better, in the number that the knob is for."""
     if KNOBS[name].affects == Affects.COST:
         measure = SPEED
-    elif study.manifest.goal:  # The forecast has chosen this value, whatever short trials say.
+    elif study.manifest.goal:  # The ranking has chosen this value, whatever short trials say.
         return True
     else:
         measure = study.manifest.loss

@@ -7,11 +7,11 @@ from itertools import combinations
 from statistics import fmean, median
 
 from sweeper.core.files import Json
+from sweeper.core.intervals import paired
 from sweeper.core.knob import Affects, label
 from sweeper.core.knobs import SPACE_KNOBS
 from sweeper.core.measures import EVAL_LOSS, MEMORY, SPEED, Measure
-from sweeper.core.sharing import Key, cost_key, loss_key
-from sweeper.study.forecast import paired
+from sweeper.core.sharing import Key, cost_key
 from sweeper.study.study import Study
 from sweeper.study.trial import Trial
 
@@ -29,7 +29,7 @@ def key_of(study: Study, trial: Trial, measure: Measure) -> Key:
     """Trials with equal keys measure the same thing. Losses compare only at equal lengths."""
     if measure.depends_on == Affects.COST:
         return cost_key(trial.config)
-    return loss_key(trial.config), study.examples_seen(trial)
+    return trial.config.recipe, study.examples_seen(trial)
 
 
 @dataclass(frozen=True)

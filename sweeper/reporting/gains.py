@@ -4,10 +4,9 @@ import math
 
 from sweeper.core.intervals import NORMAL_QUANTILE, Interval, Ratio
 from sweeper.core.measures import EVAL_LOSS, HIGHER, PREFERENCE_ERROR, SPEED
-from sweeper.core.sharing import cost_key, setting
+from sweeper.core.sharing import cost_key
 from sweeper.reporting.scores import gain
 from sweeper.reporting.words import length
-from sweeper.study.forecast import Forecast
 from sweeper.study.study import Study
 from sweeper.study.trial import Trial
 
@@ -30,9 +29,9 @@ def gain_over_baseline(study: Study, pick: Trial) -> str | None:
 
 def loss_against(study: Study, trial: Trial, other: Trial) -> str:
     """On the same held-out rows, after the longest training that both have had."""
-    if setting(trial.config) == setting(other.config):
+    if trial.config.recipe == other.config.recipe:
         return "the same loss"
-    ours, theirs = Forecast(study).longest_of_both(trial.config, other.config) or (trial, other)
+    ours, theirs = study.longest_of_both(trial, other)
     metric = study.manifest.metric
     parts = (
         [] if study.manifest.loss is PREFERENCE_ERROR else [loss_difference(study, ours, theirs)[0]]

@@ -1,81 +1,87 @@
 """The pick for a goal, with its reasons, for the terminal, the report and MLflow."""
 
-import math
-
 from sweeper.core.errors import NoResultError
 from sweeper.core.files import Json
 from sweeper.core.intervals import Interval
 from sweeper.core.knob import Affects
 from sweeper.core.knobs import describe
-from sweeper.core.measures import MEASURES, MEMORY
-from sweeper.core.sharing import setting
+from sweeper.core.measures import MEASURES, MEMORY, Measure
 from sweeper.core.units import format_duration, format_size
 from sweeper.reporting.gains import loss_against
 from sweeper.reporting.questions import forgetting, more_rows
 from sweeper.reporting.scores import against_untrained, goal_metric, rows_in_words, score_text
+from sweeper.reporting.untried import to_go_on, untried
 from sweeper.reporting.words import labelled_numbers, length, with_interval
 from sweeper.study import more_data
-from sweeper.study.pick import Pick, Recommendation, has_room, is_fully_trained
-from sweeper.study.study import Study
+from sweeper.study.pick import Pick
+from sweeper.study.ranking import is_leaner, ranked
+from sweeper.study.rates import apart_from_rate
+from sweeper.study.study import Study, undominated
 from sweeper.study.tables import row
 from sweeper.study.trial import Trial
-from sweeper.study.worth import least_gain
 
 
-def for_goal(study: Study) -> Recommendation | str | None:
-    """The default pick of a study that has a goal, or else why there is none."""
-    try:
-        return Pick().recommendation(study)
-    except NoResultError as cause:
-        return str(cause)
+def headline(study: Study, trial: Trial) -> str:
+    knobs = describe(trial.config, study.varied)
+    return f"For the goal, use trial {trial.number}{knobs and ': '}{knobs}"
 
 
-def headline(study: Study, found: Recommendation) -> str:
-    knobs = describe(found.trial.config, study.varied)
-    return f"For the goal, use trial {found.trial.number}{knobs and ': '}{knobs}"
-
-
-def reasons(study: Study, found: Recommendation) -> dict[str, str]:
-    trial, limit = found.trial, format_size(study.manifest.memory_limit_bytes)
+def reasons(study: Study, pick: Pick) -> dict[str, str]:
+    trial, *rivals = pick.for_goal(study)
+    limit = format_size(study.manifest.memory_limit_bytes)
     epochs = f"{trial.config.epochs:g} epoch{'' if trial.config.epochs == 1 else 's'}"
-    full = study.longest(trial.config) if is_fully_trained(study, trial) else None
-    done = f", which the search has run as #{full.number}" if full else ""
-    tight = "" if has_room(study, trial) else ", which leaves little room"
-    lines = _scores(study, found) | forgetting(study, trial) | more_rows(study, trial)
-    lines |= {
-        "training": f"{epochs} in about {format_duration(study.expected_seconds(trial))}{done}",
-        "peak memory": f"{MEMORY.text(trial.result)} of {limit}{tight}",
-    }
-    if other := found.in_place_of:
-        lines["in place of"] = f"{_other(study, other, trial)}, and is no better beyond noise"
-    if (other := found.runner_up) and other is not found.in_place_of:
-        gap = loss_against(study, trial, other)
-        lines["runner-up"] = f"{_other(study, other, trial)}. Against it the pick has {gap}"
-        if _leads_by_its_rate(other, trial):
-            lines["runner-up"] += ". Short trials favour a higher rate than the whole training does"
-    if (first := study.first_guess) and setting(first.config) != setting(trial.config):
-        gap = loss_against(study, trial, first)
-        lines["first guess"] = f"trial {first.number}. Against it the pick has {gap}"
+    done = ", which the search has run" if study.full_training(trial) else ""
+    tight = "" if study.has_room(trial) else ", which leaves little room"
+    lines = _scores(study, trial) | forgetting(study, trial) | more_rows(study, trial)
+    lines["training"] = f"{epochs} in about {format_duration(study.expected_seconds(trial))}{done}"
+    lines["peak memory"] = f"{MEMORY.text(trial.result)} of {limit}{tight}"
+    lines |= {} if pick.max_memory else _in_less_memory(study, trial)
+    if not study.is_on_frontier(trial):
+        lines["not on the frontier"] = _why_off_the_frontier(study, trial)
+    elif rivals:
+        gap = loss_against(study, trial, rivals[0])
+        lines["runner-up"] = f"{_other(study, rivals[0], trial)}. Against it the pick has {gap}"
     cost = f"{study.work_done:.2f} full trainings, in {format_duration(study.seconds)}"
-    return lines | {"the search": f"{cost}{_why_it_ended(study, trial)}"}
+    lines["the search"] = cost
+    return lines | ({"untried": text} if (text := untried(study)) else {})
 
 
-def _leads_by_its_rate(other: Trial, pick: Trial) -> bool:
-    is_ahead = other.result.eval_loss < pick.result.eval_loss
-    return (
-        is_ahead and other.fraction < 1 and other.config.learning_rate > pick.config.learning_rate
-    )
+def _in_less_memory(study: Study, pick: Trial) -> dict[str, str]:
+    """What `best --max-memory` gives at half of the pick's peak, or else the smallest."""
+    smallest = min(trial.result.peak_memory_bytes for trial in study.inside)
+    half = pick.result.peak_memory_bytes // 2
+    try:
+        other = Pick(max_memory=max(half, smallest)).of(study)
+    except NoResultError:
+        return {}
+    if other is pick:
+        return {}
+    text = f"{_other(study, other, pick)}, at {MEMORY.text(other.result)}"
+    return {"in half the memory": text if smallest <= half else f"nothing. The smallest is {text}"}
 
 
-def _why_it_ended(study: Study, pick: Trial) -> str:
-    if not (study.manifest.ends_by_itself and is_fully_trained(study, pick)):
-        return ""
-    cost = study.work(pick.config, study.manifest.first_fraction)
-    least = least_gain(len(study.trainings) - 1, study.trial_work, cost)
-    if math.isinf(least):
-        return ". One more trial would have taken it past 2 full trainings"
-    gain = f"under {least:.1%} of the loss, or less than the noise"
-    return f". It ended as one more trial was likely to gain {gain}"
+def _why_off_the_frontier(study: Study, pick: Trial) -> str:
+    objectives = study.manifest.objectives
+    better = (t for t in study.frontier if not undominated([pick.result, t.result], objectives)[0])
+    other = max(better, key=lambda trial: trial.result.peak_memory_bytes)
+    is_alike = apart_from_rate(other.config.recipe) == apart_from_rate(pick.config.recipe)
+    if not study.is_inside(other):
+        reason = "it lies outside the space as it now is"
+    elif study.manifest.max_forgetting is not None and not study.full_training(other):
+        reason = "it has not kept to goal.max_forgetting in a full training"
+    elif any(each.config.recipe == other.config.recipe for each in study.finalists):
+        reason = "it did worse in a longer training"
+    elif is_alike and other.config.learning_rate > pick.config.learning_rate:
+        reason = "short trials favour a higher rate than the whole training does"
+    elif is_leaner(other.config, pick.config):
+        reason = "a higher rank and an unquantized base gain late in a training"
+    elif study.full_training(pick) and ranked(study, [pick, other])[0] is other:
+        reason = f"the budget had no room to train it in full. To do that: {to_go_on(study)}"
+    elif is_alike:
+        reason = "the trend over all the rates points to the pick's"
+    else:
+        reason = "the pick is ahead in the goal's metric, or is equal in loss and forgets less"
+    return f"{_other(study, other, pick)} leads after {length(study, other)}, but {reason}"
 
 
 def pick_row(study: Study, pick: Pick) -> Json:
@@ -88,22 +94,32 @@ def pick_row(study: Study, pick: Pick) -> Json:
         cells |= {
             k: longer[k] for k in (*names, "loss_from_trial", "share_of_goal", "optuna_trial")
         }
-    found = pick.recommendation(study)
-    cells |= as_json(study, found) if found else {}
+    cells |= as_json(study, trial) if pick.is_for_goal(study) else {}
     cells["more_data"] = [vars(each) for each in more_data.forecasts(study, trial)]
     return cells | score_numbers(study, trial) | {"search_seconds": study.seconds}
 
 
-def as_json(study: Study, found: Recommendation) -> Json:
+def as_json(study: Study, trial: Trial) -> Json:
+    """No forecast from short trials has held its interval, so only a measured figure is given."""
+    full = study.full_training(trial)
+    measure = _measure(study, full or trial)
+    value = measure.of(full.result) if full else None
+    low, high = full.result.intervals.get(measure.name, (value, value)) if full else (None, None)
     return {
-        "forecast": found.estimate.value,
-        "forecast_low": found.estimate.low,
-        "forecast_high": found.estimate.high,
-        "forecast_of": found.estimate.measure.name,
-        "forecast_is_measured": found.estimate.is_measured,
-        "training_seconds": study.expected_seconds(found.trial),
+        "forecast": value,
+        "forecast_low": low,
+        "forecast_high": high,
+        "forecast_of": measure.name,
+        "forecast_is_measured": bool(full),
+        "training_seconds": study.expected_seconds(trial),
         "search_cost_in_full_trainings": study.work_done,
     }
+
+
+def _measure(study: Study, trial: Trial) -> Measure:
+    """The goal's metric, or the loss if that training was not given to the scorer."""
+    metric = study.manifest.metric
+    return study.manifest.loss if metric.get(trial.result) is None else metric
 
 
 def score_numbers(study: Study, trial: Trial) -> Json:
@@ -120,25 +136,20 @@ def short_trials_numbers(study: Study, trial: Trial) -> dict[str, str]:
     return lines | forgetting(study, trial)
 
 
-def _scores(study: Study, found: Recommendation) -> dict[str, str]:
+def _scores(study: Study, trial: Trial) -> dict[str, str]:
     """It leads with the test rows' figure, if there is one."""
-    estimate = found.estimate
-    config = found.trial.config
-    measure = estimate.measure
-    longest = study.longest(config)
-    lines = {}
-    if longest and estimate.is_measured:
-        count = min(
-            study.manifest.space["budget"]["eval_examples"],
-            study.manifest.data(config)["eval_examples"],
-        )
-        chosen = f"{with_interval(measure, longest.result)}, measured at the goal's full length"
-        lines[measure.label] = f"{chosen} on the {count:,} rows that chose it, which flatter it"
-    else:
-        basis = length(study, longest) if longest else "other settings"
-        interval = f"likely {measure.format(estimate.low)} to {measure.format(estimate.high)}"
-        about = f"about {measure.format(estimate.value)} ({interval})"
-        lines[measure.label] = f"{about}, forecast from {basis} for the rows that chose it"
+    config = trial.config
+    longest = study.longest(config) or trial
+    measure = _measure(study, longest)
+    count = min(
+        study.manifest.space["budget"]["eval_examples"],
+        study.manifest.data(config)["eval_examples"],
+    )
+    when = f" after {length(study, longest)}, not yet at full length,"
+    if study.full_training(trial):
+        when = ", measured at the goal's full length"
+    rows = f"on the {count:,} rows that chose it, which flatter it"
+    lines = {measure.label: f"{with_interval(measure, longest.result)}{when} {rows}"}
     if scores := study.test_scores(config):
         tested = goal_metric(scores)
         return {
@@ -146,11 +157,10 @@ def _scores(study: Study, found: Recommendation) -> dict[str, str]:
             "untrained": against_untrained(scores, tested),
             f"{measure.label} in the search": lines[measure.label],
         }
-    untrained = study.untrained(found.trial).get(measure.name)
+    untrained = study.untrained(trial).get(measure.name)
     return lines | ({} if untrained is None else {"untrained": measure.format(untrained)})
 
 
 def _other(study: Study, other: Trial, pick: Trial) -> str:
     differing = [k for k in study.varied if vars(other.config)[k] != vars(pick.config)[k]]
-    seconds = format_duration(study.expected_seconds(other))
-    return f"trial {other.number} ({describe(other.config, differing)}), which takes {seconds}"
+    return f"trial {other.number} ({describe(other.config, differing)})"

@@ -11,14 +11,18 @@ from sweeper.core.knob import short_value
 from sweeper.core.knobs import KNOBS, LEANEST, describe, short_name
 from sweeper.core.measures import FORGETTING, SPEED
 from sweeper.core.outcomes import OutOfMemory, Phase
+from sweeper.core.sharing import TUNING, needs_as_much_memory
 from sweeper.core.units import format_size
-from sweeper.reporting.reasons import headline, reasons
+from sweeper.reporting import trade_offs
+from sweeper.reporting.untried import to_go_on
 from sweeper.reporting.verdict import verdict
 from sweeper.reporting.words import counts, length
 from sweeper.spec.domains import Domain, ends
-from sweeper.study.pick import Recommendation
+from sweeper.study.pick import Pick
 from sweeper.study.study import Study
 from sweeper.study.trial import Trial
+
+_MOST_NAMED = 4
 
 
 def new_table(headings: Sequence[str]) -> Table:
@@ -39,8 +43,15 @@ def print_table(table: Table) -> None:
 
 def print_summary(study: Study, links: Sequence[str] = ()) -> None:
     """The tables come first, so that the pick is what stays on the screen."""
-    print(f"Pareto frontier: {len(study.frontier)} of {len(study.trials)} trials ({counts(study)})")
+    after = f", after {length(study, study.trials[0])}" if study.trials else ""
+    share = f"{len(study.frontier)} of {len(study.trials)} trials ({counts(study)})"
+    print(f"Pareto frontier: {share}{after}")
     _print_trials(study, study.frontier)
+    if (pick := verdict(study).trial) and (rows := list(trade_offs.trade_offs(study, pick))):
+        print("What each change from the pick costs")
+        _print_rows(trade_offs.HEADINGS, rows)
+    if study.too_large:
+        print(_too_large(study))
     for fraction in sorted({trial.fraction for trial in study.finalists}):
         longer = [trial for trial in study.finalists if trial.fraction == fraction]
         print(f"Trained again, on {length(study, longer[0])}")
@@ -53,6 +64,17 @@ def print_summary(study: Study, links: Sequence[str] = ()) -> None:
     print_verdict(study)
 
 
+def _too_large(study: Study) -> str:
+    """Only the smallest, since whatever is larger than one of them does not fit either."""
+    configs = [trial.config for trial in study.too_large]
+    least = [a for a in configs if not any(a != b and needs_as_much_memory(a, b) for b in configs)]
+    knobs = [name for name in study.varied if name not in TUNING]
+    named = list(dict.fromkeys(describe(config, knobs) for config in least))
+    more = f"; and {len(named) - _MOST_NAMED} more" if len(named) > _MOST_NAMED else ""
+    limit = format_size(study.manifest.memory_limit_bytes)
+    return f"Out of memory in {limit}, as is any larger: {'; '.join(named[:_MOST_NAMED])}{more}\n"
+
+
 def print_verdict(study: Study) -> None:
     found = verdict(study)
     print("\n".join(filter(None, [found.gain, found.headline])))
@@ -62,14 +84,11 @@ def print_verdict(study: Study) -> None:
         print(f"  Note: {caution}")
 
 
-def print_recommendation(study: Study, found: Recommendation) -> None:
-    print(headline(study, found))
-    for name, text in reasons(study, found).items():
-        print(f"  {name}: {text}")
-
-
 def _print_trials(study: Study, trials: Sequence[Trial]) -> None:
-    headings, rows = trial_table(study, trials)
+    _print_rows(*trial_table(study, trials))
+
+
+def _print_rows(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     table = new_table(headings)
     for cells in rows:
         table.add_row(*cells)
@@ -113,6 +132,19 @@ def why_no_result(study: Study | None) -> str:
         f"Nothing fits in {format_size(study.manifest.memory_limit_bytes)}. The closest was trial "
         f"{closest.number} ({describe(closest.config, study.varied) or 'the only one'}), "
         f"which ran {closest.outcome.reason}.{needs}\nTry: {'; '.join(_remedies(study.domains))}."
+    )
+
+
+def why_goal_is_not_met(study: Study) -> str | None:
+    """If the goal's own training was tried, and none has ended well."""
+    tried = [trial for trial in study.finalists if trial.fraction == 1 and study.is_inside(trial)]
+    if not (study.manifest.goal and tried) or study.full_training(Pick().of(study)):
+        return None
+    last = tried[-1]
+    ending = last.outcome.reason or "it would not meet the goal's limits"
+    return (
+        f"The goal is not met. The full training of trial {last.number} did not end well "
+        f"({ending}), and the budget has no room for another. To try the next: {to_go_on(study)}"
     )
 
 

@@ -15,6 +15,7 @@ from sweeper.core.masking import printable, redact
 from sweeper.core.units import format_duration
 from sweeper.reporting.notebook import NotebookProgress
 from sweeper.reporting.words import how_long, result, title
+from sweeper.study.budget import USUAL_WORK
 from sweeper.study.study import Study
 from sweeper.study.trial import Trial
 
@@ -130,6 +131,8 @@ class Terminal:
             self.say(f"Step {done:,} of {total:,}: {text}")
 
     def show_scoring(self, progress: outcomes.Progress) -> None:
+        if progress.warning:
+            self.warn(progress.warning)
         if not progress.activity:
             return
         self._update(total=1, completed=progress.done, left=f"{progress.done:.0%}")
@@ -152,16 +155,16 @@ class Terminal:
         self._study = study
         running = trial.outcome
         assert isinstance(running, outcomes.Running)
-        if trial.parent is None:
+        if not trial.is_longer:
             self._update(description=title(study, trial))
         else:
             self.status(f"Training {title(study, trial)}")
         spent, allowed, _ = study.budget
         work = (
-            study.work(trial.config, trial.fraction)
-            if study.manifest.goal
-            else trial.parent is None
+            study.work(trial.config, trial.fraction) if study.manifest.goal else not trial.is_longer
         )
+        if study.manifest.ends_by_itself:  # It seldom needs all that it may spend.
+            allowed = spent + work if trial.fraction == 1 else max(USUAL_WORK, spent + work + 1)
         seconds_before = sum(each.seconds for each in study.ended)
 
         def report(progress: outcomes.Progress) -> None:
@@ -169,12 +172,12 @@ class Terminal:
             running.losses |= {progress.step: progress.loss} if progress.step else {}
             if progress.warning:
                 self.warn(progress.warning)
-            left = f"{round(spent, 2):g}/{allowed:g}"
+            left = f"{round(spent, 2):g}/{round(allowed, 2):g}"
             if done := spent + work * progress.done:
                 seconds = (seconds_before + time.time() - trial.started) / done * (allowed - done)
                 seconds = min(seconds, self._deadline - time.monotonic())
                 left += f", {format_duration(max(0, seconds))} left"
-            self._update(completed=done, left=left)
+            self._update(total=allowed, completed=done, left=left)
 
         return report
 
@@ -184,6 +187,6 @@ class Terminal:
         took = f" in {format_duration(trial.seconds)}" if trial.seconds >= 0.5 else ""
         line = f"{title(study, trial)} -> {result(trial, study.manifest.metric)}{took}"
         self.say(line, _STYLES.get(trial.state, "dim"))
-        is_first = [each.number for each in study.complete] == [trial.number]
+        is_first = study.complete == [trial]
         if is_first and study.manifest.goal and trial.fraction < 1:
             self.say(how_long(study, trial))

@@ -7,6 +7,7 @@ from sweeper.core.knobs import describe
 from sweeper.reporting.cautions import cautions
 from sweeper.reporting.gains import gain_over_baseline
 from sweeper.reporting.reasons import headline, reasons, short_trials_numbers
+from sweeper.reporting.untried import untried
 from sweeper.study.pick import Pick
 from sweeper.study.study import Study
 from sweeper.study.trial import Trial
@@ -25,10 +26,11 @@ def verdict(study: Study) -> Verdict:
     try:
         trial = Pick().of(study)
     except NoResultError as cause:
-        return Verdict(str(cause))
-    if found := Pick().recommendation(study):
-        heading = headline(study, found)
-        facts = reasons(study, found)
+        left = untried(study) if study.complete else None
+        return Verdict(str(cause), reasons={"untried": left} if left else {})
+    if study.manifest.goal:
+        heading = headline(study, trial)
+        facts = reasons(study, Pick())
     else:
         knobs = describe(trial.config, study.varied)
         heading = f"Use trial {trial.number}{knobs and ': '}{knobs}"

@@ -9,12 +9,11 @@ from sweeper.core.knob import short_value
 from sweeper.core.knobs import TrialConfig, describe
 from sweeper.core.measures import EVAL_LOSS, HIGHER, MEMORY, METRICS, SPEED, TASK_METRICS, Measure
 from sweeper.core.outcomes import Completed
-from sweeper.core.sharing import loss_key
 from sweeper.core.units import format_duration
+from sweeper.study.budget import USUAL_WORK
 from sweeper.study.status import State
 from sweeper.study.study import Study
 from sweeper.study.trial import Trial
-from sweeper.study.worth import USUAL_WORK
 
 RANKED_BY_ACCURACY = (
     "Losses under different values of dpo_beta or dpo_loss do not compare, so trials are ranked by "
@@ -43,8 +42,8 @@ def length(study: Study, trial: Trial) -> str:
 
 
 def title(study: Study, trial: Trial) -> str:
-    """Every training has a number of its own. A longer one has its length too."""
-    longer = "" if trial.parent is None else f"on {length(study, trial)}"
+    """A longer training has its short trial's number, and its length."""
+    longer = f"on {length(study, trial)}" if trial.is_longer else ""
     return " ".join(
         filter(None, [f"#{trial.number}", describe(trial.config, study.varied), longer])
     )
@@ -74,7 +73,7 @@ def how_long(study: Study, trial: Trial) -> str:
 
     search = duration(study.budget[1])
     if study.manifest.ends_by_itself:
-        search = f"{duration(USUAL_WORK)}, or {duration(2)} if more trials keep paying"
+        search = f"{duration(USUAL_WORK)}, and at most {search}"
     return (
         f"The goal's training will take about {format_duration(seconds)}. The whole search, with "
         f"any such training, will take about {search}."
@@ -124,8 +123,8 @@ def labelled_numbers(study: Study, trial: Trial) -> dict[str, str]:
     own = (each for each in own_metrics(trial.config) if each.get(trial.result) is not None)
     lines |= {each.label: with_interval(each, trial.result) for each in own}
     for finalist in study.finalists:
-        if loss_key(finalist.config) == loss_key(trial.config):
-            label = f"#{finalist.number}, on {length(study, finalist)}"
+        if finalist.config.recipe == trial.config.recipe:
+            label = f"on {length(study, finalist)}"
             lines[label] = loss.text(finalist.result) if finalist.is_complete else finalist.state
     seconds = study.expected_seconds(trial) / trial.config.epochs
     return lines | {"one epoch": f"about {format_duration(seconds)}"}

@@ -7,7 +7,8 @@ from sweeper.core.intervals import Interval, Ratio
 from sweeper.core.measures import FORGETTING
 from sweeper.core.models import ModelSource
 from sweeper.data.cache import cached, name_for
-from sweeper.data.example import Sample, digest_of
+from sweeper.data.example import digest_of
+from sweeper.data.sampled import Sample
 from sweeper.training.trainer import Trainer
 
 

@@ -1,5 +1,6 @@
 """What a study's numbers depend on. A folder's study goes on only while all of it is unchanged."""
 
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -9,13 +10,15 @@ from sweeper.core.errors import InputError
 from sweeper.core.files import Json
 from sweeper.core.measures import EVAL_LOSS
 from sweeper.core.scorer import Scorer
-from sweeper.data.example import GeneralRows, Sample, digest_of
+from sweeper.data.example import digest_of
+from sweeper.data.sampled import GeneralRows, Sample
 from sweeper.spec.domains import ends
 from sweeper.spec.resolved import resolved_space
 from sweeper.spec.rules import Rules
 from sweeper.spec.schema import Spec, dated
+from sweeper.study.budget import trial_share
 from sweeper.study.folder import StudyFolder
-from sweeper.study.manifest import Manifest, trial_share
+from sweeper.study.manifest import Manifest
 from sweeper.study.study import Study
 
 _OTHER_TOKENS = (
@@ -149,9 +152,9 @@ def forget_other_scorers(study: Study, new: Manifest, folder: StudyFolder) -> No
     old = study.manifest
     digests = {(each.scorer_digest, each.scorer_rows_digest) for each in (old, new)}
     if old.scorer_has_failed and len(digests) > 1:
-        new.scored_from = 1 + max((trial.number for trial in study.ended), default=-1)
+        new.scored_since = time.time()
         kept = (t for t in study.trainings if folder.training(t.config, t.fraction).exists())
-        new.to_score_again = [*old.to_score_again, *(t.number for t in kept if t.is_complete)]
+        new.to_score_again = [*old.to_score_again, *(t.started for t in kept if t.is_complete)]
         new.baselines = {}
         new.tested = {}
     new.scorer_has_failed = False

@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,9 +14,9 @@ from sweeper.core.files import locked
 from sweeper.core.masking import redact_url
 from sweeper.core.stopping import Stop, StopSwitch
 from sweeper.data.texts import check_first_rows
-from sweeper.reporting.summary import why_no_result
+from sweeper.reporting.summary import why_goal_is_not_met, why_no_result
 from sweeper.reporting.terminal import Terminal
-from sweeper.search.final_test import score_on_test_rows
+from sweeper.search.final_model import finish_pick
 from sweeper.search.identity import check_same_space, forget_other_scorers
 from sweeper.search.setup import outside_the_space, score_untrained, set_up
 from sweeper.search.warm_start import WarmStart
@@ -50,7 +51,9 @@ class RunEnd:
             raise NoResultError(self.failure or why_no_result(self.study))
         if self.failure:
             raise SweeperError(self.failure)
-        Pick().of(self.study)  # It raises if every setting diverged, or none meets goal.time.
+        Pick().of(self.study)  # It raises if every setting diverged, or none meets the goal.
+        if reason := why_goal_is_not_met(self.study):
+            raise NoResultError(reason)
 
 
 def study_folder(name: str, out: Path | None) -> StudyFolder:
@@ -58,7 +61,10 @@ def study_folder(name: str, out: Path | None) -> StudyFolder:
     return StudyFolder(Path(dated(str(out))))
 
 
-def run_study(spec: Spec, out: Path | None, warm_start: Path | None = None) -> RunEnd:
+def run_study(
+    spec: Spec, out: Path | None, warm_start: Path | None = None, command: Sequence[str] = ()
+) -> RunEnd:
+    """`command` has the arguments that would go on with the study."""
     folder = study_folder(spec.name, out)
     folder.check_usable()
     if manifest := folder.read_manifest():
@@ -77,19 +83,26 @@ def run_study(spec: Spec, out: Path | None, warm_start: Path | None = None) -> R
         from sweeper.study.store import explained_faults  # Optuna takes a second to import.
 
         with explained_faults(folder):
-            return _Run(spec, folder, uri, pool, terminal).to_its_end(watcher, passed_on)
+            return _Run(spec, folder, uri, pool, terminal, command).to_its_end(watcher, passed_on)
 
 
 class _Run:
     """An existing study is opened first, so its results are shown however early the run stops."""
 
     def __init__(
-        self, spec: Spec, folder: StudyFolder, uri: str, pool: WorkerPool, terminal: Terminal
+        self,
+        spec: Spec,
+        folder: StudyFolder,
+        uri: str,
+        pool: WorkerPool,
+        terminal: Terminal,
+        command: Sequence[str],
     ) -> None:
         from sweeper.study.store import open_storage
 
         self._started = time.monotonic()
         self._spec = spec
+        self._command = command
         self._folder = folder
         self._pool = pool
         self._terminal = terminal
@@ -136,9 +149,11 @@ class _Run:
 
     def _search(self, warm_start: WarmStart) -> None:
         from sweeper.search.loop import TrialLoop
+        from sweeper.search.script import Search
 
         setup = set_up(self._spec, self._folder, self._pool, self._terminal, warm_start)
         setup.manifest.tracking = self._tracking
+        setup.manifest.command = list(self._command)
         if self._store:
             setup.manifest.outside = outside_the_space(self._store.snapshot().trials, setup)
             forget_other_scorers(self._store.snapshot(), setup.manifest, self._folder)
@@ -148,8 +163,9 @@ class _Run:
         store.manifest = setup.manifest
         self._publish(seconds=60)
         before = self._ended_before
-        TrialLoop(setup, store, self._pool, self._terminal, self._publish).run()
-        score_on_test_rows(setup, store.snapshot(), self._pool, self._terminal)
+        Search(TrialLoop(setup, store, self._pool, self._terminal, self._publish)).run()
+        self._folder.write_manifest(setup.manifest)
+        finish_pick(setup, store.snapshot(), self._pool, self._terminal)
         self._folder.write_manifest(setup.manifest)
         study = store.snapshot()
         has_trials_left = sum(t.uses_budget for t in study.trials) < self._spec.most_trials

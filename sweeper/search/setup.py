@@ -11,15 +11,15 @@ from itertools import product
 from sweeper.core.errors import InputError, NoResultError, not_finite
 from sweeper.core.files import Json, home_of
 from sweeper.core.knob import Point
-from sweeper.core.knobs import PAIR_KNOBS, TrialConfig
+from sweeper.core.knobs import EXECUTION, PAIR_KNOBS, TrialConfig
 from sweeper.core.measures import BITS_PER_BYTE, METRICS, PREFERENCE_ERROR, TASK_METRICS
 from sweeper.core.outcomes import OutOfMemory, Untrained
 from sweeper.core.scorer import Scorer
-from sweeper.core.sharing import EXECUTION, setting
 from sweeper.core.units import format_size
-from sweeper.data.example import Example, Sample
+from sweeper.data.sampled import Sample
 from sweeper.reporting.terminal import Terminal
 from sweeper.reporting.words import RANKED_BY_ACCURACY
+from sweeper.runs.job import Job
 from sweeper.search.identity import check_same_measurements, new_manifest
 from sweeper.search.warm_start import WarmStart, points_of
 from sweeper.spec.domains import Choice, ends
@@ -29,10 +29,9 @@ from sweeper.study.folder import StudyFolder
 from sweeper.study.manifest import Manifest
 from sweeper.study.trial import Trial
 from sweeper.workers.group import start_workers
-from sweeper.workers.job import Job
 from sweeper.workers.long_rows import long_row_costs
-from sweeper.workers.messages import PrepareSample, ReadExamples, ReadRetained, ScoreUntrained
-from sweeper.workers.pool import Worker, WorkerPool
+from sweeper.workers.messages import PrepareSample, ScoreUntrained
+from sweeper.workers.pool import WorkerPool
 
 Variant = tuple[str, str]  # a model's name, and a prompt template if those are searched
 
@@ -46,26 +45,39 @@ class Setup:
     samples: dict[Variant, Sample]
     manifest: Manifest
     folder: StudyFolder
-    # The examples of a training of that length, read by the idle worker if it can.
-    read_examples: Callable[[TrialConfig, float, Worker], list[Example]]
     check_stop: Callable[[], None]
     scorer: Scorer | None = None
     warm_start: WarmStart = field(default_factory=WarmStart)
-    # The general rows that a training of that length mixes in.
-    read_retained: Callable[[TrialConfig, float, Worker], list[Example]] = lambda *_: []
 
     @cached_property
     def warm_points(self) -> list[Point]:
         return list(points_of(self.warm_start.best, self.spec.domains, self.rules))
 
-    def job(self, config: TrialConfig) -> Job:
+    def job(self, config: TrialConfig, fraction: float = 1) -> Job:
         manifest = self.manifest
-        source = self.rules.models[config.model].source
-        sample = self.samples[config.model, config.prompt_template].mixing(config.retain_share)
-        job = Job(config, source, sample, self.spec.seed, manifest.memory_limit_bytes)
-        scored = manifest.baselines.get(config.model, {}).get("quantization", "none")
-        job = replace(job, untrained_quantization=scored)
-        return replace(job, metric=manifest.metric.name, study_id=manifest.id)
+        rows, examples = manifest.size(config, fraction)
+        return Job(
+            config,
+            self.rules.models[config.model].source,
+            self.samples[config.model, config.prompt_template].mixing(config.retain_share),
+            self.spec.seed,
+            manifest.memory_limit_bytes,
+            rows,
+            examples,
+            manifest.metric.name,
+            folder=self.folder.training(config, fraction),
+            is_full_length=bool(manifest.goal) and fraction == 1,
+            untrained_quantization=manifest.baselines.get(config.model, {}).get(
+                "quantization", "none"
+            ),
+            study_id=manifest.id,
+        )
+
+    def allows(self, config: TrialConfig) -> bool:
+        """The space has its recipe."""
+        own = {name: Choice((getattr(config, name),)) for name in EXECUTION}
+        points = points_of([config], self.spec.domains | own, self.rules)
+        return config.recipe in (each.recipe for each in map(self.rules.resolve, points) if each)
 
 
 def set_up(
@@ -87,7 +99,8 @@ def set_up(
             f"device.memory_limit is {format_size(limit)}, but {device.name} has only "
             f"{format_size(device.total_bytes)}. Lower it, or remove it to use what is free."
         )
-    models, samples, tokenizations = {}, {}, {}
+    models = {}
+    samples = {}
     for source, template in product(spec.sources, spec.templates):
         terminal.status(f"Tokenizing the data for {source.name}")
         variant = source.name, template
@@ -96,7 +109,6 @@ def set_up(
         request = PrepareSample(spec.tokenization(source, template=template), sizes)
         models[source.name], samples[variant] = pool.ask(request, workers.reader)
         spec = spec.sized(samples[variant].held_out_share, len(samples[variant].eval))
-        tokenizations[variant] = spec.tokenization(source, template=template)
         _check_same_answers(samples[source.name, spec.templates[0]], samples[variant], template)
     has_pairs = any(sample.has_pairs for sample in samples.values())
     usual_tokens = {variant: sample.usual_tokens for variant, sample in samples.items()}
@@ -145,23 +157,8 @@ def set_up(
     if manifest.loss is BITS_PER_BYTE:
         terminal.say("The models tokenize differently, so their losses compare in bits per byte.")
 
-    def read_examples(config: TrialConfig, fraction: float, idle: Worker) -> list[Example]:
-        tokenization = tokenizations[config.model, config.prompt_template]
-        size = manifest.size(config, fraction)
-        request = ReadExamples(tokenization, manifest.data(config)["digest"], *size)
-        return pool.ask(request, workers.reader if spec.cluster.ray else idle)
-
-    def read_retained(config: TrialConfig, fraction: float, idle: Worker) -> list[Example]:
-        steps = math.ceil(manifest.size(config, fraction)[1] / config.effective_batch_size)
-        if not (count := config.retained_in(steps)):
-            return []
-        request = ReadRetained(tokenizations[config.model, config.prompt_template], sizes, count)
-        return pool.ask(request, workers.reader if spec.cluster.ray else idle)
-
     warm_start = warm_start.under(manifest.memory_limit_bytes, has_goal=bool(spec.goal))
-    check_stop = pool.switch.check
-    known = spec, rules, samples, manifest, folder
-    setup = Setup(*known, read_examples, check_stop, scorer, warm_start, read_retained)
+    setup = Setup(spec, rules, samples, manifest, folder, pool.switch.check, scorer, warm_start)
     if outside := len(warm_start.best) - len(setup.warm_points):
         notes.append(f"{outside} warm-start trials lie outside this space.")
     for note in dict.fromkeys(notes):
@@ -222,14 +219,9 @@ def _least_quantized_first(setup: Setup, model: str) -> list[TrialConfig]:
 
 def outside_the_space(trials: Sequence[Trial], setup: Setup) -> list[int]:
     """The trials whose training the space no longer allows, on any batch size or kernels."""
-
-    def is_allowed(config: TrialConfig) -> bool:
-        own = {name: Choice((getattr(config, name),)) for name in EXECUTION}
-        points = points_of([config], setup.spec.domains | own, setup.rules)
-        allowed = [*map(setup.rules.resolve, points), setup.manifest.baseline_config]
-        return setting(config) in map(setting, filter(None, allowed))
-
-    return [trial.number for trial in trials if not is_allowed(trial.config)]
+    baseline = setup.manifest.baseline_config
+    others = (trial for trial in trials if not baseline or trial.config.recipe != baseline.recipe)
+    return [trial.number for trial in others if not setup.allows(trial.config)]
 
 
 def _check_same_answers(first: Sample, other: Sample, template: str) -> None:

@@ -8,7 +8,7 @@ from itertools import product
 from sweeper.core.errors import NoResultError
 from sweeper.core.knob import Point
 from sweeper.core.knobs import TrialConfig
-from sweeper.core.sharing import needs_as_much_memory, setting
+from sweeper.core.sharing import needs_as_much_memory
 from sweeper.spec.domains import Choice, Domain, searched
 from sweeper.spec.rules import Rules
 from sweeper.study.pick import Pick
@@ -45,7 +45,7 @@ class WarmStart:
     def found_bad(self, config: TrialConfig | None) -> bool:
         """Its training was stopped there, or it needs as much memory as one that ran out."""
         return config is not None and any(
-            setting(config) == setting(trial.config)
+            config.recipe == trial.config.recipe
             if trial.state == "stopped"
             else trial.state == "oom" and needs_as_much_memory(config, trial.config)
             for trial in self.trials

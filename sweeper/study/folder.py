@@ -14,8 +14,7 @@ from ruamel.yaml import YAML
 
 from sweeper.core.errors import InputError
 from sweeper.core.files import write_text
-from sweeper.core.knobs import KNOBS, TrialConfig
-from sweeper.core.sharing import SETTING
+from sweeper.core.knobs import KNOBS, RECIPE, TrialConfig
 from sweeper.study import migrate, status
 from sweeper.study.manifest import FORMAT_VERSION, Manifest
 from sweeper.study.study import Study
@@ -44,7 +43,7 @@ class StudyFolder:
         if not self.record.exists():
             return Study(manifest, migrate.trials_in_tables(self.path, manifest))
         try:
-            return Study(manifest, map(Trial.from_json, json.loads(self.record.read_bytes())))
+            return Study(manifest, map(migrate.trial, json.loads(self.record.read_bytes())))
         except (ValueError, KeyError, TypeError):
             raise InputError(
                 f"{self.record} is damaged. `sweeper run` with the study's space and --out "
@@ -57,7 +56,7 @@ class StudyFolder:
 
     def training(self, config: TrialConfig, fraction: float) -> Path:
         """Where a training of those settings and that length has its checkpoints."""
-        values = ((name, getattr(config, name)) for name in sorted(SETTING))
+        values = ((name, getattr(config, name)) for name in sorted(RECIPE))
         own = [(k, v) for k, v in values if k not in KNOBS or v != KNOBS[k].default]
         return self._trainings / sha256(ascii((own, float(fraction))).encode()).hexdigest()[:16]
 

@@ -6,7 +6,7 @@ from itertools import product
 from pathlib import PurePath
 
 from sweeper.core.files import Json
-from sweeper.core.knobs import PAIR_KNOBS, TrialConfig
+from sweeper.core.knobs import PAIR_KNOBS, Recipe, TrialConfig
 from sweeper.core.measures import (
     BITS_PER_BYTE,
     EVAL_LOSS,
@@ -21,23 +21,7 @@ from sweeper.core.measures import (
 from sweeper.spec.data import FILE_KEYS, DataSpec, SplitRules
 from sweeper.spec.domains import Choice, Domain, ends, parse_domain
 
-FORMAT_VERSION = 3
-_SHORTEST = 1 / 16  # of the goal's rows
-_FEWEST_STEPS = 4  # A shorter trial says nothing about the learning rate.
-# Under `auto` there are few trials and no second look, so each is longer where it can be.
-_AUTO_SHORTEST, _AUTO_USUAL_LONGEST, _AUTO_LONGEST, _AUTO_STEPS = 1 / 32, 1 / 8, 1 / 4, 12
-
-
-def trial_share(goal_steps: float, budget: float | str) -> float:
-    """The least power of two that leaves a trial enough steps, or 1 if short trials cannot pay."""
-    if budget == 1:
-        return 1
-    share = _AUTO_SHORTEST if budget == "auto" else _SHORTEST
-    while budget == "auto" and share < _AUTO_USUAL_LONGEST and share * goal_steps < _AUTO_STEPS:
-        share *= 2
-    while share < 1 and share * goal_steps < _FEWEST_STEPS:
-        share *= 2
-    return 1 if budget == "auto" and share > _AUTO_LONGEST else share
+FORMAT_VERSION = 4
 
 
 @dataclass
@@ -60,12 +44,14 @@ class Manifest:
     scorer_digest: str | None = None
     scorer_rows_digest: str | None = None  # of every column of the rows that it is given
     scorer_has_failed: bool = False  # The user may then mend it, or its rows, and go on.
-    scored_from: int = 0  # Trials before this number were scored by another scorer.
-    to_score_again: list[int] = field(default_factory=list)  # those of them whose weights are kept
-    tested: dict[str, Json] = field(default_factory=dict)  # by a full-length trial's number
+    scored_since: float = 0  # Trials that started before this time had another scorer.
+    to_score_again: list[float] = field(default_factory=list)  # when those with weights started
+    tested: dict[str, Json] = field(default_factory=dict)  # a full training's scores, by its number
     pairs: bool = False  # The data is preference pairs.
     baseline: Json | None = None  # today's settings, as they run here. `baselines` are untrained.
     outside: list[int] = field(default_factory=list)  # trials that the space no longer allows
+    predicted: list[Json] = field(default_factory=list)  # untried sizes: `config` and `bytes`
+    command: list[str] = field(default_factory=list)  # that last ran it, unless Python did
     seconds: float = 0  # by the clock, in all the runs that have ended
     format_version: int = FORMAT_VERSION
 
@@ -85,7 +71,7 @@ class Manifest:
     def first_fraction(self) -> float:
         return self.trial_share or 1
 
-    def size(self, config: TrialConfig, fraction: float) -> tuple[int, int]:
+    def size(self, config: Recipe, fraction: float) -> tuple[int, int]:
         """The rows and the examples of a training of that length."""
         rows: int = self.data(config)["train_examples"]
         if not self.goal:
@@ -155,7 +141,7 @@ class Manifest:
             return PREFERENCE_ACCURACY if self.loss is PREFERENCE_ERROR else self.loss
         return found
 
-    def data(self, config: TrialConfig) -> Json:
+    def data(self, config: Recipe) -> Json:
         """The summary of the data, in that model's tokens and under that template."""
         model = self.models[config.model]
         return model.get("templates", {}).get(config.prompt_template, model["data"])

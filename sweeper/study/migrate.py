@@ -5,12 +5,14 @@
 | 1 | It has no goals, no `share_prefix` and no record of its folder, and hashes a row's text. |
 | 2 | Its tables are its only plain record, and a longer training is an attribute of the study. |
 |   | It has no `batch_tokens`. |
+| 3 | A longer training is a trial of the first Optuna study, and is known by its number there. |
 
 No other code knows of formats. Only the folders of kept weights are changed on disk.
 """
 
 import csv
 import json
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import fields, replace
@@ -38,6 +40,8 @@ _LEVELS = 3  # above a study's folder, in which to look for its data by the end 
 def manifest(stored: Json, folder: Path) -> Manifest:
     if stored["format_version"] == FORMAT_VERSION:
         return Manifest(**stored)
+    if stored["format_version"] == 3:
+        return _renumbered(stored, folder)
     space = stored["space"]
     space["space"] = {**defaults(SPACE_KNOBS), **_ABSENT_KNOBS, **space["space"]}
     kept = {"data": {"max_length": space["data"]["max_length"], "eval": 0.05}}
@@ -45,6 +49,28 @@ def manifest(stored: Json, folder: Path) -> Manifest:
     kept["space"] = {k: v for k, v in _ABSENT_KNOBS.items() if space["space"][k] == v}
     stored = {"split": "text", "home": _guessed_home(stored, folder)} | stored
     return replace(Manifest(**stored), defaults=kept, format_version=FORMAT_VERSION)
+
+
+def _renumbered(stored: Json, folder: Path) -> Manifest:
+    trials = {}
+    with suppress(OSError, ValueError):  # Without that file, the next run scores the pick again.
+        trials = {t["number"]: t for t in json.loads((folder / "trials.json").read_bytes())}
+    first = stored.pop("scored_from")
+    earlier = [each["started"] for number, each in trials.items() if number < first]
+    stored["scored_since"] = math.nextafter(max(earlier), math.inf) if earlier else 0
+    stored["to_score_again"] = [
+        trials[n]["started"] for n in stored["to_score_again"] if n in trials
+    ]
+    tested = {int(n): scores for n, scores in stored["tested"].items() if int(n) in trials}
+    stored["tested"] = {str(trial(trials[n]).number): scores for n, scores in tested.items()}
+    return replace(Manifest(**stored), format_version=FORMAT_VERSION)
+
+
+def trial(stored: Json) -> Trial:
+    values = dict(stored)
+    if (parent := values.pop("parent", None)) is not None:
+        values |= {"number": parent, "longer": values["number"]}
+    return Trial.from_json(values)
 
 
 def _guessed_home(stored: Json, folder: Path) -> Json:
@@ -66,13 +92,13 @@ def _guessed_home(stored: Json, folder: Path) -> Json:
 def trial_in_database(number: int, attributes: Json, params: Json, study: Manifest) -> Trial | None:
     """None if a kill came before Optuna's trial was told what it was."""
     if "trial" in attributes:
-        return Trial.from_json(attributes["trial"])
+        return trial(attributes["trial"])
     if "config" not in attributes:
         return None
     cut_short = {"config": attributes["config"], "state": "interrupted", "outcome": {}}
-    trial = _trial(attributes.get("record", cut_short) | {"number": number}, study)
+    found = _trial(attributes.get("record", cut_short) | {"number": number}, study)
     words = {k: v for k, v in study.space["space"].items() if v in ("auto", "r", "2r")}
-    return replace(trial, point=vars(trial.config) | (attributes.get("point") or words | params))
+    return replace(found, point=vars(found.config) | (attributes.get("point") or words | params))
 
 
 def finalists_in_database(attributes: Json, study: Manifest) -> list[Trial]:
@@ -85,7 +111,7 @@ def trials_in_tables(folder: Path, study: Manifest) -> list[Trial]:
         curves = json.loads((folder / "curves.json").read_text(encoding="utf-8"))
     trials = [_trial(record, study) for record in _records(folder, "trials", curves)]
     for record in _records(folder, "finalists", curves):
-        trials.append(replace(_finalist(record, study), number=len(trials)))
+        trials.append(replace(_finalist(record, study), longer=len(trials)))
     return trials
 
 
@@ -138,15 +164,15 @@ def _trial(record: Json, study: Manifest) -> Trial:
 
 
 def _finalist(record: Json, study: Manifest) -> Trial:
-    trial = _trial(record, study)
-    fraction = trial.fraction if study.goal else FINALIST_LENGTH
-    return replace(trial, parent=trial.number, fraction=fraction, point=vars(trial.config))
+    found = _trial(record, study)
+    fraction = found.fraction if study.goal else FINALIST_LENGTH
+    return replace(found, longer=-1, fraction=fraction, point=vars(found.config))
 
 
 def kept_trainings(study: Study, folder: Path) -> Iterator[tuple[Trial, Path]]:
     """Make each of format 2's an ordinary training's folder. Yields it with its short trial."""
-    for trial in study.trials:
-        old = folder / f"trial-{trial.number}"
+    for short in study.trials:
+        old = folder / f"trial-{short.number}"
         names = ("record.json", "so-far.json")
         if record := next((old / name for name in names if (old / name).exists()), None):
             numbers = json.loads(record.read_text(encoding="utf-8"))
@@ -156,5 +182,6 @@ def kept_trainings(study: Study, folder: Path) -> Iterator[tuple[Trial, Path]]:
                     weights.rename(checkpoint)
             for checkpoint in old.glob("checkpoint-*"):
                 checkpoints.claim(checkpoint)
+            state.best_step = state.best_on_disk(old)
             state.write(old)
-            yield trial, old
+            yield short, old

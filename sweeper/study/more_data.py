@@ -8,7 +8,6 @@ the development tasks of `benchmarks/goal`. `benchmarks/more_data.py` checks the
 import math
 from dataclasses import dataclass
 
-from sweeper.core.sharing import setting
 from sweeper.study.study import Study
 from sweeper.study.trial import Trial
 
@@ -49,9 +48,7 @@ def curve(study: Study, trial: Trial) -> list[Point]:
     data = study.manifest.data(trial.config)
     distinct = data.get("distinct_rows") or data["train_examples"]
     repeats = max(1, data["train_examples"] / distinct)
-    own = (
-        t for t in study.trainings if t.is_complete and setting(t.config) == setting(trial.config)
-    )
+    own = (t for t in study.trainings if t.is_complete and t.config.recipe == trial.config.recipe)
     losses = {each.fraction: each.result.eval_loss for each in own}
     return [(distinct * (1 - (1 - part) ** repeats), losses[part]) for part in sorted(losses)]
 

@@ -1,4 +1,4 @@
-"""What is known before any trial: the rate that is likely to be best, and how much rates matter.
+"""What is known before any trial: the likely best recipe, and how a short trial misleads.
 
 "Tinker" is the table of SFT sweeps in tinker-cookbook: alpha 32, 128 examples a step, 780 steps.
 "lr-matters" is Lee et al., 2026 (arXiv 2602.04998). "Our grids" are the development tasks of
@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 from sweeper.core.files import Json
 from sweeper.core.knob import Value
-from sweeper.core.knobs import KNOBS, TrialConfig
+from sweeper.core.knobs import KNOBS, Recipe
 from sweeper.spec.domains import Domain, ends, steps
 
 # A line through the best rate of each Qwen and Nemotron model in Tinker, at its highest rank.
@@ -24,13 +24,13 @@ FULL_RATE_FACTOR = (
     15  # Schulman et al., 2025, "LoRA Without Regret", and arXiv 2609.01244: 10 to 30
 )
 _PAIRS_RATE_FACTOR = 20  # tinker-cookbook starts DPO at 1e-5, where the above gives 2e-4 for 8B
-# Our grids and Tinker: the gaps between settings are this share of what a short trial gains over
-# the untrained model, at that width, and are smaller in a wider model.
-_GAP_SHARE, _GAP_WIDTH, _GAP_WIDTH_POWER = 0.25, 128, -0.5
+CURVATURE = 0.01  # our grids: short trials count as much as the prior, if their parabola has this
+LATE_GAIN = 0.05  # our grids: in log loss, what a short trial understates of a larger size
+FORGETTING_POWER = 0.5  # of the length. It only orders the search, and is never reported.
 QUANTIZATIONS = ("none", "int8", "nf4")  # from the best loss to the worst
 
 
-def best_rate(config: TrialConfig, width: int, rows: int) -> float:
+def best_rate(config: Recipe, width: int, rows: int) -> float:
     """For a training on that many rows, of a model of that hidden size."""
     batch = min(config.effective_batch_size, rows)
     count = max(1, config.epochs * rows / batch)
@@ -44,11 +44,6 @@ def best_rate(config: TrialConfig, width: int, rows: int) -> float:
     return float(rate / _PAIRS_RATE_FACTOR if config.is_for_pairs else rate)
 
 
-def gap_size(fall_in_log_loss: float, width: int) -> float:
-    """In log loss: about what a rate five times too high or too low costs."""
-    return float(_GAP_SHARE * fall_in_log_loss * (width / _GAP_WIDTH) ** _GAP_WIDTH_POWER)
-
-
 def first_guess(domains: Mapping[str, Domain]) -> Json:
     """Of every knob but the rate. A higher rank is seldom worse, and a plain base never is."""
     point: Json = {}
@@ -59,6 +54,17 @@ def first_guess(domains: Mapping[str, Domain]) -> Json:
     point["epochs"] = max(ends(domains["epochs"]))
     point["quantization"] = min(map(str, ends(domains["quantization"])), key=QUANTIZATIONS.index)
     return point
+
+
+def smallest(domains: Mapping[str, Domain]) -> Json:
+    """The lowest rank on the coarsest base."""
+    coarsest = max(map(str, ends(domains["quantization"])), key=QUANTIZATIONS.index)
+    return {"lora_rank": min(ends(domains["lora_rank"])), "quantization": coarsest}
+
+
+def listed(name: str, domains: Mapping[str, Domain]) -> tuple[Value, ...]:
+    """The values of that knob that each get a short trial. The rate is bracketed instead."""
+    return () if name == "learning_rate" else ends(domains[name])
 
 
 def nearest_rate(domain: Domain, rate: float) -> Value:

@@ -5,6 +5,7 @@ them. Each of Optuna's trials holds the whole `Trial` as an attribute.
 """
 
 import errno
+import threading
 import time
 import warnings
 from collections.abc import Iterator
@@ -22,7 +23,7 @@ from optuna.distributions import (
 from optuna.exceptions import ExperimentalWarning, StorageInternalError
 from optuna.storages import BaseStorage, RDBStorage
 from optuna.study import StudyDirection
-from optuna.trial import TrialState
+from optuna.trial import TrialState, create_trial
 from sqlalchemy.exc import SQLAlchemyError
 
 from sweeper.core.errors import InputError, SweeperError
@@ -41,92 +42,133 @@ _DIRECTIONS = {HIGHER: StudyDirection.MAXIMIZE, LOWER: StudyDirection.MINIMIZE}
 
 
 class StudyStore:
-    """Trials are asked for and told through here. Opening it closes those that a kill left."""
+    """Trials are asked for and told through here. Opening it closes those that a kill left.
+
+    Longer trainings are a second study, so the first one's `best_trials` is the frontier.
+    """
 
     def __init__(self, storage: BaseStorage, name: str, manifest: Manifest) -> None:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
-        directions = [_DIRECTIONS[measure.better] for measure in manifest.objectives]
-        self.manifest = manifest
-        self.study = optuna.create_study(
-            storage=storage, study_name=name, directions=directions, load_if_exists=True
+        self._storage = storage
+        self._manifest = manifest
+        self._longer_name = f"{name}: longer trainings"
+        self._trials: dict[tuple[int, float], Trial] = {}
+        self._snapshot: Study | None = None
+        self._lock = threading.Lock()
+        self._asked: dict[tuple[int, float], optuna.Trial] = {}
+        self._parameters: dict[str, BaseDistribution] = {}  # that Optuna knows, by name
+        self.study = self._open(name)
+        self._recover(self.study)
+        if self._longer_name in optuna.get_all_study_names(storage):
+            self._recover(self._open(self._longer_name))
+        known = {(trial.number, trial.started) for trial in self._trials.values()}
+        for finalist in migrate.finalists_in_database(self.study.user_attrs, manifest):
+            if (finalist.number, finalist.started) not in known:
+                self.tell(self.ask(finalist))
+
+    def _open(self, name: str) -> optuna.Study:
+        objectives = self._manifest.objectives
+        directions = [_DIRECTIONS[measure.better] for measure in objectives]
+        study = optuna.create_study(
+            storage=self._storage, study_name=name, directions=directions, load_if_exists=True
         )
         with warnings.catch_warnings(action="ignore", category=ExperimentalWarning):
-            self.study.set_metric_names([measure.name for measure in manifest.objectives])
-        self._trials: dict[int, Trial] = {}
-        self._asked: dict[int, optuna.Trial] = {}
-        self._parameters: dict[str, BaseDistribution] = {}  # that Optuna knows, by name
-        self._recover(storage)
+            study.set_metric_names([measure.name for measure in objectives])
+        return study
+
+    @property
+    def manifest(self) -> Manifest:
+        return self._manifest
+
+    @manifest.setter
+    def manifest(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self._snapshot = None
 
     def snapshot(self) -> Study:
-        return Study(self.manifest, list(self._trials.values()))
+        with self._lock:  # The watcher's thread reads it too.
+            self._snapshot = self._snapshot or Study(self._manifest, self._trials.values())
+            return self._snapshot
 
     def ask(self, planned: Trial) -> Trial:
-        """The study's sampler has planned the trial, and gives Optuna its searched knobs."""
-        domains = searched(self.manifest.domains)
-        # A baseline may lie outside the space.
-        inside = (name for name, domain in domains.items() if domain.holds(planned.point[name]))
-        asked = self.study.ask(dict(self._parameter(name, domains[name]) for name in inside))
-        trial = replace(planned, number=asked.number, started=time.time())
-        self._asked[trial.number] = asked
+        """Optuna gets its searched knobs. A baseline's may lie outside the space."""
+        study = self._open(self._longer_name) if planned.is_longer else self.study
+        params = {}
+        distributions = {}
+        for knob, domain in searched(self._manifest.domains).items():
+            if domain.holds(planned.point[knob]):
+                name = self._parameter(knob, distribution(domain))
+                params[name] = planned.point[knob]
+                distributions[name] = self._parameters[name]
+        running = create_trial(state=TrialState.RUNNING, params=params, distributions=distributions)
+        study_id = self._storage.get_study_id_from_name(study.study_name)
+        asked = optuna.Trial(study, self._storage.create_new_trial(study_id, running))
+        trial = replace(planned, started=planned.started or time.time())
+        if planned.is_longer:
+            trial = replace(trial, longer=asked.number)
+        else:
+            trial = replace(trial, number=asked.number)
+        self._asked[_key(trial)] = asked
         self._keep(trial)
         return trial
 
     def tell(self, trial: Trial) -> None:
         self._keep(trial)  # First: with it, the next run can finish what a kill cuts short below.
-        asked = self._asked.pop(trial.number)
+        asked = self._asked.pop(_key(trial))
         if isinstance(trial.outcome, Failed | Interrupted):
-            self.study.tell(asked, state=TrialState.FAIL)
+            asked.study.tell(asked, state=TrialState.FAIL)
             return
-        if "memory" not in asked.constraints:
-            asked.set_constraint("memory", float(trial.state in ("oom", "predicted_oom")))
-        limit = self.manifest.max_forgetting
-        if limit is not None and FORGETTING.name not in asked.constraints:
-            forgetting = FORGETTING.get(trial.result) if trial.is_complete else None
-            asked.set_constraint(FORGETTING.name, (forgetting or 0) - limit)
+        constraints = {"memory": float(trial.state in ("oom", "predicted_oom"))}
+        limit = self._manifest.max_forgetting
+        if limit is not None and trial.is_longer and trial.is_complete:
+            constraints[FORGETTING.name] = (FORGETTING.get(trial.result) or 0) - limit
+        for name in constraints.keys() - asked.constraints.keys():
+            asked.set_constraint(name, constraints[name])
         if trial.is_complete:
-            self.study.tell(asked, [each.of(trial.result) for each in self.manifest.objectives])
+            asked.study.tell(asked, [each.of(trial.result) for each in self._manifest.objectives])
         else:
-            self.study.tell(asked, state=TrialState.PRUNED)
+            asked.study.tell(asked, state=TrialState.PRUNED)
 
     def _keep(self, trial: Trial) -> None:
-        self._asked[trial.number].set_user_attr("trial", trial.to_json())
-        self._trials[trial.number] = trial
+        self._asked[_key(trial)].set_user_attr("trial", trial.to_json())
+        with self._lock:
+            self._trials[_key(trial)] = trial
+            self._snapshot = None
 
-    def _parameter(self, knob: str, domain: Domain) -> tuple[str, BaseDistribution]:
+    def _parameter(self, knob: str, own: BaseDistribution) -> str:
         """Optuna refuses other choices under a name that it knows, so they get a numbered one."""
-        own: BaseDistribution
-        if isinstance(domain, Choice):
-            own = CategoricalDistribution(domain.values)
-        elif domain.whole:
-            own = IntDistribution(int(domain.reach.low), int(domain.reach.high), log=domain.log)
-        else:
-            own = FloatDistribution(domain.reach.low, domain.reach.high, log=domain.log)
         names = chain([knob], (f"{knob} ({number})" for number in count(2)))
-        return next(name for name in names if self._parameters.setdefault(name, own) == own), own
+        return next(name for name in names if self._parameters.setdefault(name, own) == own)
 
-    def _recover(self, storage: BaseStorage) -> None:
+    def _recover(self, study: optuna.Study) -> None:
         """The folder's lock admits one run, so whatever ran an unfinished trial is dead."""
-        study_id = storage.get_study_id_from_name(self.study.study_name)
-        for stored in self.study.get_trials(deepcopy=False):
+        study_id = self._storage.get_study_id_from_name(study.study_name)
+        for stored in study.get_trials(deepcopy=False):
             number = stored.number
             self._parameters |= stored.distributions
             trial = migrate.trial_in_database(
-                number, stored.user_attrs, stored.params, self.manifest
+                number, stored.user_attrs, stored.params, self._manifest
             )
             if trial:
-                self._trials[number] = trial
+                self._trials[_key(trial)] = trial
             if trial and not stored.state.is_finished():
-                trial_id = storage.get_trial_id_from_study_id_trial_number(study_id, number)
-                self._asked[number] = optuna.Trial(self.study, trial_id)
+                trial_id = self._storage.get_trial_id_from_study_id_trial_number(study_id, number)
+                self._asked[_key(trial)] = optuna.Trial(study, trial_id)
                 self.tell(trial)
             elif not stored.state.is_finished():
-                self.study.tell(number, state=TrialState.FAIL)
-        known = {(trial.parent, trial.started) for trial in self._trials.values()}
-        for finalist in migrate.finalists_in_database(self.study.user_attrs, self.manifest):
-            if (finalist.parent, finalist.started) not in known:
-                asked = self.study.ask()
-                self._asked[asked.number] = asked
-                self.tell(replace(finalist, number=asked.number))
+                study.tell(number, state=TrialState.FAIL)
+
+
+def _key(trial: Trial) -> tuple[int, float]:
+    return trial.number, trial.started
+
+
+def distribution(domain: Domain) -> BaseDistribution:
+    if isinstance(domain, Choice):
+        return CategoricalDistribution(domain.values)
+    if domain.whole:
+        return IntDistribution(int(domain.reach.low), int(domain.reach.high), log=domain.log)
+    return FloatDistribution(domain.reach.low, domain.reach.high, log=domain.log)
 
 
 def open_storage(server: str | None, folder: StudyFolder) -> RDBStorage:

@@ -1,5 +1,6 @@
 """A study's trials at one moment, and what follows from them."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -8,50 +9,80 @@ from itertools import compress
 import numpy as np
 
 from sweeper.core.files import Json
-from sweeper.core.knobs import TrialConfig
+from sweeper.core.knobs import Recipe, TrialConfig
 from sweeper.core.measures import SCORE, Measure
 from sweeper.core.outcomes import Completed, Interrupted
-from sweeper.core.sharing import Key, cost_key, loss_key, setting
+from sweeper.core.sharing import ROOM, Key, cost_key
+from sweeper.core.units import parse_duration
 from sweeper.spec.domains import STANDING_IN, Choice, Domain, ends, searched
+from sweeper.study.budget import limit_of
 from sweeper.study.manifest import Manifest
 from sweeper.study.trial import Trial
+
+_LEAST_LOSS = {"preference_error": 0.005}  # A few held-out pairs that are all right prove no less.
 
 
 class Study:
     """`trials` are the short ones, and `finalists` those that train a short one for longer."""
 
     def __init__(self, manifest: Manifest, trials: Iterable[Trial]) -> None:
-        in_order = sorted(trials, key=lambda trial: trial.number)
+        in_order = sorted(trials, key=lambda t: (t.is_longer, t.started * t.is_longer, t.number))
         in_order = [_under_todays_scorer(trial, manifest) for trial in in_order]
         self.manifest = manifest
         self.domains = manifest.domains
         self.searched = searched(self.domains)
         self.running = [trial for trial in in_order if trial.state == "running"]
-        # By `cost_key`, the trial that timed it with the least error.
-        self.costs: dict[Key, Trial] = {}
-        timed = (t for t in in_order if t.is_complete and t.result.speed_from_trial is None)
-        for trial in sorted(timed, key=lambda trial: trial.result.relative_error):
-            self.costs.setdefault(cost_key(trial.config), trial)
-        self.ended = [self._at_best_speed(trial) for trial in in_order if trial.state != "running"]
-        self.trials = [trial for trial in self.ended if trial.parent is None]
-        longer = (trial for trial in self.ended if trial.parent is not None)
-        self.finalists = [trial for trial in longer if trial.state != "interrupted"]
+        self.ended = [trial for trial in in_order if trial.state != "running"]
+        self.trials = [trial for trial in self.ended if not trial.is_longer]
+        self.finalists = [t for t in self.ended if t.is_longer and t.state != "interrupted"]
         self.complete = [trial for trial in self.trials if trial.is_complete]
         self.trainings = [trial for trial in self.ended if trial.has_trained]
+        self.too_large = [t for t in self.trials if t.state.endswith("oom") and not t.was_killed]
+        self.too_large_keys = {cost_key(trial.config) for trial in self.too_large}
+        self.diverged = {trial.config.recipe for trial in self.trials if trial.has_diverged}
+        self.has_checked_predictor = any(t.state in ("complete", "oom") for t in self.trials)
+        # By `cost_key` and by recipe, the first trial that measured each.
+        self.costs: dict[Key, Trial] = {cost_key(t.config): t for t in reversed(self.complete)}
+        self.losses = {t.config.recipe: t for t in reversed(self.complete) if t.has_trained}
 
-    def _at_best_speed(self, trial: Trial) -> Trial:
-        """One configuration has one speed, or noise would put its trials on the frontier."""
-        source = self.costs.get(cost_key(trial.config))
-        if not trial.is_complete or not source or source is trial:
-            return trial
-        return replace(
-            trial, outcome=replace(trial.result, **vars(source.result.cost(source.number)))
-        )
+    def has_tried(self, recipe: Recipe) -> bool:
+        return recipe in self._tried
 
     @cached_property
-    def losses(self) -> dict[Key, Trial]:
-        """By `loss_key`, the short trial that measured it."""
-        return {loss_key(t.config): t for t in reversed(self.complete) if t.has_trained}
+    def _tried(self) -> set[Recipe]:
+        return {t.config.recipe for t in (*self.trainings, *self.running) if not t.is_longer}
+
+    def attempts(self, trial: Trial) -> list[Trial]:
+        """Every trial of that configuration and length."""
+        return self._attempts.get((trial.config, trial.fraction), [])
+
+    @cached_property
+    def _attempts(self) -> dict[tuple[TrialConfig, float], list[Trial]]:
+        found: dict[tuple[TrialConfig, float], list[Trial]] = {}
+        for trial in (*self.ended, *self.running):
+            found.setdefault((trial.config, trial.fraction), []).append(trial)
+        return found
+
+    def is_inside(self, trial: Trial) -> bool:
+        """The present space allows its recipe."""
+        return trial.number not in self.manifest.outside
+
+    @property
+    def inside(self) -> list[Trial]:
+        """The complete trials that the present space allows, if there are any."""
+        return list(filter(self.is_inside, self.complete)) or self.complete
+
+    def log_loss(self, trial: Trial) -> float:
+        loss = self.manifest.loss
+        return math.log(max(loss.of(trial.result), _LEAST_LOSS.get(loss.name, 1e-6)))
+
+    def has_room(self, trial: Trial) -> bool:
+        return trial.result.peak_memory_bytes <= ROOM * self.manifest.memory_limit_bytes
+
+    def is_in_time(self, trial: Trial, epochs: float | None = None) -> bool:
+        limit = (self.manifest.goal or {}).get("time")
+        seconds = self.training_seconds(trial) * (epochs / trial.config.epochs if epochs else 1)
+        return not limit or seconds <= parse_duration(limit)
 
     @cached_property
     def frontier(self) -> list[Trial]:
@@ -62,6 +93,9 @@ class Study:
     @cached_property
     def frontier_numbers(self) -> set[int]:
         return {trial.number for trial in self.frontier}
+
+    def is_on_frontier(self, trial: Trial) -> bool:
+        return not trial.is_longer and trial.number in self.frontier_numbers
 
     @cached_property
     def varied(self) -> dict[str, Domain]:
@@ -85,18 +119,26 @@ class Study:
         return next(own, None)
 
     def longest(self, config: TrialConfig) -> Trial | None:
-        """The longest training of those settings that ended well."""
-        return self._longest.get(setting(config))
+        """The longest training of that recipe that ended well."""
+        lengths = self._lengths.get(config.recipe)
+        return lengths[max(lengths)] if lengths else None
+
+    def longest_of_both(self, trial: Trial, other: Trial) -> tuple[Trial, Trial]:
+        """Their recipes' trainings of the greatest length that both have had."""
+        ours, theirs = (self._lengths.get(each.config.recipe, {}) for each in (trial, other))
+        shared = ours.keys() & theirs.keys()
+        return (ours[max(shared)], theirs[max(shared)]) if shared else (trial, other)
+
+    def full_training(self, trial: Trial) -> Trial | None:
+        """Of that recipe, if the goal's own training has ended well."""
+        return self._lengths.get(trial.config.recipe, {}).get(1) if self.manifest.goal else None
 
     @cached_property
-    def _longest(self) -> dict[Key, Trial]:
-        by_length = sorted(self.trainings, key=lambda trial: trial.fraction)
-        return {setting(trial.config): trial for trial in by_length if trial.is_complete}
-
-    def short_trial_of(self, trial: Trial) -> int:
-        """For a longer training, the one with its very batch size too, if there is one."""
-        same = (each.number for each in self.complete if each.config == trial.config)
-        return trial.number if trial.parent is None else next(same, trial.parent)
+    def _lengths(self) -> dict[Recipe, dict[float, Trial]]:
+        found: dict[Recipe, dict[float, Trial]] = {}
+        for trial in (trial for trial in self.trainings if trial.is_complete):
+            found.setdefault(trial.config.recipe, {})[trial.fraction] = trial
+        return found
 
     def untrained(self, trial: Trial) -> Json:
         """The metrics of the base as that trial stores it. Empty if they were not measured."""
@@ -123,17 +165,27 @@ class Study:
             return 0
         return fraction * config.epochs / float(max(ends(self.domains["epochs"])))
 
-    @property
+    @cached_property
     def work_done(self) -> float:
-        return sum(self.work(trial.config, trial.fraction) for trial in self.trainings)
+        return self._work_of(trial for trial in self.ended if _has_cost_work(trial))
+
+    @cached_property
+    def work_begun(self) -> float:
+        """With the trainings that are under way."""
+        running = (t for t in self.running if t.is_longer or t.config.recipe not in self.losses)
+        return self._work_of([*filter(_has_cost_work, self.ended), *running])
+
+    def work_to_add(self, trial: Trial) -> float:
+        """A training that goes on from its checkpoint has been counted already."""
+        is_counted = any(map(_has_cost_work, self.attempts(trial)))
+        return 0 if is_counted else self.work(trial.config, trial.fraction)
+
+    def _work_of(self, trials: Iterable[Trial]) -> float:
+        return sum(self.work(*each) for each in {(t.config, t.fraction) for t in trials})
 
     @property
-    def trial_work(self) -> float:
-        """Of all but one training of the goal's whole length."""
-        works = (
-            self.work(t.config, 1) for t in self.trainings if t.fraction == 1 and t.is_complete
-        )
-        return self.work_done - max(works, default=0)
+    def work_limit(self) -> float:
+        return limit_of(self.manifest.space["budget"].get("full_trainings", math.inf))
 
     @property
     def seconds(self) -> float:
@@ -146,21 +198,12 @@ class Study:
         return max(self.manifest.seconds, total)
 
     @property
-    def first_guess(self) -> Trial | None:
-        """The first trial that fitted, apart from the user's own baseline."""
-        own = (trial for trial in self.complete if trial.config != self.manifest.baseline_config)
-        return next(own, None)
-
-    @property
     def budget(self) -> tuple[float, float, str]:
         """What is spent, what may be, and the unit."""
-        allowed = self.manifest.space["budget"]
-        if self.manifest.ends_by_itself:  # as far as is known: the goal's training is yet to come
-            has_full = any(trial.fraction == 1 for trial in self.trainings)
-            return self.work_done, self.work_done + (not has_full), "full trainings"
         if self.manifest.goal:
-            return self.work_done, allowed["full_trainings"], "full trainings"
-        return sum(trial.uses_budget for trial in self.trials), allowed["trials"], "trials"
+            return self.work_done, self.work_limit, "full trainings"
+        allowed = self.manifest.space["budget"]["trials"]
+        return sum(trial.uses_budget for trial in self.trials), allowed, "trials"
 
     def training_seconds(self, trial: Trial) -> float:
         config = trial.config
@@ -178,12 +221,18 @@ class Study:
         return self.training_seconds(trial) * max(1, overrun)
 
 
+def _has_cost_work(trial: Trial) -> bool:
+    """A training that failed counts as a whole one. A probe that did not fit has trained none."""
+    has_failed = trial.state == "failed" or (trial.is_longer and trial.state == "oom")
+    return trial.has_trained or has_failed
+
+
 def _under_todays_scorer(trial: Trial, manifest: Manifest) -> Trial:
-    if trial.number in manifest.to_score_again:
+    if trial.started in manifest.to_score_again:
         return replace(
             trial, outcome=Interrupted("its scorer has changed, and its weights are kept")
         )
-    if not trial.is_complete or trial.number >= manifest.scored_from:
+    if not trial.is_complete or trial.started >= manifest.scored_since:
         return trial
     metrics = {name: value for name, value in trial.result.metrics.items() if name != SCORE.name}
     return replace(trial, outcome=replace(trial.result, metrics=metrics, example_scores=[]))

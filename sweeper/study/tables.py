@@ -20,7 +20,7 @@ _ORDER = """
     predicted_peak_memory_bytes loss_from_trial seconds reason speed_from_trial
     uncorrected_tokens_per_second yardstick_seconds epochs prompt_template share_prefix dpo_beta
     dpo_loss token_accuracy exact_match score preference_accuracy preference_error chosen_loss
-    share_of_goal optuna_trial external
+    share_of_goal optuna_trial external batch_tokens retain_share
 """
 _MEASURED = [measure.name for measure in MEASURES if measure.in_tables]
 COLUMNS = tuple(dict.fromkeys([*_ORDER.split(), *KNOBS, *_MEASURED]))
@@ -30,10 +30,10 @@ def row(study: Study, trial: Trial) -> Json:
     cells = vars(trial) | vars(trial.outcome) | trial.config.values()
     cells |= trial.result.metrics if trial.is_complete else {}
     cells |= {
-        "trial": trial.name,
-        "optuna_trial": trial.number,
+        "trial": trial.number,
+        "optuna_trial": trial.longer if trial.is_longer else trial.number,
         "state": trial.state,
-        "pareto": trial.number in study.frontier_numbers,
+        "pareto": study.is_on_frontier(trial),
         "seconds": round(trial.seconds, 2),
         "reason": trial.outcome.reason or None,
         "share_of_goal": trial.fraction if study.manifest.goal else None,
@@ -53,7 +53,9 @@ def write_tables(study: Study, folder: Path) -> None:
 def _curves(study: Study, trials: Sequence[Trial]) -> Json:
     curves = {}
     for trial in (trial for trial in trials if trial.train_losses):
-        key = f"{trial.name} {float(trial.fraction)}" if study.manifest.goal else str(trial.name)
+        key = (
+            f"{trial.number} {float(trial.fraction)}" if study.manifest.goal else str(trial.number)
+        )
         names = "train_losses", "example_nats", "example_scores"
         curves[key] = {
             name: found for name in names if (found := getattr(trial.outcome, name, None))

@@ -9,6 +9,7 @@ from sweeper.core.outcomes import (
     Completed,
     Interrupted,
     Outcome,
+    OutOfMemory,
     PredictedOutOfMemory,
     Running,
     Stopped,
@@ -19,7 +20,7 @@ OUTCOMES = {kind.state: kind for kind in get_args(Outcome)}
 
 @dataclass(frozen=True)
 class Trial:
-    """One training of one configuration, at one length. Each is a trial of the Optuna study."""
+    """One training of one configuration, at one length."""
 
     number: int
     config: TrialConfig
@@ -29,7 +30,8 @@ class Trial:
     predicted_peak_memory_bytes: int | None = None
     # Of the goal's rows. Without a goal it is a multiple of `budget.train_examples`.
     fraction: float = 1
-    parent: int | None = None  # the short trial whose settings it trains for longer
+    # A longer training has its short trial's `number`, and this one in Optuna's study of them.
+    longer: int | None = None
     point: Json = field(default_factory=dict)  # its knobs as the space writes them, such as `auto`
 
     @property
@@ -37,9 +39,13 @@ class Trial:
         return self.outcome.state
 
     @property
-    def name(self) -> int:
-        """What the tables give as its `trial`: for a longer training, the short one before it."""
-        return self.number if self.parent is None else self.parent
+    def is_longer(self) -> bool:
+        return self.longer is not None
+
+    @property
+    def was_killed(self) -> bool:
+        """By the host or for another process's memory, which says little of the trial."""
+        return isinstance(self.outcome, OutOfMemory) and self.outcome.external
 
     @property
     def is_complete(self) -> bool:

@@ -8,14 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sweeper.core.files import Json
-from sweeper.core.measures import BITS_PER_BYTE, EVAL_LOSS, MEASURES, SPEED
+from sweeper.core.measures import BITS_PER_BYTE, EVAL_LOSS, FORGETTING, MEASURES, SPEED
 from sweeper.core.outcomes import Running
 from sweeper.reporting.reasons import as_json, score_numbers
 from sweeper.reporting.verdict import Verdict, verdict
 from sweeper.reporting.words import length, title
-from sweeper.study import forgetting
 from sweeper.study.folder import StudyFolder
-from sweeper.study.pick import Pick
 from sweeper.study.study import Study
 from sweeper.study.tables import row
 from sweeper.study.trial import Trial
@@ -30,7 +28,7 @@ _STATUS = {"complete": "FINISHED", "failed": "FAILED"}
 _METRICS = [*(measure.name for measure in MEASURES), "predicted_peak_memory_bytes"]
 _TAGS = ("state", "pareto", "reason", "loss_from_trial", "speed_from_trial")
 ALL_RUNS = 3  # mlflow.entities.ViewType.ALL: a run that the user deleted is not sent again
-_RunKey = tuple[int, int | None]  # a trial's name, and for a longer training when it started
+_RunKey = tuple[int, int | None]  # a trial's number, and for a longer training when it started
 
 
 class StudyRuns:
@@ -74,14 +72,13 @@ class StudyRuns:
         # MLflow shows this as Markdown, where indented lines stay plain text.
         tags: Json = {"mlflow.note.content": "\n".join(f"    {line}" for line in lines)}
         tags["picked_trial"] = str(pick.number)
-        recommendation = Pick().recommendation(study)
-        numbers = as_json(study, recommendation) if recommendation else {}
+        numbers = as_json(study, pick) if study.manifest.goal else {}
         tags |= {name: numbers.pop(name, None) for name in ("forecast_of", "forecast_is_measured")}
         numbers |= {f"pick_{each.name}": each.of(pick.result) for each in study.manifest.objectives}
         loss = study.manifest.loss.name
         if ends := pick.result.intervals.get(loss):
             numbers |= {f"pick_{loss}_low": ends[0], f"pick_{loss}_high": ends[1]}
-        numbers["pick_forgetting"] = forgetting.measured(study, pick.config)
+        numbers["pick_forgetting"] = FORGETTING.get((study.longest(pick.config) or pick).result)
         if study.baseline and study.baseline.is_complete:
             numbers[f"your_baseline_{loss}"] = study.manifest.loss.of(study.baseline.result)
         numbers |= score_numbers(study, pick)
@@ -92,11 +89,11 @@ class StudyRuns:
     def _label(self, study: Study, trial: Trial, pick: Trial | None) -> None:
         """Its name says whether it is the pick, which the views also sort to the top."""
         role = None
-        if pick and trial.number == pick.number:
+        if trial is pick:
             role = "true"
-        elif pick and trial.parent is not None and trial is study.longest(pick.config):
+        elif pick and trial.is_longer and trial is study.longest(pick.config):
             role = "its training"
-        is_baseline = study.baseline is not None and trial.number == study.baseline.number
+        is_baseline = trial is study.baseline
         name = ("PICK " if role else "") + title(study, trial) + (" (your baseline)" * is_baseline)
         order = "2"
         if trial.is_complete:
@@ -181,9 +178,9 @@ class StudyRuns:
 
     def _run_of(self, study: Study, trial: Trial) -> str:
         if (key := _key(trial)) not in self._runs:
-            is_long = trial.parent is not None
+            is_long = trial.is_longer
             tags = {"mlflow.parentRunId": self._parent, "pareto": "false"}
-            tags["finalist_of" if is_long else "trial"] = str(trial.name)
+            tags["finalist_of" if is_long else "trial"] = str(trial.number)
             tags["state"] = "finalist" if is_long else "running"
             tags |= {"share_of_goal": str(float(trial.fraction))} if study.manifest.goal else {}
             tags["length"] = length(study, trial)
@@ -193,7 +190,7 @@ class StudyRuns:
     def _log_trial(self, study: Study, trial: Trial) -> None:
         key = _key(trial)
         speed = trial.result.tokens_per_second if trial.is_complete else None
-        changeable = trial.number in study.frontier_numbers, speed
+        changeable = study.is_on_frontier(trial), speed
         if self._logged.get(key) == changeable:
             return
         run = self._run_of(study, trial)
@@ -208,7 +205,7 @@ class StudyRuns:
             cells = vars(outcome) | row(study, trial)
             metrics += [(name, cells[name], 0) for name in _METRICS if cells.get(name) is not None]
             tags = {name: cells[name] for name in _TAGS}
-            tags |= {} if trial.parent is None else {"state": "finalist"}
+            tags |= {"state": "finalist"} if trial.is_longer else {}
         log(self._client, run, int(time.time() * 1000), trial.config.values(), metrics, tags)
         self._live_steps[key].update(new)
         if not isinstance(outcome, Running):
@@ -224,4 +221,4 @@ def _dated_name(study: Study) -> str:
 
 
 def _key(trial: Trial) -> _RunKey:
-    return trial.name, None if trial.parent is None else int(trial.started * 1000)
+    return trial.number, int(trial.started * 1000) if trial.is_longer else None

@@ -1,16 +1,15 @@
 """Tokenize a space's data for one model, and check that the model can take it."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from sweeper.core.errors import InputError
 from sweeper.core.models import ModelFacts, ModelSource
 from sweeper.data.chats.turns import Transcriber
 from sweeper.data.corpus import Corpus
-from sweeper.data.example import Example, GeneralRows, Sample
-from sweeper.data.general import Retained, answers, built_in
+from sweeper.data.general import Retained, built_in
 from sweeper.data.held_out import HeldOut
 from sweeper.data.sample import draw_sample, part_held_out
+from sweeper.data.sampled import GeneralRows, Sample
 from sweeper.data.split import Part, also_in, given_test, split
 from sweeper.data.texts import open_files
 from sweeper.data.tokenizing import Tokenizer
@@ -35,18 +34,14 @@ class Prepared:
     retained: Retained | None
 
     def sample(self, sizes: SampleSizes) -> Sample:
-        sample = draw_sample(self.train, self.held_out, self.tokenizer, sizes, self.test_file)
+        sample = draw_sample(
+            self.train, self.held_out, self.tokenizer, sizes, self.test_file, self.seed
+        )
         if self.retained:
-            return replace(sample, general=self.retained.general_rows(self.train, sizes))
+            return replace(sample, general=self.retained.general_rows(self.train, sizes, self.seed))
         rows = built_in(self.train, self.tokenizer, self.stop, sizes)
         known = [row for row in rows if row.tokens.max() < self.facts.vocabulary_size]
         return replace(sample, general=GeneralRows(known))
-
-    def to_mix_in(self, sizes: SampleSizes, start: int, stop: int) -> Iterator[Example]:
-        """The general rows that a training sees between two counts of them."""
-        if self.retained and start < stop:
-            _, mixed = self.retained.parted(self.train, sizes)
-            yield from answers(mixed.stream(self.seed, start, stop))
 
     def parted(self, sizes: SampleSizes) -> HeldOut:
         return part_held_out(self.train, self.held_out, sizes, self.test_file)

@@ -9,10 +9,10 @@ from uuid import uuid4
 from sweeper.core.errors import InputError
 from sweeper.core.files import Json, write_text
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _NAME = "training.json"
 _CLEARLY = 2  # standard errors by which a share of right answers must differ to overrule the loss
-_PROGRESS = ("step", "train_losses", "evaluations", "tokens", "seconds")
+_PROGRESS = ("step", "train_losses", "evaluations", "best_step", "tokens", "seconds")
 
 
 @dataclass
@@ -23,8 +23,10 @@ class TrainingState:
     id: str = field(default_factory=lambda: uuid4().hex)
     step: int = 0
     saved: bool = False  # the model is in the folder, and the checkpoint is not needed
+    weights_digest: str | None = None  # of the saved model's files
     train_losses: list[float] = field(default_factory=list)
     evaluations: list[dict[str, float]] = field(default_factory=list)
+    best_step: int | None = None  # Its checkpoint is kept beside the last one.
     samples: list[dict[str, str]] = field(default_factory=list)
     usage: Json = field(default_factory=dict)  # how to prompt and stop it; how it merged
     tokens: int = 0
@@ -58,10 +60,19 @@ class TrainingState:
         try:
             stored = json.loads(path.read_text(encoding="utf-8"))
             if stored["format_version"] <= FORMAT_VERSION:
-                return cls(**stored | {"format_version": FORMAT_VERSION})
+                state = cls(**stored | {"format_version": FORMAT_VERSION})
+                if "best_step" not in stored:
+                    state.best_step = state.best_on_disk(folder)
+                return state
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{path} is damaged, or is not sweeper's.") from None
         raise InputError(f"{folder} was written by a newer sweeper. Upgrade sweeper.")
+
+    def best_on_disk(self, folder: Path) -> int | None:
+        """Before format 4, only its checkpoint beside the last one's told which was the best."""
+        steps = [int(each["step"]) for each in self.evaluations if each["step"]]
+        earlier = [n for n in steps if n < self.step and self.checkpoint(folder, n).exists()]
+        return self.kept_step or max(earlier or steps, default=None)
 
     def require_same(self, settings: Json, folder: Path) -> None:
         """A training that has made steps goes on only under the same settings."""
@@ -84,17 +95,26 @@ class TrainingState:
         for name in _PROGRESS:
             setattr(self, name, getattr(other, name))
 
-    def best_step(self, metric: str | None, scored: int) -> int | None:
-        """The lowest loss after any step, unless the goal's metric is clearly higher at another."""
+    def add_evaluation(self, metrics: dict[str, float], metric: str | None, rows: int) -> None:
+        """The best is the lowest loss among those not clearly below the highest goal's `metric`.
+
+        Only the newest evaluation can take its place, since no other's weights are kept.
+        """
+        latest = {"step": self.step, **metrics}
+        self.evaluations.append(latest)
         trained = [each for each in self.evaluations if each["step"]]
-        if not metric or not trained:
-            return None
-        best = min(trained, key=lambda each: (math.isnan(each["eval_loss"]), each["eval_loss"]))
+        if not (metric and trained):
+            return
+        best = next((each for each in trained if each["step"] == self.best_step), latest)
+        least = 0.0
         if metric != "eval_loss" and all(metric in each for each in trained):
-            highest = max(trained, key=lambda each: each[metric])
-            error = math.sqrt(highest[metric] * (1 - highest[metric]) / scored)
-            best = highest if highest[metric] - best[metric] > _CLEARLY * error else best
-        return int(best["step"])
+            highest = max(each[metric] for each in trained)
+            least = highest - _CLEARLY * math.sqrt(highest * (1 - highest) / rows)
+
+        def badness(each: dict[str, float]) -> tuple[bool, bool, float]:
+            return math.isnan(each["eval_loss"]), each.get(metric, 0) < least, each["eval_loss"]
+
+        self.best_step = int(min(best, latest, key=badness)["step"])
 
     def checkpoint(self, folder: Path, step: float | None = None) -> Path:
         return folder / f"checkpoint-{int(step or self.step)}"

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from sweeper.core.internals import set_attention
-from sweeper.core.knobs import TrialConfig
+from sweeper.core.knobs import Execution, TrialConfig
 from sweeper.core.measures import TASK_METRICS
 from sweeper.core.models import ModelSource
 from sweeper.core.outcomes import Phase
@@ -23,8 +23,9 @@ from sweeper.models.architectures import rope_switch
 from sweeper.models.batch import Batch
 from sweeper.models.general.loss import GeneralLoss
 from sweeper.models.held_prefix import HeldPrefix
-from sweeper.models.paths import choose_loss
+from sweeper.models.paths import Paths
 from sweeper.models.precision import INITIAL_LOSS_SCALE
+from sweeper.models.stock import StockLoss
 from sweeper.training.optimizers import build_optimizer
 from sweeper.training.parallel.interface import Parallelism
 from sweeper.training.parallel.processes import ProcessGroup
@@ -62,12 +63,26 @@ class Trainer:
         self.parallelism = parallelism or Replicated(ProcessGroup())
         self.parameters = [p for p in model.parameters() if p.requires_grad]
         self._where = self.parameters[0].device
-        self._stock_attention = "eager" if config.attention == "eager" else "sdpa"
         self._dropouts = [m for name, m in model.named_modules() if "lora_dropout" in name]
         self._rope_switch = rope_switch(model.config)
         self.task = TASKS[config.task](config, source)
+        self._held_tokens = held_tokens
+        self._paths = Paths(model, device, self.backend, longest, traced)
+        self._take_path()
+        self.reset()
+        self.parallelism.attach(self)
+
+    def use(self, execution: Execution) -> None:
+        """Take the next steps under that execution, with the same weights and optimizer."""
+        self._leave_path()
+        del self.loss  # Its working copies of the weights go before the next one's are made.
+        self.config = self.config.under(execution)
+        self._take_path()
+
+    def _take_path(self) -> None:
+        config = self.config
         with self._evaluating():
-            self.loss = choose_loss(model, config, device, self.backend, longest, traced)
+            self.loss = self._paths.loss(config)
         is_flat = config.padding_free and self.loss.is_flat
         # Under long RoPE even a token that is not needed can change the angles.
         self._is_lean = is_flat and config.kernels != "none" and math.isinf(self._rope_switch)
@@ -78,10 +93,16 @@ class Trainer:
             config.most_batch_tokens,
             is_padded=not is_flat,
             shares_prefixes=self.shares_prefixes,
-            held_tokens=held_tokens if can_hold else 0,
+            held_tokens=self._held_tokens if can_hold else 0,
         )
-        self.reset()
-        self.parallelism.attach(self)
+
+    def _leave_path(self) -> None:
+        """Leave the model as transformers would run it."""
+        if isinstance(self.loss, GeneralLoss):
+            self.loss.remove()
+        if isinstance(self.loss, GeneralLoss | StockLoss):
+            self.loss.forward.remove()
+        set_attention(self.model, "eager" if self.config.attention == "eager" else "sdpa")
 
     def reset(self) -> None:
         """Forget gradients, optimizer state and the loss scale."""
@@ -232,12 +253,7 @@ class Trainer:
     def retire(self) -> PreTrainedModel:
         """Free what only training needs, and return the model as transformers would run it."""
         self.optimizer.state.clear()
-        if isinstance(self.loss, GeneralLoss):
-            self.loss.remove()
-        set_attention(self.model, self._stock_attention)
-        for module in self.model.modules():
-            if getattr(module, "gradient_checkpointing", False):
-                module.gradient_checkpointing = False
+        self._leave_path()
         for module in self._dropouts:
             module.eval()
         return self.model

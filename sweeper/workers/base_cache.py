@@ -36,8 +36,7 @@ class BaseCache:
             dtype if config.quantization == "none" else config.precision,
         )
         if key != self._key:
-            self._base = self._key = None
-            self.tidy()
+            self.drop()
             self._base = load_base(source, config.quantization, dtype, self.backend.torch_device)
             self._key = key
             self._release()
@@ -46,6 +45,10 @@ class BaseCache:
         if alters_base(config):
             self._base = self._key = None
         return base
+
+    def drop(self) -> None:
+        self._base = self._key = None
+        self.tidy()
 
     def tidy(self) -> bool:
         """Free what a trial left. False if memory stays taken, which would skew the next one."""

@@ -1,16 +1,17 @@
 """A worker's two ways to score a finished model: a study's kept weights, or a saved folder."""
 
-from dataclasses import replace
+import math
 
 from sweeper.core.errors import InputError
 from sweeper.core.files import Json
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.models import ModelFacts
 from sweeper.core.outcomes import Progress
+from sweeper.core.stopping import StopSwitch
 from sweeper.data.held_out import Rows
 from sweeper.data.split import summarise
 from sweeper.devices.device import Device
-from sweeper.models.adapters import make_trainable
+from sweeper.runs.finishing import Finishing
 from sweeper.scoring.passes import Scoring
 from sweeper.scoring.saved import score_saved
 from sweeper.scoring.served import score_served
@@ -20,33 +21,34 @@ from sweeper.spec.rules import Rules
 from sweeper.training import checkpoints
 from sweeper.training.preparation import Prepared, has_pairs, prepare, prepare_other
 from sweeper.training.state import TrainingState
-from sweeper.training.trainer import Trainer
 from sweeper.workers.base_cache import BaseCache
-from sweeper.workers.messages import Evaluate, OnProgress, ScoreTest
+from sweeper.workers.messages import Evaluate, Finish, OnProgress
+from sweeper.workers.trial import TrialRun
 
 _OF_THE_DEVICE = ("precision", "attention", "kernels")
 
 
-def score_test(request: ScoreTest, data: Prepared, bases: BaseCache, report: OnProgress) -> Json:
+def finish(request: Finish, data: Prepared, bases: BaseCache, report: OnProgress) -> Json:
+    """It leaves the folder as `sweeper train` would, so that `train` only has to copy it."""
     job = request.job
-    assert job.folder
-    state = TrainingState.read(job.folder)
-    weights = state.checkpoint(job.folder, state.best_step(job.metric, len(job.sample.eval)))
-    checkpoints.verify(weights)
-    rows = data.parted(request.sizes).final
-    scoring = Scoring(rows, data.tokenizer, job.metric, report, job.scorer)
-
-    def built(config: TrialConfig) -> Trainer:
-        report(Progress("load", 0))
-        model = make_trainable(bases.base(job.source, config), config, job.seed, job.source)
-        return scoring.trainer(model, config, bases.device, job.source)
-
-    def trained() -> Trainer:
-        trainer = built(job.config)
-        trainer.parallelism.load(trainer, weights)
-        return trainer
-
-    return scoring.run(lambda: built(replace(job.config, lora_init="default")), trained)
+    folder = job.folder
+    assert folder
+    state = TrainingState.read(folder)
+    if not state.saved:
+        run = TrialRun(job, bases, report).build()
+        run.resume(state, folder)
+        for _ in run.steps(StopSwitch(None), math.inf):
+            pass  # They have all been taken, so this only loads the weights.
+        run.save(data.tokenizer, folder)
+        del run
+    bases.drop()
+    state.scores = request.scores
+    finishing = Finishing(job, data, request.tokenization.data, state, bases.device, report)
+    finishing.sample_answers()
+    finishing.write_settings()
+    finishing.score(request.sizes)
+    checkpoints.delete_all_but([], folder)
+    return state.test
 
 
 def evaluate(request: Evaluate, device: Device, report: OnProgress) -> Json:

@@ -9,9 +9,9 @@ from typing import cast
 from sweeper.core.errors import InputError
 from sweeper.core.files import Json
 from sweeper.core.models import ModelFacts
-from sweeper.core.outcomes import Outcome, Prediction, Untrained
-from sweeper.data.example import Example, Sample
+from sweeper.core.outcomes import Measured, OutOfMemory, Prediction, Untrained
 from sweeper.data.pretokenized import write_pretokenized
+from sweeper.data.sampled import Sample
 from sweeper.data.shapes import Shape
 from sweeper.data.split import held_out_share, summarise
 from sweeper.data.survey import Survey, survey, write_dump
@@ -25,23 +25,21 @@ from sweeper.models.out_of_memory import explain, out_of_memory_message
 from sweeper.spec.schema import Tokenization
 from sweeper.training.preparation import Prepared, prepare
 from sweeper.workers.base_cache import BaseCache
-from sweeper.workers.final_scores import evaluate, score_test
+from sweeper.workers.final_scores import evaluate, finish
 from sweeper.workers.messages import (
     Answer,
     Evaluate,
     ExamineModel,
+    Finish,
     MeasureRates,
     OnProgress,
     Predict,
     PredictSpeed,
     PrepareSample,
-    ReadExamples,
-    ReadRetained,
     ReadShape,
     Reply,
     Request,
     RunTrial,
-    ScoreTest,
     ScoreUntrained,
     SurveyData,
     WriteTokens,
@@ -61,7 +59,7 @@ class Handler:
     def handle(self, request: Request[Answer]) -> Reply[Answer]:
         value = cast(Answer, self._answer(request))
         # An error's traceback references every activation, so memory is freed only out here.
-        has_trained = isinstance(request, RunTrial | ScoreUntrained | ScoreTest)
+        has_trained = isinstance(request, RunTrial | ScoreUntrained | Finish)
         return Reply(value, healthy=self._bases.tidy() if has_trained else True)
 
     @singledispatchmethod
@@ -81,17 +79,6 @@ class Handler:
     def _prepare(self, request: PrepareSample) -> tuple[ModelFacts, Sample]:
         data = self._prepared(request.tokenization)
         return data.facts, data.sample(request.sizes)
-
-    @_answer.register
-    def _read_examples(self, request: ReadExamples) -> list[Example]:
-        data = self._unchanged(request.tokenization, request.digest)
-        stream = data.train.first(data.seed, request.rows).stream(data.seed, 0, request.examples)
-        once: dict[bytes, Example] = {}  # Later passes then take no more memory.
-        return [once.setdefault(e.to_bytes(), e) for e in stream]
-
-    @_answer.register
-    def _read_retained(self, request: ReadRetained) -> list[Example]:
-        return list(self._prepared(request.tokenization).to_mix_in(request.sizes, 0, request.count))
 
     def _unchanged(self, wanted: Tokenization, digest: str) -> Prepared:
         data = self._prepared(wanted)
@@ -123,9 +110,9 @@ class Handler:
         return survey(data.train, data.held_out, parted, data.tokenizer)
 
     @_answer.register
-    def _score_test(self, request: ScoreTest) -> Json:
+    def _finish(self, request: Finish) -> Json:
         data = self._unchanged(request.tokenization, request.job.sample.summary.digest)
-        return score_test(request, data, self._bases, self._report)
+        return finish(request, data, self._bases, self._report)
 
     @_answer.register
     def _evaluate(self, request: Evaluate) -> Json:
@@ -149,7 +136,7 @@ class Handler:
         return self._predictor.speed(**vars(request))
 
     @_answer.register
-    def _run(self, request: RunTrial | ScoreUntrained) -> Outcome | Untrained:
+    def _run(self, request: RunTrial | ScoreUntrained) -> Measured | Untrained | OutOfMemory:
         run = TrialRun(request.job, self._bases, self._report)
         try:
             return run.trial() if isinstance(request, RunTrial) else run.untrained_loss()
@@ -157,4 +144,5 @@ class Handler:
             if not (message := out_of_memory_message(error)):
                 raise
             traceback.print_exc(limit=-1)
-            return explain(message, run.phase, request.job.memory_limit_bytes, self._bases.backend)
+            limit = int(request.job.memory_limit_bytes)
+            return explain(message, run.phase, limit, self._bases.backend)

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from sweeper.core.files import Json
 from sweeper.core.knobs import KNOBS, LEANEST
-from sweeper.data.example import Example, Sample
+from sweeper.data.example import Example
 from sweeper.data.long_rows import LongRowCost
+from sweeper.data.sampled import Sample
 from sweeper.spec.domains import ends
 from sweeper.spec.rules import Rules
 from sweeper.spec.schema import Spec

@@ -9,15 +9,16 @@ from sweeper.core.errors import InputError
 from sweeper.core.files import Json
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.models import ModelFacts, ModelSource
-from sweeper.core.outcomes import Completed, Fault, Prediction, Progress, Stopped, Untrained
+from sweeper.core.outcomes import Fault, Measured, Prediction, Progress, Untrained
 from sweeper.core.scorer import Scorer
-from sweeper.data.example import Example, Sample
+from sweeper.data.example import Example
+from sweeper.data.sampled import Sample
 from sweeper.data.shapes import Shape
 from sweeper.data.survey import Survey
 from sweeper.devices.device import Device, Rates
+from sweeper.runs.job import Job
 from sweeper.spec.data import DataSpec
 from sweeper.spec.schema import SampleSizes, Tokenization
-from sweeper.workers.job import Job
 
 Answer = TypeVar("Answer")
 
@@ -47,25 +48,6 @@ class ReadShape(Request[tuple[list[Shape], bool]]):
 class PrepareSample(Request[tuple[ModelFacts, Sample]]):
     tokenization: Tokenization
     sizes: SampleSizes
-
-
-@dataclass(frozen=True)
-class ReadExamples(Request[list[Example]]):
-    """What a training on the first `rows` rows sees, in order. It passes over them as needed."""
-
-    tokenization: Tokenization
-    digest: str  # of the data as the study began with it
-    rows: int
-    examples: int
-
-
-@dataclass(frozen=True)
-class ReadRetained(Request[list[Example]]):
-    """The first rows of `data.retain` that a training mixes in, in order."""
-
-    tokenization: Tokenization
-    sizes: SampleSizes
-    count: int
 
 
 @dataclass(frozen=True)
@@ -121,7 +103,7 @@ class PredictSpeed(Request[float | None]):
 
 
 @dataclass(frozen=True)
-class RunTrial(Request[Completed | Stopped]):
+class RunTrial(Request[Measured]):
     job: Job
 
 
@@ -131,12 +113,13 @@ class ScoreUntrained(Request[Untrained]):
 
 
 @dataclass(frozen=True)
-class ScoreTest(Request[Json]):
-    """Score the weights in the job's folder, and the untrained model, on the test rows."""
+class Finish(Request[Json]):
+    """Save the weights in the job's folder as a model. The answer is its test scores."""
 
     job: Job
     tokenization: Tokenization
     sizes: SampleSizes
+    scores: dict[str, float]  # the scorer's on the validation rows, `before` and `after`
 
 
 @dataclass(frozen=True)

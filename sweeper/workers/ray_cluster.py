@@ -16,15 +16,15 @@ from typing import cast
 from sweeper.core.errors import InputError
 from sweeper.core.models import ModelSource, model_files
 from sweeper.core.outcomes import (
-    Completed,
     Failed,
     Fault,
     Interrupted,
+    Measured,
     OutOfMemory,
     Progress,
-    Stopped,
 )
 from sweeper.data.cache import name_for
+from sweeper.data.stream import Stream
 from sweeper.devices.kinds import AUTO, GPU, HOST
 from sweeper.spec.schema import DeviceSpec
 from sweeper.workers.local import LocalWorker
@@ -71,7 +71,7 @@ class RayWorker:
         options = needs | {"scheduling_strategy": placement, "max_concurrency": 2}
         self._start = partial(ray.remote(_Host).options(**options).remote, *settings)
         self._actor = self._start()
-        self._folders: dict[ModelSource, str] = {}
+        self._folders: dict[str, Path] = {}
         self._placed, self.alive = False, True
 
     def call(self, request: Request[Answer], on_progress: OnProgress) -> Answer | Fault:
@@ -114,7 +114,11 @@ class RayWorker:
 
     def _for_node(self, request: Request[Answer]) -> object:
         if isinstance(request, RunTrial | ScoreUntrained):
-            return replace(request, job=replace(request.job, source=self._copy(request.job.source)))
+            sample = request.job.sample
+            general = replace(sample.general, mixed=self._copy_rows(sample.general.mixed))
+            sample = replace(sample, train=self._copy_rows(sample.train), general=general)
+            job = replace(request.job, source=self._copy(request.job.source), sample=sample)
+            return replace(request, job=job)
         if isinstance(request, Predict):
             return replace(request, source=self._copy(request.source))
         return request
@@ -122,14 +126,24 @@ class RayWorker:
     def _copy(self, source: ModelSource) -> ModelSource:
         if not Path(source.location).is_absolute():
             return source  # Each node fetches a hub model for itself.
-        if source not in self._folders:
-            if not ray.get(self._actor.has_model.remote(source.revision)):
-                for path in model_files(Path(source.location)):
+        folder = self._sent(str(source.revision), model_files(Path(source.location)))
+        return replace(source, location=str(folder))
+
+    def _copy_rows(self, stream: Stream | None) -> Stream | None:
+        if stream is None:
+            return None
+        return replace(stream, path=self._sent(stream.path.stem, [stream.path]) / stream.path.name)
+
+    def _sent(self, digest: str, files: list[Path]) -> Path:
+        """The folder on the node that has those files."""
+        if digest not in self._folders:
+            if not ray.get(self._actor.has_folder.remote(digest)):
+                for path in files:
                     with path.open("rb") as file:
                         while piece := file.read(_PIECE_BYTES):
                             ray.get(self._actor.receive.remote(path.name, piece))
-            self._folders[source] = ray.get(self._actor.model_folder.remote(source.revision))
-        return replace(source, location=self._folders[source])
+            self._folders[digest] = Path(ray.get(self._actor.folder.remote(digest)))
+        return self._folders[digest]
 
 
 class _Host:
@@ -152,7 +166,7 @@ class _Host:
             answer = self._worker.call(request, partial(setattr, self, "_progress"))
         except InputError as error:
             return error
-        if folder and isinstance(answer, Completed | Stopped):
+        if folder and isinstance(answer, Measured):
             shutil.rmtree(folder, ignore_errors=True)
         return answer
 
@@ -162,7 +176,7 @@ class _Host:
     def progress(self) -> Progress | None:
         return self._progress
 
-    def has_model(self, fingerprint: str) -> bool:
+    def has_folder(self, fingerprint: str) -> bool:
         return (self._cache / fingerprint).is_dir()
 
     def receive(self, name: str, piece: bytes) -> None:
@@ -170,7 +184,7 @@ class _Host:
         with (self._incoming / name).open("ab") as file:
             file.write(piece)
 
-    def model_folder(self, fingerprint: str) -> str:
+    def folder(self, fingerprint: str) -> str:
         if self._incoming:
             try:
                 self._incoming.rename(self._cache / fingerprint)

@@ -37,7 +37,7 @@ def original(tmp_path_factory, tiny_model, empty_mlflow_database):
     folder = tmp_path_factory.mktemp("original")
     shutil.copy(empty_mlflow_database, folder)
     shutil.copytree(tiny_model(), folder / "model")
-    write_space(folder, "model", {"batch_size": [2, 4, 8]}, {"trials": 2})
+    write_space(folder, "model", {"batch_size": [2, 4, 8]}, {"trials": 2}, goal=None)
     command = [*COMMAND, "run", "space.yaml"]
     with subprocess.Popen(
         command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
@@ -108,7 +108,7 @@ def test_trials_whose_study_json_is_gone_are_not_joined(project):
 
 def test_the_tables_are_only_views_and_a_damaged_record_is_named_with_its_remedy(project):
     (project / "reports/space/trials.csv").unlink()
-    assert "Trial 0" in sweeper(project, "best", "reports/space").stdout
+    assert "Trial " in sweeper(project, "best", "reports/space").stdout
     (project / "reports/space/trials.json").write_text("[{")
     message = sweeper(project, "best", "reports/space", expect=2).stderr
     assert "trials.json is damaged. `sweeper run`" in message
@@ -231,7 +231,7 @@ def stored_project(home, version, kind="format"):
 def test_a_stored_study_trains_exports_and_goes_on_with_its_own_split(home, version):
     path, manifest = stored_project(home, version)
     digest = manifest["models"]["model"]["data"]["digest"]
-    assert "other tokens" not in sweeper(home, *TRAIN).stderr
+    assert "has changed" not in sweeper(home, *TRAIN).stderr
     assert (
         json.loads((home / "tuned/training.json").read_text())["settings"]["data digest"] == digest
     )
@@ -264,7 +264,7 @@ def test_a_stored_model_scores_as_it_did_when_it_was_saved(home):
     assert scores["eval_loss"] == pytest.approx(stored["eval_loss"], abs=1e-3)
 
 
-@pytest.mark.parametrize(("version", "kind"), [(2, "training"), (3, "format")])
+@pytest.mark.parametrize(("version", "kind"), [(2, "training"), (3, "format"), (4, "format")])
 def test_a_stored_study_with_a_goal_still_has_its_trained_weights(home, version, kind):
     stored_project(home, version, kind)
     assert "its weights are used" in sweeper(home, "train", "reports/space", "--out", "kept").stderr

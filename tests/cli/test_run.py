@@ -26,7 +26,9 @@ def study(tmp_path_factory, tiny_model):
         batch_size=[1, 8], quantization=["none", "int8", "nf4"], checkpointing=[False, True]
     )
     device = {"type": "cpu", "memory_limit": "1.8MiB"}
-    write_space(folder, tiny_model(), space, device=device, search={"predict_memory": False})
+    write_space(
+        folder, tiny_model(), space, device=device, search={"predict_memory": False}, goal=None
+    )
     sweeper(folder, "run", "space.yaml", "--trials", 5)
     first = trials(folder)
     return folder, first, sweeper(folder, "run", "space.yaml")
@@ -82,7 +84,7 @@ def test_a_space_whose_numbers_would_mean_something_else_is_not_mixed_into_the_s
 def test_speed_and_memory_knobs_do_not_change_the_loss(home, tiny_model):
     space = dict(batch_size=[3, 8], checkpointing=[False, True], padding_free=[False, True])
     space |= dict(kernels=["none", "torch"])
-    write_space(home, tiny_model(), space, search=UNSHARED)
+    write_space(home, tiny_model(), space, search=UNSHARED, goal=None)
     sweeper(home, "run", "space.yaml")
     table = trials(home)
     assert list(table.state) == ["complete"] * 16
@@ -92,7 +94,14 @@ def test_speed_and_memory_knobs_do_not_change_the_loss(home, tiny_model):
 
 def test_triton_trains_to_the_same_loss_as_the_stock_model(home, tiny_model):
     space = dict(kernels=["triton", "none"], effective_batch_size=2, batch_size=2)
-    write_space(home, tiny_model(), space, dict(train_examples=4, eval_examples=2), search=UNSHARED)
+    write_space(
+        home,
+        tiny_model(),
+        space,
+        dict(train_examples=4, eval_examples=2),
+        search=UNSHARED,
+        goal=None,
+    )
     done = sweeper(home, "run", "space.yaml")
     table = trials(home)
     assert set(table[table.loss_from_trial.isna()].kernels) == {"triton", "none"}

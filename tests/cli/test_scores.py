@@ -198,7 +198,8 @@ def test_a_scorer_that_fails_late_costs_no_training_and_its_rows_are_watched(hom
     (path,) = home.glob("reports/space/full-trainings/*/training.json")
     assert json.loads(path.read_text())["seconds"] == kept["seconds"], "it was trained again"
     longer = trials(home, "finalists.csv")
-    assert list(longer.score.notna()) == [False, True]  # The first is the old scorer's.
+    assert list(longer.score.notna()) == [True]
+    assert trials(home).score.isna().all()  # The short trial's was the old scorer's.
     best = as_json(home, "best", "reports/space")
     sweeper(home, *TRAIN)
     state = json.loads((home / "model/training.json").read_text())

@@ -14,7 +14,9 @@ def test_a_study_that_uses_every_shortcut(home, tiny_model, device):
     space = dict(batch_size=[1, 2, 8], checkpointing=[False, True], learning_rate=[0.01, 1e-6])
     search = {"sampler": "grid", "finalists": 2}
     limit = {"type": "cpu", "memory_limit": "1.8MiB"}
-    write_space(home, tiny_model(), space, dict(train_examples=96), search=search, device=limit)
+    write_space(
+        home, tiny_model(), space, dict(train_examples=96), search=search, device=limit, goal=None
+    )
     sweeper(home, "run", "space.yaml")
     table, finalists = trials(home), trials(home, "finalists.csv")
     assert_all_agree(home)
@@ -45,7 +47,7 @@ def test_models_with_different_tokenizers_compare_in_bits_per_byte(home, tiny_mo
     tokenizer = AutoTokenizer.from_pretrained(tiny_model())
     tokenizer.add_tokens([" It is "])
     tokenizer.save_pretrained(other)
-    write_space(home, [tiny_model(), other])
+    write_space(home, [tiny_model(), other], goal=None)
     assert "bits per byte" in sweeper(home, "run", "space.yaml").stdout
     table = trials(home)
     assert_all_agree(home)

@@ -13,7 +13,7 @@ import transformers
 from huggingface_hub import ModelCard
 from tokenizers import models
 
-from sweeper.finetune import portable
+from sweeper.saving import portable
 from sweeper.serving import templates
 from sweeper.serving.prompt_format import PromptFormat
 from sweeper.serving.server import serving

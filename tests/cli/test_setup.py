@@ -39,6 +39,16 @@ def test_init_proposes_the_classifier_and_names_a_huge_row(home, tiny_model):
     assert written["max_length"] == "auto"
 
 
+def test_init_takes_several_models_and_each_gets_a_trial(home, tiny_model):
+    tiny.write_sums(home / "sums.jsonl", 90)
+    models = [str(tiny_model()), str(tiny_model("qwen3"))]
+    sweeper(home, "init", "--model", models[0], "--model", models[1], "--data", "sums.jsonl")
+    written = YAML().load(home / "space.yaml")
+    assert (written["model"], written["space"]["quantization"]) == (models, ["none", "nf4"])
+    said = sweeper(home, "run", "space.yaml", "--full-trainings", 1, "--trials", 1).stdout
+    assert f"untried: model {models[1]};" in said and "sweeper run space.yaml --out" in said
+
+
 def test_init_keeps_what_it_is_given(home, tiny_model):
     (home / "sub").mkdir()
     (home / "chat.jinja").write_text("{% for m in messages %}{{ m.content }}</s>{% endfor %}")

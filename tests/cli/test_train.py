@@ -29,7 +29,14 @@ def home(tmp_path_factory, tiny_model, empty_mlflow_database):
     space = dict(method=["lora", "dora", "full"], lora_init=["default", "pissa"])
     space |= dict(lora_dropout=[0, 0.1], effective_batch_size=47, batch_size=8, lora_rank=4)
     search = dict(sampler="grid", predict_memory=False, stop_early=False)
-    write_space(folder, tiny_model(), space, dict(train_examples=2, eval_examples=5), search=search)
+    write_space(
+        folder,
+        tiny_model(),
+        space,
+        dict(train_examples=2, eval_examples=5),
+        search=search,
+        goal=None,
+    )
     sweeper(folder, "run", "space.yaml")
     return folder
 
@@ -158,7 +165,7 @@ def test_trl_trains_the_export(home):
 
 def test_a_trial_is_the_very_training_that_train_does_at_that_length(tmp_path, home, tiny_model):
     shutil.copy(home / "mlflow.db", tmp_path)
-    write_space(tmp_path, tiny_model(), {"lora_dropout": 0.2}, {"train_examples": 108})
+    write_space(tmp_path, tiny_model(), {"lora_dropout": 0.2}, {"train_examples": 108}, goal=None)
     sweeper(tmp_path, "run", "space.yaml")
     sweeper(tmp_path, "train", "reports/space", "--out", "model", "--epochs", 108 / 48)
     (trial,), final = optuna_study(tmp_path).trials, journal(tmp_path / "model")

@@ -185,7 +185,7 @@ def test_plan_gives_each_card_its_time_and_cost(home, tiny_model):
     tokens = json.loads(sweeper(home, "data", "space.yaml", "--json").stdout)["tokens"]
     seconds = 3 * tokens / t4["predicted_tokens_per_second"]
     assert t4["predicted_training_seconds"] == pytest.approx(seconds)
-    assert t4["predicted_search_seconds"] == pytest.approx(1.3 * seconds)
+    assert t4["predicted_search_seconds"] == pytest.approx(1.45 * seconds)
     assert (t4["predicted_cost"], other["predicted_cost"]) == (pytest.approx(seconds / 7200), None)
     assert "These are estimates" in sweeper(home, *arguments).stdout
     assert (

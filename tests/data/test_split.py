@@ -1,4 +1,5 @@
 import json
+import pickle
 import random
 import re
 import tempfile
@@ -64,10 +65,13 @@ def test_appended_rows_move_few_across_the_split(tmp_path):
 
 def test_each_epoch_has_its_own_order_and_can_start_anywhere(tmp_path):
     train, _ = parts_of(spec_of(tmp_path, range(100)), TOKENIZER)
-    first, second = (texts(train.shuffled(0, epoch)) for epoch in (0, 1))
+    stream, rows = train.stream(0), len(train)
+    first, second = (texts(stream.between(n * rows, n * rows + rows)) for n in (0, 1))
     assert first != second
     assert sorted(first) == sorted(second) == sorted(texts(train.examples()))
-    assert texts(train.shuffled(0, 1, skip=40)) == second[40:]
+    assert texts(stream.between(rows + 40, 2 * rows)) == second[40:]
+    assert sorted(texts(stream.first(10).between(10, 20))) == sorted(first[:10])
+    assert len(pickle.dumps(stream)) < 8 * rows + 1000
 
 
 def test_unusable_rows_are_counted_and_named(tmp_path):

@@ -16,7 +16,9 @@ TRAIN = ["train", "reports/space", "--out", "model"]
 
 def write_goal(home, model, rates=(0.001, 0.01), epochs=25, full_trainings=2, **space):
     """A full training has 150 steps, and a trial a sixteenth of them."""
-    path = write_space(home, model, {"learning_rate": list(rates), "batch_size": 8} | space)
+    path = write_space(
+        home, model, {"learning_rate": list(rates), "batch_size": 8} | space, goal=None
+    )
     text = path.read_text().replace("  trials: 50\n  train_examples: 16\n", "")
     text = text.replace("budget:\n", f"budget:\n  full_trainings: {full_trainings}\n")
     path.write_text(f"{text}goal:\n  epochs: {epochs}\n")
@@ -76,7 +78,7 @@ def test_a_stop_and_a_killed_worker_both_resume_the_full_training(home, tiny_mod
 
 def test_damaged_weights_and_checkpoints_are_named_and_trained_anew(undisturbed, tmp_path):
     home = shutil.copytree(undisturbed, tmp_path / "copy", ignore=shutil.ignore_patterns("model"))
-    (weights,) = kept(home)[0].parent.glob("checkpoint-*/state.pt")
+    (weights,) = kept(home)[0].parent.glob("*.safetensors")
     zero(weights)
     process = start(home, *TRAIN)
     try:
@@ -85,7 +87,7 @@ def test_damaged_weights_and_checkpoints_are_named_and_trained_anew(undisturbed,
         assert process.wait(60) == 143
     finally:
         process.kill()
-    assert f"{weights.relative_to(home)} is damaged" in (home / "output.txt").read_text()
+    assert f"{weights.parent.relative_to(home)} are damaged" in (home / "output.txt").read_text()
     for checkpoint in home.glob("model/checkpoint-*/state.pt"):
         zero(checkpoint)
     assert "state.pt is damaged" in sweeper(home, *TRAIN).stderr
@@ -102,14 +104,14 @@ def test_only_the_best_weights_are_kept_even_if_the_space_narrows(home, tiny_mod
     sweeper(home, "run", "space.yaml")
     assert len(trials(home)) == 4
     assert kept_losses() == [pytest.approx(trials(home).eval_loss.min())]
-    assert len(list(kept(home)[0].parent.glob("checkpoint-*"))) == 1
+    assert not list(kept(home)[0].parent.glob("checkpoint-*"))  # It is a saved model now.
     best = kept_losses()
     write_goal(home, tiny_model(), rates[:2], epochs=1, full_trainings=4, method="full")
     sweeper(home, "run", "space.yaml")
     assert kept_losses() == best
 
 
-def test_data_that_is_edited_during_a_run_is_never_trained_on(home, tiny_model):
+def test_data_that_is_edited_during_a_run_is_never_trained_on(home, tiny_model, undisturbed):
     write_goal(home, tiny_model())
     process = start(home, "run", "space.yaml")
     try:
@@ -117,11 +119,12 @@ def test_data_that_is_edited_during_a_run_is_never_trained_on(home, tiny_model):
         with (home / "sums.jsonl").open("a") as file:
             file.write('{"question": "New?", "answer": "Yes"}\n')
         busiest_child(process).kill()
-        assert process.wait(120) == 2
+        assert process.wait(120) == 0
     finally:
         process.kill()
     assert "The data has changed since the study began" in (home / "output.txt").read_text()
-    assert "complete" not in set(trials(home, "finalists.csv").query("share_of_goal == 1").state)
+    ours, due = (json.loads(kept(it)[0].read_text())["train_losses"] for it in (home, undisturbed))
+    assert ours == due
 
 
 def test_a_study_with_nothing_to_pick_exits_with_3(home, tiny_model):
@@ -134,9 +137,9 @@ def test_a_study_with_nothing_to_pick_exits_with_3(home, tiny_model):
 
 
 def test_a_model_that_is_put_before_the_others_reaches_mlflow(home, tiny_model):
-    write_space(home, [tiny_model()])
+    write_space(home, [tiny_model()], goal=None)
     sweeper(home, "run", "space.yaml")
-    write_space(home, [tiny_model("qwen3"), tiny_model()])
+    write_space(home, [tiny_model("qwen3"), tiny_model()], goal=None)
     assert "MLflow" not in sweeper(home, "run", "space.yaml").stderr
     assert len(trials(home)) == 2
     assert_all_agree(home)

@@ -33,7 +33,7 @@ def test_a_hang_costs_one_trial_a_second_run_is_refused_and_ctrl_c_keeps_the_res
     home, tiny_model
 ):
     budget = dict(trials=1000, train_examples=2000, hang_timeout="10s")
-    write_space(home, tiny_model(), RATES, budget, search={"stop_early": False})
+    write_space(home, tiny_model(), RATES, budget, search={"stop_early": False}, goal=None)
     process = start(home, "run", "space.yaml")
     try:
         wait_until(lambda: len(trials(home)) >= 1)
@@ -69,7 +69,7 @@ def test_the_same_failure_three_times_stops_the_study(home, tiny_model):
         "        assert not torch.is_grad_enabled(), 'cannot be trained'\n"
         "        return super().forward(**inputs)\n"
     )
-    write_space(home, model, RATES, trust_remote_code=True)
+    write_space(home, model, RATES, trust_remote_code=True, goal=None)
     done = sweeper(home, "run", "space.yaml", expect=3)
     assert "3 trials in a row failed: AssertionError: cannot be trained" in done.stderr
     assert list(trials(home).state) == ["failed"] * 3
@@ -80,7 +80,7 @@ def test_a_full_disk_is_named_and_the_study_goes_on_afterwards(home, tiny_model)
     size = "size=16m"  # Room for report.html, which is about 5 MB, and for its replacement.
     if os.geteuid() or subprocess.call(["mount", "-t", "tmpfs", "-o", size, "tmpfs", disk]):
         pytest.skip("needs to mount a small disk")
-    write_space(home, tiny_model(), RATES, dict(trials=1000))
+    write_space(home, tiny_model(), RATES, dict(trials=1000), goal=None)
     process = start(home, "run", "space.yaml")
     try:
         wait_until(lambda: len(trials(home)) >= 2)
@@ -105,12 +105,18 @@ def test_dated_nights_share_an_experiment_and_warm_start_from_the_last(home, tin
 
     space = RATES | dict(batch_size=[1, 8], lora_alpha=["r", "2r"])
     write_space(
-        home, tiny_model(), space, dict(trials=5), name="space-{date}", device={"workers": 2}
+        home,
+        tiny_model(),
+        space,
+        dict(trials=5),
+        name="space-{date}",
+        device={"workers": 2},
+        goal=None,
     )
     assert "2 x " in sweeper(home, "run", "space.yaml", "--out", "reports/space").stderr
     assert_all_agree(home)
     arguments = ["run", "space.yaml", "--warm-start", "reports/space", "--trials", 10**6]
-    write_space(home, tiny_model(), space, name="space-{date}", seed=1)
+    write_space(home, tiny_model(), space, name="space-{date}", seed=1, goal=None)
     tonight = home / f"reports/space-{date.today()}"
     process = start(home, *arguments)
     try:
@@ -128,7 +134,7 @@ def test_dated_nights_share_an_experiment_and_warm_start_from_the_last(home, tin
     assert "Pareto frontier" in sweeper(home, *arguments, "--time", "1s").stdout
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_a_stored_study_opens_and_refuses_another_model(home, version):
     stored = Path(__file__).parents[1] / f"stored/format-{version}"
     shutil.copytree(stored, home, dirs_exist_ok=True)
@@ -150,7 +156,7 @@ def test_a_stored_study_opens_and_refuses_another_model(home, version):
 
 def test_a_suspended_run_goes_on_and_a_closed_terminal_stops_it(home, tiny_model):
     budget = dict(trials=1000, train_examples=2000, hang_timeout="3s")
-    write_space(home, tiny_model(), RATES, budget, search={"stop_early": False})
+    write_space(home, tiny_model(), RATES, budget, search={"stop_early": False}, goal=None)
     process = start(home, "run", "space.yaml")
     try:
         wait_until(lambda: len(trials(home)) >= 1)

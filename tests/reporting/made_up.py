@@ -38,12 +38,11 @@ def write_study(path, trials, finalists=None, space=None):
     longer = [
         replace(
             records[parent],
-            number=number,
             outcome=replace(records[parent].outcome, metrics={"eval_loss": loss}),
             fraction=4,
-            parent=parent,
+            longer=number,
         )
-        for number, (parent, loss) in enumerate((finalists or {}).items(), len(records))
+        for number, (parent, loss) in enumerate((finalists or {}).items())
     ]
     folder.write(Study(manifest, records + longer))
     return path

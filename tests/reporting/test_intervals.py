@@ -47,7 +47,7 @@ def test_a_gain_over_the_baseline_is_stated_only_beyond_its_interval(noise, word
 
     baseline = {"lora_rank": 4, "batch_size": 1}
     space = {"lora_rank": [8], "batch_size": [8]}
-    study = search(space, baseline=baseline, loss=loss, errors={0: 0.3, 1: 0.3}).snapshot()
+    study = search(space, baseline=baseline, loss=loss, speed_error=0.3).snapshot()
     text = gain_over_baseline(study, Pick().of(study))
     assert f"has {words}" in text and "no clearly different speed" in text
 

@@ -63,9 +63,10 @@ def test_a_pick_at_the_edge_of_a_range_is_named(made_up):
     rates = {"learning_rate": {"low": 1e-4, "high": 1e-2, "log": True}}
     trials = [trial(1, 1, 1, batch_size=2, learning_rate=rate) for rate in (9e-3, 1e-3)]
     study = open_study(made_up(trials, space=rates | {"batch_size": [1, 2, 4]}))
+    study.manifest.space["budget"]["trials"] = 2
     edge, untried = cautions(study, study.trials)
     assert edge.startswith("Trial 0: learning_rate 0.009 is the highest that was tried")
-    assert untried.startswith("No trial has tried batch_size 1 or 4;")
+    assert untried.startswith("No trial has tried batch_size 1 or 4")
 
 
 def test_a_batch_that_is_predicted_not_to_fit_is_not_advised(made_up):

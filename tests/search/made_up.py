@@ -1,4 +1,4 @@
-"""The real loop, sampler and Optuna, over a made-up worker whose numbers are known."""
+"""The real script, loop and Optuna, over a made-up worker whose numbers are known."""
 
 import math
 from dataclasses import replace
@@ -8,12 +8,13 @@ from typing import ClassVar
 from optuna.storages import InMemoryStorage
 
 from sweeper.core.measures import Cost, Loss
-from sweeper.core.outcomes import Completed, Fault, OutOfMemory, Prediction, Stopped
+from sweeper.core.outcomes import Completed, Fault, Measured, OutOfMemory, Prediction, Stopped
 from sweeper.core.stopping import StopSwitch
-from sweeper.data.example import DataSummary, Sample
+from sweeper.data.sampled import DataSummary, Sample
 from sweeper.reporting.terminal import Terminal
 from sweeper.search.identity import new_manifest
 from sweeper.search.loop import TrialLoop
+from sweeper.search.script import Search
 from sweeper.search.setup import Setup, outside_the_space
 from sweeper.search.warm_start import WarmStart
 from sweeper.spec.load import spec_from_dict
@@ -30,16 +31,21 @@ GRID = {"batch_size": [1, 2, 4, 8], "checkpointing": [False, True], "learning_ra
 
 
 def memory(config):
-    return MB * (100 + config.lora_rank + config.batch_size * (10 if config.checkpointing else 100))
+    return MB * (
+        (50 if config.quantization == "nf4" else 100)
+        + config.lora_rank
+        + config.batch_size * (10 if config.checkpointing else 100)
+    )
 
 
 class MadeUpWorker:
     alive = True
+    calls = -1  # trials that it was sent
     requests: ClassVar[list] = []  # of the latest search
 
-    def __init__(self, store, bias, errors, loss):
-        self._loss = loss
-        self._store, self._bias, self._errors = store, bias, dict(errors)
+    def __init__(self, bias, errors, loss, speed_error):
+        self._loss, self._speed_error = loss, speed_error
+        self._bias, self._errors = bias, dict(errors)
 
     def interrupt(self):
         pass
@@ -48,28 +54,34 @@ class MadeUpWorker:
         self.requests.append(request)
         if isinstance(request, Predict):
             return Prediction(memory(request.config) * self._bias, 0, 0, 0, lower_bound=False)
-        job, config, number = request.job, request.job.config, len(self._store.snapshot().ended)
+        job, config = request.job, request.job.config
+        number = self.calls = self.calls + 1
         if isinstance(fault := self._errors.get(number), Fault):
             return fault
-        if memory(config) > job.memory_limit_bytes:
-            return OutOfMemory("forward", "")
-        speed = (50 + config.batch_size) * (0.7 if config.checkpointing else 1)
-        speed *= 1 - self._errors.get(number, 0) / 2  # What disturbs a timing slows it too.
-        cost = Cost(
-            tokens_per_second=speed,
-            tokens_per_second_error=speed * self._errors.get(number, 0),
-            peak_memory_bytes=memory(config),
-            yardstick_seconds=job.yardstick_seconds or 1 + number,
-        )
-        value = job.loss or self._loss(config, len(job.examples) / config.epochs / ROWS)
+        own, *others = (self._cost(job, config.under(it)) for it in (config.execution, *job.others))
+        if isinstance(own, OutOfMemory):
+            return own
+        value = job.loss or self._loss(config, job.examples / config.epochs / ROWS)
         loss = (
             value
             if isinstance(value, Loss)
             else Loss(metrics={"eval_loss": value, "bits_per_byte": value})
         )
         if not math.isfinite(loss.eval_loss):
-            return Stopped("diverged: the loss is nan at step 1")
-        return Completed.of(job.cost or cost, loss)
+            return Measured(Stopped("diverged: the loss is nan at step 1"))
+        return Measured(Completed.of(job.cost or own, loss), others)
+
+    def _cost(self, job, config):
+        if memory(config) > job.memory_limit_bytes:
+            return OutOfMemory("forward", "")
+        speed = (50 + config.batch_size) * (0.7 if config.checkpointing else 1)
+        speed *= (1 - config.lora_rank / 10**4) * (1 if config.padding_free else 0.5)
+        return Cost(
+            tokens_per_second=speed * (0.9 if config.quantization == "nf4" else 1),
+            tokens_per_second_error=speed * self._speed_error,
+            peak_memory_bytes=memory(config),
+            yardstick_seconds=job.yardstick_seconds or 1 + self.calls,
+        )
 
 
 def plain_loss(config, share):
@@ -79,9 +91,9 @@ def plain_loss(config, share):
 def search(
     space, trials=100, limit=10**4, bias=1.0, seed=0, model="m", errors=(), loss=plain_loss,
     goal=None, budget=None, workers=1, storage=None, switch=None, publish=None,
-    baseline=None, warm_start=None, untrained=None, width=WIDTH, **search,
+    baseline=None, warm_start=None, untrained=None, width=WIDTH, speed_error=0, **search,
 ):  # fmt: skip
-    """Returns the study's store. `errors` has a speed's relative error, or a fault, by trial."""
+    """Returns the study's store. `errors` has a fault for the nth trial that a worker is sent."""
     written = dict(model=model, space=space, search=search, seed=seed, budget={"trials": trials})
     written["baseline"] = baseline
     if goal is not None:
@@ -95,16 +107,13 @@ def search(
     manifest.baselines = {name: {"eval_loss": untrained} for name in rules.models if untrained}
     pool = WorkerPool(Path("unused"), switch or StopSwitch(None))
 
-    def read_examples(config, fraction, worker):
-        return [None] * manifest.size(config, fraction)[1]
-
     warm_start = (warm_start or WarmStart()).under(manifest.memory_limit_bytes, goal is not None)
     known = spec, rules, samples, manifest, StudyFolder(Path("unused"))
-    setup = Setup(*known, read_examples, pool.switch.check, warm_start=warm_start)
+    setup = Setup(*known, pool.switch.check, warm_start=warm_start)
     store = StudyStore(storage or InMemoryStorage(), "s", manifest)
     manifest.outside = outside_the_space(store.snapshot().trials, setup)
     MadeUpWorker.requests.clear()
     for _ in range(workers):
-        pool.add(MadeUpWorker(store, bias, errors, loss))
-    TrialLoop(setup, store, pool, Terminal(quiet=True), publish or (lambda: None)).run()
+        pool.add(MadeUpWorker(bias, errors, loss, speed_error))
+    Search(TrialLoop(setup, store, pool, Terminal(quiet=True), publish or (lambda: None))).run()
     return store

@@ -10,7 +10,6 @@ from optuna.storages import InMemoryStorage
 from sweeper.core.errors import NoResultError
 from sweeper.core.measures import Loss
 from sweeper.core.outcomes import Failed, OutOfMemory
-from sweeper.core.sharing import setting
 from sweeper.core.units import format_duration
 from sweeper.reporting.cautions import at_the_edge
 from sweeper.reporting.reasons import as_json, pick_row
@@ -38,21 +37,20 @@ def study(space=SPACE, goal=None, loss=drifting, **options):
 def test_the_pick_is_near_the_best_within_the_budget(seed, budget):
     found = study(budget={"full_trainings": budget}, seed=seed)
     trained = [r.job for r in MadeUpWorker.requests if isinstance(r, RunTrial) and not r.job.loss]
-    assert sum(len(job.examples) for job in trained) / ROWS == found.work_done <= budget
-    assert sum(trial.fraction for trial in found.finalists) >= (
-        found.work_done / 2 if budget > 1 else 0.25
-    )
-    pick = Pick().recommendation(found)
-    final, best = drifting(pick.trial.config, 1), 1 + 0.2 / 32
-    assert final < best * (1.02 if budget > 0.5 else 1.15)
-    assert pick.estimate.low <= final <= pick.estimate.high
-    assert pick.estimate.is_measured == (budget >= 2)
+    assert sum(job.examples for job in trained) / ROWS == found.work_done <= budget
+    assert len(found.finalists) == budget // 2
+    pick = Pick().of(found)
+    final, best = drifting(pick.config, 1), 1 + 0.2 / 32
+    assert final < best * 1.02
+    numbers = as_json(found, pick)
+    assert numbers["forecast_is_measured"] == (budget >= 2)
+    assert numbers["forecast"] == (final if budget >= 2 else None)
 
 
 def test_a_full_training_that_outran_its_estimate_sets_the_time_that_is_promised():
     found = study()
-    pick = Pick().recommendation(found)
-    estimate = found.training_seconds(pick.trial)
+    pick = Pick().of(found)
+    estimate = found.training_seconds(pick)
     for taken, promised in ((3 * estimate, 3 * estimate), (estimate / 3, estimate)):
         timed = Study(found.manifest, [replace(it, seconds=taken) for it in found.ended])
         assert as_json(timed, pick)["training_seconds"] == pytest.approx(promised)
@@ -66,21 +64,21 @@ def test_the_searchs_time_counts_what_a_short_trial_took_by_the_clock():
     assert how_long(found, slow).endswith(f"will take about {due}.")
 
 
-def test_every_training_is_a_trial_that_the_stored_study_was_asked_for(monkeypatch):
-    asked, ask = [], optuna.Study.ask
-    monkeypatch.setattr(optuna.Study, "ask", lambda *given: asked.append(given[0]) or ask(*given))
-    store = search(SPACE | {"batch_size": [2, 8]}, goal={}, loss=drifting)
-    found = store.snapshot()
-    assert {trial.fraction for trial in found.trainings} == {1 / 16, 1 / 4, 1}
-    assert asked == [store.study] * len(found.ended)
-    assert store.study.metric_names == ["tokens_per_second", "peak_memory_bytes", "eval_loss"]
-    for ours, optunas in zip(found.ended, store.study.trials, strict=True):
-        assert optunas.params == {name: getattr(ours.config, name) for name in found.searched}
-        assert optunas.values == [each.of(ours.result) for each in found.manifest.objectives]
+def test_every_training_is_a_trial_in_optuna_and_a_longer_one_in_a_study_of_its_own():
+    storage = InMemoryStorage()
+    found = study(SPACE | {"batch_size": [2, 8]}, storage=storage)
+    names = {"s": found.trials, "s: longer trainings": found.finalists}
+    for name, trials in names.items():
+        stored = optuna.load_study(study_name=name, storage=storage)
+        assert stored.metric_names == ["tokens_per_second", "peak_memory_bytes", "eval_loss"]
+        for ours, optunas in zip(trials, stored.trials, strict=True):
+            assert optunas.params == {name: getattr(ours.config, name) for name in found.searched}
+            assert optunas.values == [each.of(ours.result) for each in found.manifest.objectives]
 
 
 def full_length_number():
-    return next(trial.number for trial in study().finalists if trial.fraction == 1)
+    study()
+    return sum(isinstance(request, RunTrial) for request in MadeUpWorker.requests) - 1
 
 
 @pytest.mark.parametrize(
@@ -90,7 +88,7 @@ def test_a_full_training_that_is_lost_once_is_tried_again(fault):
     found = study(errors={full_length_number(): fault})
     lost, again = (trial for trial in found.finalists if trial.fraction == 1)
     assert (lost.outcome, again.config, again.state) == (fault, lost.config, "complete")
-    assert setting(Pick().of(found).config) == setting(again.config)
+    assert Pick().of(found).config == again.config and found.work_done <= 2
 
 
 def test_the_best_row_and_the_limit_on_the_loss_are_those_of_the_goals_length():
@@ -110,11 +108,12 @@ def test_absurd_rates_are_numbers_like_any_other():
     assert [trial.state for trial in found.trials] == ["stopped"] * 3
 
 
-def test_a_setting_that_starts_slowly_can_still_win():
+def test_the_second_best_can_win_if_the_budget_trains_two_in_full():
     def late_bloomer(config, share):
         return share**-0.2 * (1.01 - 0.1 * share if config.method == "dora" else 1)
 
-    assert Pick().of(study({"method": ["lora", "dora"]}, loss=late_bloomer)).config.method == "dora"
+    found = study({"method": ["lora", "dora"]}, loss=late_bloomer, budget={"full_trainings": 4})
+    assert Pick().of(found).config.method == "dora"
 
 
 def test_a_rate_that_diverges_only_in_a_long_training_is_not_picked():
@@ -122,7 +121,7 @@ def test_a_rate_that_diverges_only_in_a_long_training_is_not_picked():
         breaks = share > 0.1 and config.learning_rate > 5e-4
         return math.nan if breaks else drifting(config, share)
 
-    found = study({"learning_rate": [1e-4, 3e-4, 1e-3]}, loss=fragile)
+    found = study({"learning_rate": [1e-4, 3e-4, 1e-3]}, loss=fragile, budget={"full_trainings": 3})
     assert Pick().of(found).config.learning_rate == 3e-4
 
 
@@ -177,11 +176,9 @@ def test_the_metric_overrules_the_loss_only_where_it_tells_settings_apart(hits, 
     def disagreeing(config, share):
         return with_examples(1, 0, 50) if config.method == "lora" else with_examples(1.03, 0, hits)
 
-    found = Pick().recommendation(
-        study({"method": ["lora", "dora"]}, {"metric": "exact_match"}, disagreeing)
-    )
-    assert found.trial.config.method == method
-    assert found.estimate.measure.name == "exact_match"
+    found = study({"method": ["lora", "dora"]}, {"metric": "exact_match"}, disagreeing)
+    assert Pick().of(found).config.method == method
+    assert pick_row(found, Pick())["forecast_of"] == "exact_match"
 
 
 def test_a_pick_at_the_edge_of_the_space_is_named():
@@ -192,22 +189,21 @@ def test_a_pick_at_the_edge_of_the_space_is_named():
 @pytest.mark.parametrize("stop_after", [1, 5, 8])
 def test_a_search_that_is_stopped_goes_on_as_it_would_have(stop_after):
     def trainings(found):
-        return [(setting(each.config), each.fraction) for each in found.trainings]
+        return [(each.config.recipe, each.fraction) for each in found.trainings]
 
-    storage, calls = InMemoryStorage(), iter(range(stop_after))
-    with pytest.raises(StopIteration):
-        study(storage=storage, publish=lambda: next(calls))
+    storage, calls = InMemoryStorage(), list(range(stop_after))
+    with pytest.raises(IndexError):
+        study(storage=storage, publish=calls.pop)
     assert trainings(study(storage=storage)) == trainings(study())
 
 
 def test_several_workers_share_the_work_and_repeat_none():
     found = study(workers=3, budget={"full_trainings": 4})
-    keys = [(setting(each.config), each.fraction) for each in found.trainings]
+    keys = [(each.config.recipe, each.fraction) for each in found.trainings]
     assert len(keys) == len(set(keys))
     assert 3.5 < found.work_done <= 4
 
 
 def test_a_given_number_of_trials_ends_the_search():
     found = study(budget={"trials": 3})
-    assert (len(found.trials), found.finalists) == (3, [])
-    assert not Pick().recommendation(found).estimate.is_measured
+    assert (len(found.trials), len(found.finalists)) == (3, 1)

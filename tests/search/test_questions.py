@@ -4,17 +4,16 @@ import math
 
 import numpy as np
 import pytest
+from optuna.storages import InMemoryStorage
 
 from sweeper.core.errors import NoResultError
-from sweeper.core.knobs import KNOBS, TrialConfig
+from sweeper.core.knobs import KNOBS, RECIPE, TrialConfig
 from sweeper.core.measures import Loss
-from sweeper.core.sharing import SETTING, loss_key
 from sweeper.reporting.cautions import at_the_edge
-from sweeper.reporting.reasons import for_goal, pick_row, reasons
-from sweeper.study import forgetting
+from sweeper.reporting.reasons import pick_row, reasons
 from sweeper.study.pick import Pick
 from tests.search.made_up import RATES, ROWS, search
-from tests.search.test_auto import PRIOR, bowl, study
+from tests.search.test_script import PRIOR, bowl, study
 
 MIXING = {"learning_rate": RATES, "retain_share": [0, 0.1]}
 
@@ -30,10 +29,10 @@ def forgetful(cost_of_mixing, growth=0.5, curvature=0.05):
     return loss
 
 
-@pytest.mark.parametrize("name", [name for name in SETTING if name in KNOBS and KNOBS[name].number])
+@pytest.mark.parametrize("name", [name for name in RECIPE if name in KNOBS and KNOBS[name].number])
 def test_two_values_of_a_knob_that_bears_on_the_loss_never_share_one(name):
     values = (0, 0.02, 0.1) if KNOBS[name].number is float else (1, 2, 4)
-    assert len({loss_key(TrialConfig("model", **{name: value})) for value in values}) == 3
+    assert len({TrialConfig("model", **{name: value}).recipe for value in values}) == 3
 
 
 def test_each_retain_share_is_trained_for_itself():
@@ -54,7 +53,7 @@ def test_a_limit_that_was_seen_to_hold_goes_before_one_that_is_expected_to():
 
     space = {"learning_rate": PRIOR, "retain_share": [0, 0.02, 0.1]}
     found = study(loss, space, goal={"max_forgetting": 0.5})
-    assert Pick().recommendation(found).estimate.is_measured
+    assert found.full_training(Pick().of(found))
 
 
 @pytest.mark.parametrize(("cost", "share"), [(0.002, 0.1), (0.05, 0)])
@@ -72,17 +71,19 @@ def test_max_forgetting_is_a_constraint(space, budget):
     found = study(forgetful(0.03), space, {"max_forgetting": 0.15}, budget=budget)
     pick = Pick().of(found)
     assert found.longest(pick.config).fraction == 1
-    assert 0.05 < forgetting.measured(found, pick.config) <= 0.15
+    assert 0.04 < found.full_training(pick).result.metrics["forgetting"] <= 0.15
 
 
-def test_a_full_training_that_forgets_too_much_gives_way_to_another():
-    options = dict(goal={"max_forgetting": 0.2}, budget={"full_trainings": "auto"}, untrained=1.6)
-    store = search(MIXING, loss=forgetful(0.03, growth=1), **options)
-    found = store.snapshot()
-    first, second = (trial for trial in found.trainings if trial.fraction == 1)
-    assert first.result.metrics["forgetting"] > 0.2 >= second.result.metrics["forgetting"]
-    assert Pick().of(found).number == second.name
-    assert store.study.trials[first.number].constraints["forgetting"] > 0
+def test_a_full_training_that_forgets_too_much_gives_way_only_if_the_budget_has_room():
+    options = dict(goal={"max_forgetting": 0.2}, storage=InMemoryStorage())
+    found = study(forgetful(0.03, growth=1), MIXING, **options)
+    (first,) = found.finalists
+    assert first.result.metrics["forgetting"] > 0.2 and found.work_done <= 2
+    with pytest.raises(NoResultError, match="No setting has kept to"):
+        Pick().of(found)
+    found = study(forgetful(0.03, growth=1), MIXING, budget=2.5, **options)
+    assert Pick().of(found).number == found.finalists[1].number
+    assert found.finalists[1].result.metrics["forgetting"] <= 0.2
 
 
 def test_if_every_setting_forgets_too_much_there_is_no_pick():
@@ -97,7 +98,7 @@ def test_more_data_is_forecast_from_the_lengths_that_were_trained():
     for times, each in zip((2, 4), cells["more_data"], strict=True):
         assert each["rows"] == times * ROWS
         assert each["forecast_low"] < cells["eval_loss"] * times**-0.1 < each["forecast_high"]
-    lines = reasons(found, for_goal(found))
+    lines = reasons(found, Pick())
     assert "twice the rows (6,400 distinct ones" in lines["more data"]
     assert f"{1 - math.exp(-cells['forgetting']):.0%} less likely" in lines["forgetting"]
 
@@ -105,4 +106,4 @@ def test_more_data_is_forecast_from_the_lengths_that_were_trained():
 def test_one_length_says_nothing_of_more_data():
     found = study(forgetful(0), {"learning_rate": RATES}, budget=1)
     assert pick_row(found, Pick())["more_data"] == []
-    assert "not known" in (said := reasons(found, for_goal(found))["more data"]) and "auto" in said
+    assert "not known" in (said := reasons(found, Pick())["more data"]) and "auto" in said

@@ -22,7 +22,8 @@ def database(tmp_path_factory):
 @pytest.fixture
 def storage(database):
     yield database
-    database.delete_study(database.get_study_id_from_name("s"))
+    for study in database.get_all_studies():
+        database.delete_study(database.get_study_id_from_name(study.study_name))
 
 
 def test_a_widened_space_keeps_every_result_and_repeats_none(storage):
@@ -41,7 +42,7 @@ def test_a_widened_space_keeps_every_result_and_repeats_none(storage):
     assert sum(trial.has_trained for trial in before) == 6
     store = search({"learning_rate": RATES | {"low": 5e-3}}, 12, storage=storage)
     assert all(trial.config.learning_rate >= 5e-3 for trial in store.snapshot().trials[8:])
-    assert list(store.snapshot().varied) == ["batch_size", "lora_rank", "learning_rate"]
+    assert list(store.snapshot().varied) == ["lora_rank", "learning_rate", "batch_size"]
 
 
 def test_a_goal_goes_on_into_a_wider_range(storage):
@@ -98,7 +99,8 @@ def test_a_goal_of_other_epochs_gets_its_own_budget_and_pick(storage):
 def test_a_baseline_that_is_added_later_is_run(storage):
     options = dict(goal={}, loss=drifting, storage=storage)
     search({"learning_rate": RATES}, **options)
-    later = search({"learning_rate": RATES}, baseline={"learning_rate": 2e-5}, **options)
+    options |= dict(baseline={"learning_rate": 2e-5}, budget={"full_trainings": 2.1})
+    later = search({"learning_rate": RATES}, **options)
     assert later.snapshot().baseline.is_complete
 
 

@@ -11,10 +11,8 @@ branches fit together and compute the right thing, and says nothing of speed or 
 | `crashing flash` | Flash attention kills the process. |
 """
 
-import itertools
 import os
 from contextlib import nullcontext
-from types import SimpleNamespace
 
 import torch
 from torch._subclasses import FakeTensor
@@ -51,12 +49,11 @@ def _break_the_gated_unit():
     triton_ops.glu_backward_ = wrong
 
 
-def _give_timing_a_steady_clock():
-    """The interpreter's speed means nothing, so no time is spent on retiming it."""
+def _skip_the_warm_up():
+    """The interpreter's speed means nothing, so no time is spent on warming it up."""
     from sweeper.measure import timing
 
-    ticks = itertools.count()
-    timing.time = SimpleNamespace(perf_counter=ticks.__next__, monotonic=lambda: 0)
+    timing._GPU_WARM_UP_SECONDS = 0
 
 
 def _interpret_in_place():
@@ -144,7 +141,7 @@ class Cuda:
         if not self._started:  # A worker that only reads data never starts the card.
             self._started = True
             self._allocator.__enter__()
-            _give_timing_a_steady_clock()
+            _skip_the_warm_up()
             _interpret_in_place()
             loader.install()
             torch._C._cuda_clearCublasWorkspaces = lambda: None

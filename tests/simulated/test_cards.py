@@ -33,7 +33,6 @@ DATA = {"train": str(GSM8K), "text": "question"}
 if not GSM8K.exists():
     DATA = {"train": str(ROOT / "search_spaces/tickets.jsonl"), "text": "message"}
 DATA |= {"max_length": 6, "split": "train[:20]"}
-# One batch size leaves the search no speeds to compare, which would take the interpreter long.
 SPACE = dict(batch_size=2, lora_rank=[4, 64], quantization=["none", "nf4"])
 SPACE |= dict(effective_batch_size=2, precision="auto")
 BUDGET = dict(train_examples=2, eval_examples=1)
@@ -96,7 +95,8 @@ def swept(tmp_path_factory, empty_mlflow_database, tiny_model, on):
         # The goal is two steps, and a trial is one. So each sweep ends with a longer training.
         sections |= dict(goal={"epochs": epochs_for(4)}, baseline={"lora_rank": 64})
         budget = BUDGET | dict(full_trainings=2.2)  # two trials, and the better one at full length
-        write_space(home, tiny_model(), SPACE, budget, search=search, **sections)
+        space = SPACE | {"checkpointing": [False, True]}
+        write_space(home, tiny_model(), space, budget, search=search, **sections)
         sweeper(home, "run", "space.yaml", env=on(card, recorded=card == "T4"))
         return home
 
@@ -153,7 +153,7 @@ def test_its_peaks_are_predicted(swept, tiny_model, tmp_path, card):
     device = planned_gpu(2**30, Machine(card).capability)
     bench.rules, rows = Rules(device, bench.rules.models), (bench.sample.longest, bench.sample.eval)
     for row in trials(swept(card)).query("state == 'complete'").to_dict("records"):
-        job = bench.job(**{name: row[name] for name in SPACE})
+        job = bench.job(**{name: row[name] for name in (*SPACE, "checkpointing")})
         predicted = Predictor().predict(job.source, job.config, device, *rows).total_bytes
         # The simulated card has no cuBLAS, and so none of its workspaces.
         assert predicted - device.library_bytes == pytest.approx(row["peak_memory_bytes"], rel=0.03)
@@ -199,7 +199,7 @@ def test_the_gpu_tests_pass(gpu_tests, card):
 
 
 def test_commands_stop_on_a_card_that_torch_cannot_use(swept, on, home, tiny_model):
-    write_space(home, tiny_model())
+    write_space(home, tiny_model(), goal=None)
     assert "whl/cu126" in sweeper(home, "run", "space.yaml", expect=2, env=on("V100")).stderr
     arguments = "train", swept("T4") / "reports/space", "--out=model"
     assert "whl/cu126" in sweeper(home, *arguments, expect=2, env=on("T4", "12.2")).stderr
@@ -207,7 +207,7 @@ def test_commands_stop_on_a_card_that_torch_cannot_use(swept, on, home, tiny_mod
 
 def test_a_model_that_overflows_fp16_stops_the_study_with_advice(on, home, tiny_model):
     model = changed_copy(tiny_model(), home, lambda name, it: it * (300 if "mlp" in name else 1))
-    write_space(home, model, {"precision": "auto", "kernels": "torch"})
+    write_space(home, model, {"precision": "auto", "kernels": "torch"}, goal=None)
     assert "precision: fp32" in sweeper(home, "run", "space.yaml", expect=2, env=on("T4")).stderr
     assert trials(home).empty
 

@@ -29,7 +29,7 @@ def test_a_wsl2_laptop_with_a_wrong_kernel_names_both_and_ends_on_the_right_loss
     home, tiny_model, opened_device
 ):
     env = environment(Machine("RTX 3060", quirks=("wsl2", "wrong kernel")), home)
-    write_space(home, tiny_model(), SPACE, BUDGET, data=DATA)
+    write_space(home, tiny_model(), SPACE, BUDGET, data=DATA, goal=None)
     shown = sweeper(home, "doctor", expect=1, env=env).stdout
     (line,) = [line for line in shown.splitlines() if "fast parts" in line]
     assert "expandable segments (RuntimeError: CUDA driver error" in line

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from sweeper.core.models import ModelSource
-from sweeper.data.example import DataSummary, Example, Sample
+from sweeper.data.example import Example
+from sweeper.data.sampled import DataSummary, Sample
 from sweeper.devices.device import Device
 from sweeper.devices.kinds import planned_gpu
+from sweeper.runs.job import Job
 from sweeper.spec.rules import Rules
-from sweeper.workers.job import Job
 
 ARCHITECTURES = ("llama", "qwen3", "gemma3_text", "gpt_neox")
 _TEXT = [Example(np.zeros(4096, np.int32), np.arange(4096) > 0)]
@@ -66,6 +67,7 @@ def measured_errors(device: Device, each: int) -> Iterator[tuple[str, float]]:
     """Each random configuration in words, and the relative error of its predicted peak."""
     from sweeper.measure.prediction.predictor import Predictor
     from sweeper.models.examining import examine
+    from sweeper.runs.profiler import peak_bytes
     from sweeper.workers.base_cache import BaseCache
     from sweeper.workers.trial import TrialRun
 
@@ -84,7 +86,7 @@ def measured_errors(device: Device, each: int) -> Iterator[tuple[str, float]]:
             configs = filter(None, (rules.resolve({"model": source.name} | it) for it in points))
             for _, config in zip(range(each), configs, strict=False):
                 job = Job(config, source, sample, 0, device.total_bytes)
-                measured = TrialRun(job, bases, lambda _: None).peak_bytes()
+                measured = peak_bytes(job, TrialRun(job, bases, lambda _: None).build().trainer)
                 bases.tidy()
                 predicted = predictor.predict(source, config, device, longest, held_out).total_bytes
                 error = predicted / measured - 1

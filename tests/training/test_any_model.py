@@ -13,10 +13,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 from sweeper.core.errors import InputError
 from sweeper.core.models import ModelSource
 from sweeper.devices.kinds import planned_gpu
-from sweeper.finetune.merging import _round_as_trained
 from sweeper.measure.prediction.predictor import Predictor
 from sweeper.models.examining import examine
 from sweeper.models.loading import load_base
+from sweeper.saving.merging import _round_as_trained
 from sweeper.spec.domains import Choice
 from sweeper.spec.rules import Rules
 from tests import families, tiny

@@ -12,6 +12,7 @@ from sweeper.data.example import Example
 from sweeper.data.prefixes import opening
 from sweeper.measure.prediction.predictor import Predictor
 from sweeper.models import generation
+from sweeper.runs.profiler import peak_bytes
 from sweeper.training.memory import PeakMeter
 from sweeper.training.trainer import Trainer
 from sweeper.workers.messages import Predict
@@ -138,9 +139,9 @@ def test_the_peak_is_a_promise_for_any_order(tiny_model, device, tmp_path, kind,
     job = bench.job(**knobs)
     assert (job.sample.held_tokens >= 150) == ("prompt" in kind)
     run = TrialRun(job, bench.handler._bases, lambda _: None)
-    promised = run.peak_bytes(trainer := run._build())
+    promised = peak_bytes(job, trainer := run.build().trainer)
     trainer.prepare(job.sample.eval)
-    orders = [sorted(job.examples, key=key) for key in (len, lambda e: e.n_trained, id)]
+    orders = [sorted(bench.examples, key=key) for key in (len, lambda e: e.n_trained, id)]
     with (meter := PeakMeter(trainer)).measuring():
         with trainer.rehearsing():
             for order in orders:

@@ -9,13 +9,14 @@ from peft import get_peft_model
 from transformers import AutoModelForCausalLM
 
 from sweeper.core.errors import InputError
+from sweeper.data.example import Example
 from sweeper.models.quantizing import quantization_config
+from sweeper.runs.profiler import peak_bytes
 from sweeper.scoring.forgetting import ForgettingMeter
 from sweeper.spec.load import spec_from_dict
 from sweeper.training.memory import PeakMeter
 from sweeper.training.preparation import prepare
 from sweeper.training.trainer import Trainer
-from sweeper.workers.messages import RunTrial
 from sweeper.workers.trial import TrialRun
 from tests import families, tiny
 from tests.jobs import Bench
@@ -41,7 +42,7 @@ def test_it_is_the_rise_in_stock_pefts_loss(tiny_model, device, tmp_path, kind):
     bench = Bench(device, folder := tiny_model(), tmp_path, data)
     knobs = {"full": {"method": "full"}, "nf4": {"quantization": "nf4"}}.get(kind, {})
     job = replace(bench.job(**knobs), folder=tmp_path / "kept", is_full_length=True)
-    found = bench.handler.handle(RunTrial(job)).value
+    found = bench.outcome(job)
 
     rows = job.sample.general.scored
     assert len(rows) == 12
@@ -51,7 +52,7 @@ def test_it_is_the_rise_in_stock_pefts_loss(tiny_model, device, tmp_path, kind):
     with torch.no_grad():
         before = families.own_loss(stock, rows)
         if kind != "full":
-            ours = TrialRun(job, bench.handler._bases, lambda _: None)._build().model
+            ours = TrialRun(job, bench.handler._bases, lambda _: None).build().trainer.model
             stock = get_peft_model(stock, ours.peft_config["default"]).get_base_model()
         (state,) = job.folder.glob("*/state.pt")
         for name, weight in torch.load(state)["weights"].items():
@@ -67,7 +68,7 @@ def test_the_built_in_rows_fit_within_the_promised_peak(tiny_model, device, tmp_
     bench = Bench(device, tiny_model(), tmp_path, {"train": write_rows(tmp_path / "r.jsonl", rows)})
     job = bench.job(**knobs)
     run = TrialRun(job, bench.handler._bases, lambda _: None)
-    promised = run.peak_bytes(trainer := run._build())
+    promised = peak_bytes(job, trainer := run.build().trainer)
     with (meter := PeakMeter(trainer)).measuring():
         assert ForgettingMeter(trainer, job.sample, job.source).measure().value == pytest.approx(
             0, abs=1e-5
@@ -88,7 +89,10 @@ def test_no_scored_row_and_no_row_of_the_task_is_mixed_in(tiny_model, tmp_path, 
     files = [general(tmp_path / "general.jsonl", count), own]
     spec, data = prepared(tiny_model(), tmp_path, files, {"retain_share": [0, 0.2]})
     scored = {row.to_bytes() for row in data.sample(spec.sample_sizes()).general.scored}
-    mixed = {row.to_bytes() for row in data.to_mix_in(spec.sample_sizes(), 0, 2 * count)}
+    mixed = {
+        row.to_bytes()
+        for row in data.sample(spec.sample_sizes()).general.mixed.between(0, 2 * count)
+    }
     assert scored and not scored & mixed and len(scored | mixed) == count
 
 
@@ -97,8 +101,7 @@ def test_mixed_rows_come_on_top_and_within_the_peak(tiny_model, device, tmp_path
     retain = write_rows(tmp_path / "general.jsonl", rows)
     bench = Bench(device, tiny_model(), tmp_path, {"retain": retain}, {"retain_share": 0.2})
     job = bench.job(retain_share=0.2)
-    data = next(iter(bench.handler._data.values()))
-    job = replace(job, retained=list(data.to_mix_in(bench.spec.sample_sizes(), 0, 4)))
+    retained = list(job.sample.general.mixed.between(0, 4))
     steps, peaks, step = [], [], Trainer.step
 
     def watched(trainer, examples, rate):
@@ -109,9 +112,11 @@ def test_mixed_rows_come_on_top_and_within_the_peak(tiny_model, device, tmp_path
         return loss
 
     monkeypatch.setattr(Trainer, "step", watched)
-    found = bench.handler.handle(RunTrial(job)).value
-    due = [[*job.examples[8 * n : 8 * n + 8], *job.retained[2 * n : 2 * n + 2]] for n in (0, 1)]
-    assert [list(map(id, each)) for each in steps] == [list(map(id, each)) for each in due]
+    found = bench.outcome(job)
+    due = [[*bench.examples[8 * n : 8 * n + 8], *retained[2 * n : 2 * n + 2]] for n in (0, 1)]
+    assert [list(map(Example.to_bytes, each)) for each in steps] == [
+        list(map(Example.to_bytes, each)) for each in due
+    ]
     assert max(peaks) <= found.peak_memory_bytes
 
 

@@ -46,7 +46,7 @@ def bench(device, tmp_path, tiny_model):
 
 
 def trainer_of(bench, **knobs):
-    return TrialRun(bench.job(**knobs), bench.handler._bases, lambda _: None)._build()
+    return TrialRun(bench.job(**knobs), bench.handler._bases, lambda _: None).build().trainer
 
 
 @pytest.mark.parametrize(
@@ -148,7 +148,7 @@ def test_the_peak_is_predicted_and_covers_every_batch(bench, device, knobs):
     assert found.total_bytes == pytest.approx(peak, rel=0.03) and not found.lower_bound
     trainer = trainer_of(bench, **knobs)
     with (meter := PeakMeter(trainer)).measuring():
-        worst = sorted(job.examples, key=len)[-8:]
+        worst = sorted(bench.examples, key=len)[-8:]
         trainer.step(worst, 0.0), trainer.step(worst, 0.0)
     assert 0.8 * peak < meter.peak_bytes <= peak + 4  # the step's running sum of losses
     del trainer, meter

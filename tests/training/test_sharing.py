@@ -11,6 +11,7 @@ from sweeper.data.prefixes import needed
 from sweeper.measure.prediction.predictor import Predictor
 from sweeper.measure.probe import probe
 from sweeper.models.batch import Batch
+from sweeper.runs.profiler import peak_bytes
 from sweeper.training.memory import PeakMeter
 from sweeper.workers.trial import TrialRun
 from tests import families, tiny
@@ -101,10 +102,10 @@ def test_the_peak_gains_only_from_what_every_row_shares(
     bench = Bench(device, tiny_model(), tmp_path, {"train": path}, train_examples=64)
     job = bench.job(checkpointing=checkpointing)
     run = TrialRun(job, bench.handler._bases, lambda _: None)
-    promised = run.peak_bytes(trainer := run._build())
+    promised = peak_bytes(job, trainer := run.build().trainer)
     with (meter := PeakMeter(trainer)).measuring():
         for start in range(0, 64, 8):
-            trainer.step(job.examples[start : start + 8], 0.0)
+            trainer.step(bench.examples[start : start + 8], 0.0)
         trainer.evaluate(job.sample.eval)
     assert meter.peak_bytes <= promised
     found = Predictor().predict(job.source, job.config, device, job.sample.longest, job.sample.eval)

@@ -1,99 +1,81 @@
-"""The rules of timing, on a made-up machine whose clock and pace the test decides."""
+"""The rules of timing, on made-up steps, and a real trial that measures several executions."""
 
-from contextlib import nullcontext
-from types import SimpleNamespace
+import random
+from dataclasses import replace
 
 import pytest
 
-from sweeper.measure import timing, yardstick
-from tests import tiny
-
-ROWS = tiny.examples(2)
-TRUE_SPEED = sum(map(len, ROWS)) / 2
-
-
-@pytest.fixture
-def hasty_timing() -> None:
-    """In place of conftest.py's, so that these tests get the real rules."""
+from sweeper.core.outcomes import OutOfMemory
+from sweeper.measure.timing import Timing
+from sweeper.measure.yardstick import Yardstick
+from sweeper.training.trainer import Trainer
+from sweeper.workers.messages import RunTrial
+from tests.jobs import Bench
 
 
-class Machine:
-    """A step takes two seconds, and the yardstick a millisecond, times `slowness(now)`."""
-
-    def __init__(self, monkeypatch, slowness=lambda now: 1, pauses=()):
-        self.now, self.steps, self._slowness, self._pauses = 0.0, 0, slowness, dict(pauses)
-        clock = SimpleNamespace(perf_counter=self._time, monotonic=self._time, sleep=self._pass)
-        for module in (timing, yardstick):
-            monkeypatch.setattr(module, "time", clock)
-        self.backend, self.config = self, SimpleNamespace(effective_batch_size=2)
-        self.rehearsing = nullcontext
-        self.on_phase, self._yardstick = lambda phase: None, yardstick.Yardstick(self.yardstick)
-
-    def _time(self):
-        return self.now
-
-    def _pass(self, seconds):
-        self.now += seconds
-
-    def synchronize(self):
-        pass
-
-    def yardstick(self):
-        return [0.001 * self._slowness(self.now)] * 4
-
-    def step(self, examples, rate):
-        self.steps += 1
-        self.now += self._pauses.get(self.steps, 0)
-        for _ in range(2):
-            self.on_phase("forward")
-            self.now += self._slowness(self.now)
-
-    def speed(self, reference=None):
-        return timing.time_steps(self, ROWS, self._yardstick, reference)
+def timed(speeds, slowness, steps=24, reference=None, on_cpu=True, noise=0.0, seed=0):
+    """Steps of uneven size, taken in turn on a machine whose pace is `slowness(step)`."""
+    rng, now = random.Random(seed), [0]
+    yardstick = Yardstick(lambda: [0.001 * slowness(now[0])] * 4) if on_cpu else None
+    timing = Timing(len(speeds), yardstick)
+    for step in range(steps):
+        now[0], place, tokens = step, step % len(speeds), rng.randint(800, 1200)
+        timing.add(place, tokens, tokens / speeds[place] * slowness(step) * rng.gauss(1, noise))
+    return timing.speeds(reference)
 
 
-def test_a_gpu_that_throttles_under_the_trial_is_given_its_throttled_speed(monkeypatch):
-    machine = Machine(monkeypatch, slowness=lambda now: 1 if now < 1 else 2.5)
-    speed = timing.time_by_the_clock(machine, ROWS)
-    assert speed.tokens_per_second == pytest.approx(TRUE_SPEED / 2.5)
-    assert speed.uncorrected_tokens_per_second == speed.tokens_per_second
+def test_each_execution_gets_its_own_speed_and_the_first_step_does_not_count():
+    found = timed([1000, 500], lambda step: 9 if step == 0 else 1, on_cpu=False)
+    assert [each.tokens_per_second for each in found] == pytest.approx([1000, 500])
+    assert [each.tokens_per_second_error for each in found] == pytest.approx([0, 0], abs=1e-6)
 
 
-def test_timing_stops_as_soon_as_two_passes_agree(monkeypatch):
-    machine = Machine(monkeypatch)
-    assert machine.speed().tokens_per_second == pytest.approx(TRUE_SPEED)
-    assert machine.steps == 2
+def test_a_slow_spell_of_a_cpu_is_corrected_to_the_studys_pace():
+    found = timed([1000, 500], lambda step: 2 if step > 7 else 1, reference=0.001)
+    assert [each.tokens_per_second for each in found] == pytest.approx([1000, 500], rel=0.04)
+    assert found[0].uncorrected_tokens_per_second < 700 and found[0].relative_error > 0.05
 
 
-@pytest.mark.parametrize("step", [1, 2])
-def test_a_pass_with_a_pause_is_timed_again(monkeypatch, step):
-    machine = Machine(monkeypatch, pauses={step: 30})
-    speed = machine.speed()
-    assert (speed.tokens_per_second, machine.steps) == (pytest.approx(TRUE_SPEED), 3)
-    assert speed.tokens_per_second_error < 1e-6
+def test_a_gpu_is_given_the_speed_that_its_power_cap_leaves():
+    (found,) = timed([1000], lambda step: 1 if step < 2 else 2, on_cpu=False)
+    assert found.tokens_per_second == pytest.approx(500) and found.yardstick_seconds is None
 
 
-def test_a_neighbour_that_soon_leaves_is_waited_out(monkeypatch):
-    machine = Machine(monkeypatch, lambda now: 4 if 4.5 < now < 20 else 1)
-    first = machine.speed()
-    second = machine.speed(first.yardstick_seconds)
-    assert second.uncorrected_tokens_per_second == pytest.approx(TRUE_SPEED)
-    assert second.is_reliable
+def test_the_error_of_a_few_noisy_steps_is_honest():
+    runs = [timed([1000] * 8, lambda _: 1, 17, noise=0.1, seed=seed) for seed in range(100)]
+    speeds = [each for run in runs for each in run]
+    held = [abs(each.tokens_per_second - 1000) < each.tokens_per_second_error for each in speeds]
+    assert 0.58 < sum(held) / len(held) < 0.75
 
 
-@pytest.mark.parametrize(("slowness", "reliable"), [(1.1, True), (1.3, True), (3, False)])
-def test_lasting_drift_is_corrected_and_much_of_it_is_not_trusted(monkeypatch, slowness, reliable):
-    machine = Machine(monkeypatch, lambda now: slowness if now > 5 else 1)
-    first = machine.speed()
-    machine.now = 10
-    second = machine.speed(first.yardstick_seconds)
-    assert second.uncorrected_tokens_per_second == pytest.approx(TRUE_SPEED / slowness)
-    assert second.tokens_per_second == pytest.approx(TRUE_SPEED)
-    assert second.is_reliable == reliable
-    assert machine.steps <= 2 + 4
+@pytest.mark.parametrize("architecture", ["llama", "gpt_neox"])
+def test_one_training_measures_each_execution_as_a_trial_of_its_own_would(
+    device, tiny_model, tmp_path, architecture, monkeypatch
+):
+    bench = Bench(device, tiny_model(architecture), tmp_path, train_examples=88)
+    knobs = [dict(batch_size=4), dict(batch_size=1, checkpointing=True), dict(kernels="none")]
+    knobs += [dict(batch_size=2, checkpointing="selective" if architecture == "llama" else False)]
+    alone = [bench.run(**each) for each in knobs]
+    others = [bench.job(**each).config.execution for each in knobs[1:]]
+    rates, step = [], Trainer.step
+    monkeypatch.setattr(
+        Trainer, "step", lambda *a, **k: rates.append(k.get("rate")) or step(*a, **k)
+    )
+    found = bench.handler.handle(RunTrial(replace(bench.job(), others=tuple(others)))).value
+    peaks = [each.peak_memory_bytes for each in (found.outcome, *found.others)]
+    assert peaks == pytest.approx([each.peak_memory_bytes for each in alone], rel=0.001)
+    assert found.outcome.train_losses == pytest.approx(alone[0].train_losses, abs=1e-4)
+    assert device.accelerator or rates == [None] * 11  # No step was taken only to be timed.
 
 
-def test_passes_that_never_agree_end_with_a_large_error(monkeypatch):
-    machine = Machine(monkeypatch, pauses={step: 3**step for step in range(20)})
-    assert not machine.speed().is_reliable
-    assert machine.steps == 4
+def test_an_execution_that_does_not_fit_is_pruned_and_the_trial_goes_on(
+    device, tiny_model, tmp_path
+):
+    bench = Bench(device, tiny_model(), tmp_path)
+    small, large = (bench.run(batch_size=size) for size in (1, 8))
+    job = bench.job((small.peak_memory_bytes + large.peak_memory_bytes) // 2, batch_size=1)
+    others = [bench.job(batch_size=8), bench.job(batch_size=1, checkpointing=True)]
+    job = replace(job, others=tuple(each.config.execution for each in others))
+    found = bench.handler.handle(RunTrial(job)).value
+    assert [isinstance(each, OutOfMemory) for each in found.others] == [True, False]
+    assert found.outcome.eval_loss == pytest.approx(small.eval_loss, abs=1e-4)

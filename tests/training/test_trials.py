@@ -195,7 +195,7 @@ def test_no_step_has_a_rate_of_zero_and_one_has_the_peak(schedule, warmup, steps
 
 def test_a_short_trial_too_goes_on_from_its_checkpoint(bench, tmp_path, monkeypatch):
     monkeypatch.setattr("sweeper.workers.trial.CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr("sweeper.training.run._TRAINING_PER_SAVING", 0)
+    monkeypatch.setattr("sweeper.training.loop._TRAINING_PER_SAVING", 0)
     job, steps = replace(bench.job(effective_batch_size=4), folder=tmp_path / "kept"), []
 
     def run(stop_at=None):
@@ -205,7 +205,7 @@ def test_a_short_trial_too_goes_on_from_its_checkpoint(bench, tmp_path, monkeypa
             steps.append(progress.step)
 
         steps.clear()
-        return TrialRun(job, bench.handler._bases, report).trial()
+        return TrialRun(job, bench.handler._bases, report).trial().outcome
 
     with pytest.raises(KeyboardInterrupt):
         run(stop_at=2)

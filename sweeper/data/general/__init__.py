@@ -12,7 +12,8 @@ import numpy as np
 
 from sweeper.core.errors import InputError
 from sweeper.data.corpus import Corpus
-from sweeper.data.example import Example, GeneralRows
+from sweeper.data.example import Example
+from sweeper.data.sampled import GeneralRows
 from sweeper.data.split import Part, also_in, summarise
 from sweeper.data.texts import retained
 from sweeper.data.tokenizing import Tokenizer
@@ -65,7 +66,7 @@ class Retained:
             )
         return scored, mixed
 
-    def general_rows(self, train: Part, sizes: SampleSizes) -> GeneralRows:
+    def general_rows(self, train: Part, sizes: SampleSizes, seed: int) -> GeneralRows:
         scored, mixed = self.parted(train, sizes)
         rows = GeneralRows(list(answers(scored.examples())), is_built_in=False)
         if not len(mixed):
@@ -75,6 +76,7 @@ class Retained:
         most_trained = answers(mixed.examples("n_trained DESC, id", sizes.longest))
         return replace(
             rows,
+            mixed=mixed.stream(seed),
             mixed_digest=summary.digest,
             mixed_row_tokens=summary.tokens / summary.train_examples,
             heaviest=[*longest, *most_trained],

@@ -12,10 +12,10 @@ import torch
 from transformers import PreTrainedModel
 
 from sweeper.core.internals import FakeTensorMode, real_paths_for_fake_tensors
-from sweeper.core.knobs import TrialConfig, defaults
+from sweeper.core.knobs import EXECUTION, TrialConfig, defaults
 from sweeper.core.models import ModelSource
 from sweeper.core.outcomes import Prediction
-from sweeper.core.sharing import EXECUTION, TUNING
+from sweeper.core.sharing import TUNING
 from sweeper.data.example import Example
 from sweeper.data.prefixes import common_to_all, with_token
 from sweeper.devices.device import Device, Rates

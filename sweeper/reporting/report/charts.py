@@ -77,7 +77,7 @@ def against_rate(study: Study) -> Figure | None:
     loss, data, legend = study.manifest.loss, [], []
     lengths: dict[str, list[Trial]] = {}
     for each in (each for each in trainings if each.is_complete):
-        name = "trials" if each.parent is None else f"trained again, on {length(study, each)}"
+        name = "trials" if not each.is_longer else f"trained again, on {length(study, each)}"
         lengths.setdefault(name, []).append(each)
     values = [loss.of(each.result) for group in lengths.values() for each in group]
     for colour, (name, group) in zip(_PALETTE, lengths.items(), strict=False):
@@ -124,7 +124,7 @@ def curves(study: Study, picks: Mapping[str, Trial]) -> Figure:
             diamond = {"color": colour, "symbol": "diamond", "size": 11}
             mark = _dots(study, [trial], [trial.result.eval_loss], **diamond)
             marks.append(mark | {"x": [seen], "tips": [tip]})
-        if trial.number in roles:
+        if trial.number in roles and not trial.is_longer:
             name = f"{name} ({'; '.join(roles[trial.number])})"
         lines.append(line | {"x": x, "y": losses, "tips": tips, "name": name})
         legend.append((colour, name))
@@ -243,7 +243,7 @@ def _trained_by(trial: Trial) -> int:
 
 def _tip(study: Study, trial: Trial) -> str:
     lines = [title(study, trial)]
-    if trial.is_complete and trial.parent is None:
+    if trial.is_complete and not trial.is_longer:
         lines += [f"{name}: {value}" for name, value in labelled_numbers(study, trial).items()]
     else:
         lines.append(result(trial, study.manifest.metric))

@@ -14,9 +14,8 @@ from statistics import median
 import numpy as np
 
 from sweeper.core.knob import Value, short_value
-from sweeper.core.knobs import KNOBS
+from sweeper.core.knobs import KNOBS, RECIPE
 from sweeper.core.measures import MEMORY, SPEED, Measure
-from sweeper.core.sharing import SETTING
 from sweeper.reporting.report.loss_effects import loss_effect
 from sweeper.study.study import Study
 from sweeper.study.trial import Trial
@@ -61,7 +60,7 @@ def effects(study: Study) -> Iterator[Effect]:
 
         for level in others:
             figures = list(filter(None, (each.figure(knob, reference, level) for each in evidence)))
-            if knob in SETTING:
+            if knob in RECIPE:
                 figures.append(Figure(*loss_effect(study, knob, level_of, reference, level)))
             if figures:
                 yield Effect(knob, level, reference, figures)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from sweeper.core.knob import short_value
-from sweeper.core.knobs import KNOBS
+from sweeper.core.knobs import EXECUTION, KNOBS
 from sweeper.core.measures import MEMORY
-from sweeper.core.sharing import EXECUTION, FAMILY
+from sweeper.core.sharing import FAMILY
 from sweeper.core.units import format_size
 from sweeper.study.study import Study
 from sweeper.study.trial import Trial

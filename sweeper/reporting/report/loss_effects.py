@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from sweeper.core.sharing import SETTING
+from sweeper.core.knobs import RECIPE
 from sweeper.reporting.gains import loss_difference
 from sweeper.study.study import Study
 from sweeper.study.trial import Trial
@@ -17,7 +17,7 @@ def loss_effect(
 ) -> tuple[str, str, str]:
     """The words, their verdict and their evidence. Nothing but the rate may differ besides."""
     loss = study.manifest.loss
-    others = [name for name in study.varied if name in SETTING and name not in (knob, _RATE)]
+    others = [name for name in study.varied if name in RECIPE and name not in (knob, _RATE)]
     if knob == "lora_rank" and study.manifest.space["space"]["lora_alpha"] in ("r", "2r"):
         others = [name for name in others if name != "lora_alpha"]
     groups: dict[object, dict[str | None, list[Trial]]] = defaultdict(lambda: defaultdict(list))

@@ -127,8 +127,7 @@ def _longer_trainings(study: Study) -> list[dict[str, str]]:
     measures = dict.fromkeys([study.manifest.loss, study.manifest.metric, FORGETTING, MEMORY])
     rows = []
     for trial in sorted(study.finalists, key=lambda trial: -trial.fraction):
-        cells = {"training": f"#{trial.number}", "length": length(study, trial)}
-        cells["settings of trial"] = str(study.short_trial_of(trial))
+        cells = {"trial": f"#{trial.number}", "length": length(study, trial)}
         cells |= {knob: short_value(trial.config.values()[knob]) for knob in study.varied}
         for each in measures:
             is_known = trial.is_complete and each.get(trial.result) is not None

@@ -1,0 +1,70 @@
+"""The examples of a training, read from the token cache one at a time."""
+
+import random
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sweeper.core.errors import InputError
+from sweeper.data.example import Example
+
+PRIME = 2**31 - 1
+
+
+@dataclass(frozen=True, eq=False)
+class Stream:
+    """Epoch after epoch of some rows. The order depends on the seed alone.
+
+    It holds 8 bytes a row, and can be sent to another process. The cache's file is named after its
+    content, so a stream is not affected if the user's file is edited.
+    """
+
+    path: Path
+    ids: NDArray[np.int32]
+    keys: NDArray[np.int32]  # of each row's group, modulo `PRIME`
+    seed: int
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def first(self, count: int) -> "Stream":
+        """Only the rows that the first epoch begins with."""
+        places = self._order(epoch=0)[:count]
+        return replace(self, ids=self.ids[places], keys=self.keys[places])
+
+    def between(self, start: int, stop: int) -> Iterator[Example]:
+        """What a training sees after `start` examples, until it has seen `stop`."""
+        query = "SELECT tokens_then_marks FROM examples WHERE id = ?"
+        return map(Example.from_bytes, self._select(query, start, stop))
+
+    def file_rows(self, start: int, stop: int) -> Iterator[int]:
+        """The row of the user's files that each of those examples is from."""
+        return self._select("SELECT file_row FROM rows WHERE id = ?", start, stop)
+
+    def _select(self, query: str, start: int, stop: int) -> Iterator[Any]:
+        if start >= stop:
+            return
+        if not self.path.exists():
+            raise InputError(f"The token cache {self.path} was deleted. Run the command again.")
+        address = f"{self.path.as_uri()}?immutable=1"
+        with closing(sqlite3.connect(address, uri=True, check_same_thread=False)) as database:
+            while start < stop:
+                epoch, skipped = divmod(start, len(self))
+                places = self._order(epoch)[skipped : skipped + stop - start]
+                for row in self.ids[places]:
+                    yield database.execute(query, (int(row),)).fetchone()[0]
+                start += len(places)
+
+    def _order(self, epoch: int) -> NDArray[np.intp]:
+        """Keys are already random, and a row's number parts its repeats."""
+        rng = random.Random(f"{self.seed} {epoch}")
+        key_factor = rng.randrange(1, PRIME)
+        id_factor = rng.randrange(1, PRIME)
+        mixed = self.keys.astype(np.int64) * key_factor + self.ids.astype(np.int64) * id_factor
+        return np.lexsort((self.ids, np.fmod(mixed, PRIME)))

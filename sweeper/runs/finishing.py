@@ -1,0 +1,166 @@
+"""What follows a run's `save`: samples, merging, the settings for serving, and the test scores.
+
+Each step records its result in the state, and does nothing if that is there already.
+"""
+
+import gc
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from transformers import PreTrainedModel
+
+from sweeper.core.files import Json
+from sweeper.core.models import holds_adapter
+from sweeper.core.outcomes import Progress
+from sweeper.data.cache import name_for
+from sweeper.data.labels import labels_of
+from sweeper.devices.device import Device
+from sweeper.devices.opening import backend_of
+from sweeper.models.adapters import make_trainable
+from sweeper.models.loading import load_base
+from sweeper.models.out_of_memory import out_of_memory_message
+from sweeper.models.precision import weight_dtype
+from sweeper.runs.job import Job
+from sweeper.saving import merging, model_folder, weights
+from sweeper.saving.shipping import Shipping
+from sweeper.saving.trying import Tryout
+from sweeper.scoring.passes import Scoring
+from sweeper.scoring.saved import score_saved
+from sweeper.serving.tools import Tools
+from sweeper.spec.data import DataSpec
+from sweeper.spec.schema import SampleSizes
+from sweeper.training.preparation import Prepared
+from sweeper.training.state import TrainingState
+
+
+class Finishing:
+    """It goes by the files that were saved, and loads them as a user would."""
+
+    def __init__(
+        self,
+        job: Job,
+        data: Prepared,
+        spec: DataSpec,
+        state: TrainingState,
+        device: Device,
+        report: Callable[[Progress], None],
+    ) -> None:
+        assert job.folder
+        self._job = job
+        self._folder = job.folder
+        self._data = data
+        self._spec = spec
+        self._state = state
+        self._device = device
+        self._report = report
+        self.where = backend_of(device).torch_device  # that models are loaded to
+        self.shipping = Shipping(data, spec, job.sample, job.folder, report)
+
+    def _begin(self, activity: str) -> None:
+        gc.collect()
+        backend_of(self._device).release()
+        self._report(Progress("load", 0, activity=activity))
+
+    def sample_answers(self) -> None:
+        job = self._job
+        state = self._state
+        tryout = Tryout(self._data.tokenizer, job.sample, job.scorer)
+        state.samples = state.samples or tryout.questions()
+        saved = partial(weights.load_saved, job.source, job.config, self._folder, self.where)
+        for when, kind in (("before", "untrained"), ("after", "saved")):
+            if all(when in sample for sample in state.samples):
+                continue
+            self._begin(f"Sampling the {kind} model")
+            model = self._untrained() if when == "before" else saved()
+            if job.scorer and when not in state.scores:
+                state.scores[when] = tryout.score(model)
+            for sample, answer in zip(state.samples, tryout.answers(model), strict=False):
+                sample[when] = answer
+            del model
+            state.write(self._folder)
+
+    def _untrained(self) -> PreTrainedModel:
+        source = self._job.source
+        config = self._job.config
+        base = load_base(source, config.quantization, weight_dtype(config.precision), self.where)
+        if source.adapter:
+            return make_trainable(base, replace(config, lora_dropout=0), 0, source)
+        return base
+
+    def merge(self, has_rows: bool) -> None:
+        """`has_rows` is false if the data is no longer what the model was trained on."""
+        folder = self._folder
+        state = self._state
+        self._begin("Merging")
+        losses = self._merge_into(merging.keep_adapter(folder), folder, has_rows)
+        state.usage["merged_eval_loss"] = losses
+        if not has_rows:
+            state.test["before_merging"] = True
+        state.write(folder)
+        merging.remove_adapter(folder)
+        state.weights_digest = model_folder.weights_digest(folder)
+        state.write(folder)
+
+    def _merge_into(self, adapter: Path, folder: Path, has_rows: bool = True) -> dict[str, float]:
+        job = self._job
+        rows = job.sample.eval if has_rows else []
+        return merging.merge(job.source, job.config, rows, self.where, adapter, folder)
+
+    def write_settings(self, has_rows: bool = True) -> None:
+        folder = self._folder
+        usage = self._state.usage
+        if has_rows:
+            self.shipping.write_tokenizer(folder)
+            usage |= {"prompt_template": self._spec.prompt_template, "chat": self._spec.chat}
+            usage |= self.shipping.usage | {"scored_on_trained": self._data.train.is_also_scored}
+        self.shipping.write_model_settings(folder, usage.get("eos_token_id"))
+        weights.copy_processor(self._job.source, folder)
+        model_folder.share_weights(folder)
+        self._state.write(folder)
+
+    def _scoring(self, sizes: SampleSizes) -> Scoring:
+        return Scoring(
+            self._data.parted(sizes).final,
+            self._data.tokenizer,
+            self._job.metric,
+            self._report,
+            self._job.scorer,
+            self._state.labels,
+            self._folder / model_folder.PREDICTIONS,
+            self._folder / model_folder.GROUP_SUMS,
+        )
+
+    def score(self, sizes: SampleSizes, can_load: bool = True) -> None:
+        """On the test rows, with a prediction for each."""
+        folder = self._folder
+        state = self._state
+        digest = name_for(self._data.parted(sizes).final.digest, holds_adapter(folder))
+        if state.test.get("digest") == digest and (folder / model_folder.GROUP_SUMS).exists():
+            return
+        state.test = {}
+        state.served = {}
+        own_rows = self._data.train.where("NOT is_repeat")
+        state.labels = labels_of(own_rows.examples(), self._data.tokenizer)
+        state.write(folder)
+        if can_load:
+            state.test = self._scores(self._scoring(sizes)) | {"digest": digest}
+            state.write(folder)
+
+    def _scores(self, scoring: Scoring) -> Json:
+        """A merged model is not quantized, so it may not fit where its training did."""
+        adapter = self._folder / model_folder.KEPT_ADAPTER
+        known = self._job.source, self._job.config, self._device, True
+        self._begin("Loading the saved model")
+        try:
+            return score_saved(scoring, self._folder, *known)
+        except (RuntimeError, MemoryError) as error:
+            if not (out_of_memory_message(error) and holds_adapter(adapter)):
+                raise
+        self._begin("Loading the adapter")
+        return score_saved(scoring, adapter, *known) | {"before_merging": True}
+
+    def write_gguf(self, kinds: Sequence[str], sizes: SampleSizes) -> None:
+        merge_into = partial(self._merge_into, self._folder)
+        self.shipping.write_gguf(Tools.find(), kinds, self._state, merge_into, self._scoring(sizes))

@@ -1,0 +1,97 @@
+"""Score a run's weights on the validation rows, which are what the search chooses by."""
+
+import json
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from statistics import fmean
+
+from sweeper.core.intervals import Ratio
+from sweeper.core.measures import BITS_PER_BYTE, EVAL_LOSS, MEASURES, SCORE, Loss
+from sweeper.data.cache import cached, name_for
+from sweeper.models.generation import Prompt, generate, room_for_answers
+from sweeper.models.loading import load_tokenizer
+from sweeper.runs.job import Job
+from sweeper.training.memory import PeakMeter
+from sweeper.training.tasks.task import Ratios
+from sweeper.training.trainer import Trainer
+
+
+def validate(job: Job, trainer: Trainer) -> Loss:
+    """With a scorer it generates answers, which retires the trainer."""
+    score = trainer.evaluate(job.sample.eval)
+    examples = score.examples
+    metrics = dict(score.metrics)
+    if job.scorer and math.isfinite(score.loss):
+        scores = _scores(job, trainer, job.scorer.loaded())
+        examples = [
+            own | {SCORE.name: (each, 1)} for own, each in zip(examples, scores, strict=True)
+        ]
+        metrics[SCORE.name] = fmean(scores)
+    sums = {name: _by_group(examples, name, job.sample.eval_groups) for name in metrics}
+    found = {
+        measure.name: Ratio(sums[measure.name]).interval(measure)
+        for measure in MEASURES
+        if measure.name in sums and math.isfinite(metrics[measure.name])
+    }
+    metrics[BITS_PER_BYTE.name] = score.total_nats / math.log(2) / job.sample.eval_bytes
+    ends = {
+        k: [v.low, v.high] for k, v in found.items() if v.low is not None and v.high is not None
+    }
+    if ends.get(EVAL_LOSS.name) and score.loss:
+        scale = metrics[BITS_PER_BYTE.name] / score.loss
+        ends[BITS_PER_BYTE.name] = [end * scale for end in ends[EVAL_LOSS.name]]
+    goal = [] if job.metric == EVAL_LOSS.name else sums.get(job.metric, [])
+    usual_whole = fmean([whole for _, whole in goal] or [1])
+    return Loss(
+        metrics=metrics,
+        intervals=ends,
+        example_nats=[nats for nats, _ in sums[EVAL_LOSS.name]],
+        example_scores=[part / usual_whole for part, _ in goal],
+    )
+
+
+def quantized_untrained(job: Job, trainer: Trainer) -> dict[str, float]:
+    """Before the first step. The study has scored the plain base, and quantizing changes that."""
+    config = job.config
+    if config.quantization == job.untrained_quantization:
+        return {}
+
+    def write(path: Path) -> None:
+        trainer.prepare(job.sample.eval)
+        score = trainer.evaluate(job.sample.eval)
+        bits = score.total_nats / math.log(2) / job.sample.eval_bytes
+        path.write_text(json.dumps(score.metrics | {BITS_PER_BYTE.name: bits}))
+
+    model = job.source.revision, job.source.adapter_digest, job.source.new_tokens
+    knobs = config.quantization, config.precision, config.dpo_loss, config.dpo_beta
+    name = name_for("scored", *model, *knobs, job.sample.eval_digest)
+    return json.loads(cached(f"{name}.json", write).read_text())
+
+
+def _scores(job: Job, trainer: Trainer, score: Callable[..., float]) -> list[float]:
+    meter = PeakMeter(trainer, job.memory_limit_bytes)
+
+    def within_limit() -> AbstractContextManager[None]:
+        trainer.on_phase("evaluation")
+        return meter.measuring()
+
+    prompts = [Prompt.of(example) for example in job.sample.eval]
+    tokenizer = load_tokenizer(job.source)
+    room = room_for_answers(prompts)
+    answers = generate(trainer.retire(), tokenizer, prompts, room, within_limit)
+    scores = []
+    for row, answer in zip(job.sample.eval_rows, answers, strict=True):
+        trainer.on_phase("evaluation")  # A slow scorer is no hang, as long as each row ends.
+        scores.append(score(row, answer.text))
+    return scores
+
+
+def _by_group(examples: list[Ratios], name: str, groups: list[int]) -> list[tuple[float, float]]:
+    """The sums of one metric's parts and wholes."""
+    sums: dict[int, tuple[float, float]] = {}
+    for group, ratios in zip(groups, examples, strict=True):
+        part, whole = sums.get(group, (0, 0))
+        sums[group] = part + ratios[name][0], whole + ratios[name][1]
+    return list(sums.values())

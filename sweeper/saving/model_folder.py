@@ -1,0 +1,71 @@
+"""The files of a saved model. Nothing here imports torch, so a lost file is named at once."""
+
+import json
+import shutil
+from hashlib import file_digest, sha256
+from pathlib import Path
+
+from sweeper.core.errors import InputError
+from sweeper.core.files import write_text
+
+ADAPTER_WEIGHTS, ADAPTER_CONFIG = ADAPTER_FILES = "adapter_model.safetensors", "adapter_config.json"
+KEPT_ADAPTER = "adapter"  # the subfolder that it moves to once it is merged
+PREDICTIONS = "predictions.csv"
+MODELFILE = "Modelfile"
+GROUP_SUMS = "test-groups.json"  # each metric's sums over each group of test rows
+
+
+def gguf_file(kind: str) -> str:
+    return f"model-{kind}.gguf"
+
+
+def restore(folder: Path) -> bool:
+    """Make sure that a finished training's model is there. True if it has to be merged again."""
+    missing = missing_file(folder)
+    if not missing:
+        return False
+    if all((folder / KEPT_ADAPTER / name).exists() for name in ADAPTER_FILES):
+        for name in ADAPTER_FILES:
+            shutil.copy(folder / KEPT_ADAPTER / name, folder)
+        return True
+    raise InputError(
+        f"The training in {folder} has finished, but its {missing} is missing, and no checkpoint "
+        "is kept after the end. Put it back, or train again with another --out."
+    )
+
+
+def missing_file(folder: Path) -> str | None:
+    index = folder / "model.safetensors.index.json"
+    if any((folder / name).exists() for name in ADAPTER_FILES):
+        needed = list(ADAPTER_FILES)
+    elif index.exists():
+        needed = ["config.json", *json.loads(index.read_text())["weight_map"].values()]
+    else:
+        needed = ["model.safetensors", "config.json"]
+    return next((name for name in needed if not (folder / name).exists()), None)
+
+
+def weights_digest(folder: Path) -> str:
+    """Of every byte of the weights that loading the folder would read."""
+    adapter = folder / ADAPTER_WEIGHTS
+    digest = sha256()
+    for path in [adapter] if adapter.exists() else sorted(folder.glob("model*.safetensors")):
+        with path.open("rb") as file:
+            digest.update(file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
+def point_at_base(folder: Path, location: str) -> None:
+    """An adapter names its base by an absolute path, which a move of the project changes."""
+    for path in (folder / ADAPTER_CONFIG, folder / KEPT_ADAPTER / ADAPTER_CONFIG):
+        settings = json.loads(path.read_text()) if path.exists() else {}
+        base = Path(settings.get("base_model_name_or_path", ""))
+        if base.is_absolute() and not base.exists():
+            write_text(path, json.dumps(settings | {"base_model_name_or_path": location}, indent=2))
+
+
+def share_weights(folder: Path) -> None:
+    """safetensors writes files that only their owner can read. These get the usual mode."""
+    for pattern in ("model*.safetensors", ADAPTER_WEIGHTS, f"{KEPT_ADAPTER}/{ADAPTER_WEIGHTS}"):
+        for path in folder.glob(pattern):
+            shutil.copymode(folder / "training.json", path)

@@ -1,0 +1,199 @@
+"""Carry a saved model to where it is served: its folder's settings, GGUF files and a Modelfile."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+
+from sweeper.core.errors import InputError, SweeperError
+from sweeper.core.files import Json, write_text
+from sweeper.core.intervals import Ratio
+from sweeper.core.measures import CHOSEN_LOSS, EVAL_LOSS, MEASURES
+from sweeper.core.models import holds_adapter
+from sweeper.core.outcomes import Progress
+from sweeper.data.sampled import Sample
+from sweeper.data.tokenizing import start_tokens
+from sweeper.models.generation import Prompt, stop_tokens
+from sweeper.models.loading import load_config, skeleton
+from sweeper.reporting.served import to_serve
+from sweeper.saving import portable, weights
+from sweeper.saving.model_folder import GROUP_SUMS, MODELFILE, gguf_file
+from sweeper.scoring.passes import Scoring
+from sweeper.scoring.served import score_served
+from sweeper.serving import conversion, templates
+from sweeper.serving.prompt_format import PromptFormat
+from sweeper.serving.tools import Tools
+from sweeper.spec.data import DataSpec
+from sweeper.training.preparation import Prepared
+from sweeper.training.state import TrainingState
+
+_STAGING = ".converting"
+_KEPT = "The trained model is kept in {}, and the same command only converts it."
+
+
+class Shipping:
+    def __init__(
+        self,
+        data: Prepared,
+        spec: DataSpec,
+        sample: Sample,
+        folder: Path,
+        report: Callable[[Progress], None],
+    ) -> None:
+        self._source = data.facts.source
+        self._tokenizer = tokenizer = data.tokenizer
+        self._has_pairs = sample.has_pairs
+        self._longest = len(sample.longest[0])
+        self._folder = folder
+        self._report = report
+        prompts = [Prompt.of(example) for example in sample.eval]
+        self._texts = [
+            tokenizer.decode(p.tokens, clean_up_tokenization_spaces=False) for p in prompts
+        ]
+        self._format = PromptFormat.of(spec, tokenizer, self._texts)
+        stops = stop_tokens(tokenizer, prompts)
+        taught = prompts[0].expected[-1]
+        # llama.cpp has one end token, so the one that ends the trained answers comes first.
+        self._stops = sorted(stops, key=lambda token: token != taught)
+        start = start_tokens(tokenizer)
+        has_start = list(prompts[0].tokens[: len(start)]) == start
+        self._start: str = tokenizer.decode(start) if has_start else ""
+
+    @property
+    def usage(self) -> Json:
+        return {"system": self._format.system, "is_text": self._format.is_text}
+
+    def write_tokenizer(self, folder: Path) -> None:
+        """A plain prompt format becomes the chat template, so that a chat with it is as trained."""
+        is_plain = not (self._format.turns or self._format.is_text)
+        template = templates.jinja(self._format, self._start) if is_plain else None
+        portable.write_tokenizer(folder, self._tokenizer, template)
+
+    def write_model_settings(self, folder: Path, stops: list[int] | None) -> None:
+        if not holds_adapter(folder):
+            portable.write_model_settings(folder, stops)
+            weights.copy_sentencepiece(self._source, self._tokenizer, folder)
+
+    def write_modelfile(self, state: TrainingState) -> None:
+        """For the smallest GGUF file that is as good as the model, or else for the folder."""
+        path = self._folder / MODELFILE
+        if path.exists() and templates.MARK.encode() not in path.read_bytes():
+            return
+        if not state.served and holds_adapter(self._folder):
+            return
+        source = f"./{gguf_file(to_serve(state.served))}" if state.served else "."
+        stops = self._tokenizer.convert_ids_to_tokens(self._stops)
+        write_text(
+            path, templates.modelfile(source, self._format, stops, self._start, self._longest)
+        )
+        if not all(map(self._format.could_give, self._texts)):
+            warning = (
+                f"Some trained prompts do not end as the template in {path} does. Compare it with "
+                "what `sweeper data` shows."
+            )
+            self._report(Progress("load", 0, warning=warning))
+
+    def _status(self, activity: str) -> None:
+        self._report(Progress("load", 0, activity=activity))
+
+    def rehearse(self, tools: Tools) -> None:
+        """Convert all but the weights, so that a model that llama.cpp lacks is refused at once."""
+        with self._staging() as staging:
+            config = load_config(self._source)
+            model = skeleton(self._source, torch.float32)
+            config.architectures = [type(model).__name__]
+            config.get_text_config().vocab_size = len(model.get_input_embeddings().weight)
+            vars(config).pop("quantization_config", None)
+            config.save_pretrained(staging)
+            self._write_for_llama_cpp(staging)
+            conversion.convert(tools, staging, staging / "vocabulary.gguf", vocabulary_only=True)
+
+    def write_gguf(
+        self,
+        tools: Tools,
+        kinds: Sequence[str],
+        state: TrainingState,
+        merge_into: Callable[[Path], object],
+        scoring: Scoring,
+    ) -> None:
+        """Each type that is not there yet, with its scores."""
+        folder = self._folder
+        state.served = {k: v for k, v in state.served.items() if (folder / gguf_file(k)).exists()}
+        try:
+            if missing := [kind for kind in kinds if not (folder / gguf_file(kind)).exists()]:
+                self._convert(tools, missing, merge_into)
+            for kind in (kind for kind in kinds if kind not in state.served):
+                state.served[kind] = self._score(tools, kind, scoring)
+                state.write(folder)
+        except (OSError, SafetensorError) as error:
+            cause = f"A GGUF file cannot be written in {folder}: {error}."
+            raise SweeperError(f"{cause}\n{_KEPT.format(folder)}") from None
+        except SweeperError as error:
+            kind_of_error = InputError if isinstance(error, InputError) else SweeperError
+            raise kind_of_error(f"{error}\n{_KEPT.format(folder)}") from None
+
+    def _convert(
+        self, tools: Tools, kinds: list[str], merge_into: Callable[[Path], object]
+    ) -> None:
+        with self._staging() as staging:
+            if holds_adapter(self._folder):
+                self._status("Merging a copy, to convert")
+                merge_into(staging)
+            else:
+                for path in self._folder.glob("model*.safetensors*"):
+                    (staging / path.name).symlink_to(path.resolve())
+                shutil.copy(self._folder / "config.json", staging)
+            self._write_for_llama_cpp(staging)
+            self._status("Converting to GGUF")
+            conversion.convert(tools, staging, whole := staging / "whole.gguf")
+            for path in staging.glob("*.safetensors"):
+                path.unlink()
+            for kind in kinds:
+                self._status(f"Writing {gguf_file(kind)}")
+                conversion.quantize(tools, whole, self._folder / gguf_file(kind), kind)
+
+    def _write_for_llama_cpp(self, staging: Path) -> None:
+        """Its server has no Modelfile, so the file itself gets the format and the end token."""
+        needs_template = not (self._format.is_the_templates_own or self._format.is_text)
+        template = templates.jinja(self._format, self._start) if needs_template else None
+        portable.write_tokenizer(staging, self._tokenizer, template)
+        portable.write_model_settings(staging, self._stops)
+        weights.copy_sentencepiece(self._source, self._tokenizer, staging)
+        with portable.editing(staging / "config.json") as config:
+            config["eos_token_id"] = self._stops[0]
+        with portable.editing(staging / "tokenizer_config.json") as settings:
+            settings["eos_token"] = self._tokenizer.convert_ids_to_tokens(self._stops[0])
+            settings["add_bos_token"] = bool(self._start)
+            settings["add_eos_token"] = False
+
+    def _score(self, tools: Tools, kind: str, scoring: Scoring) -> Json:
+        """With each metric's paired change from the trained model's."""
+        file = self._folder / gguf_file(kind)
+        self._status(f"Scoring {file.name} with llama-server")
+        own = replace(scoring, predictions=self._folder / f"predictions-{kind}.csv", by_group=None)
+        scores, groups = score_served(own, tools.server, file, self._has_pairs)
+        sums = self._folder / GROUP_SUMS
+        trained = json.loads(sums.read_text()) if sums.exists() else {}
+        loss = CHOSEN_LOSS if self._has_pairs else EVAL_LOSS
+        for measure in MEASURES:
+            if measure.name in (scores["metric"], loss.name) and measure.name in trained:
+                pairs = zip(groups[measure.name], trained[measure.name], strict=True)
+                change = Ratio((ours - theirs, whole) for (ours, whole), (theirs, _) in pairs)
+                scores |= change.difference(measure).as_json(f"change_in_{measure.name}")
+        return scores | {"bytes": file.stat().st_size}
+
+    @contextmanager
+    def _staging(self) -> Iterator[Path]:
+        """On the model's own disk, since a temporary folder seldom has room for one."""
+        staging = self._folder.resolve() / _STAGING
+        shutil.rmtree(staging, ignore_errors=True)
+        staging.mkdir(parents=True)
+        try:
+            yield staging
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)

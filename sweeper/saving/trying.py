@@ -1,0 +1,51 @@
+"""Try a model on the held-out prompts: a few answers to show, and the user's own score."""
+
+from dataclasses import dataclass
+from statistics import fmean
+
+from transformers import PreTrainedModel
+
+from sweeper.core.files import Json
+from sweeper.core.scorer import Scorer
+from sweeper.data.sampled import Sample
+from sweeper.data.tokenizing import Tokenizer
+from sweeper.models.generation import Prompt, generate, room_for_answers, stop_tokens
+
+_SHOWN, _SHOWN_TOKENS = 3, 64
+
+
+@dataclass(frozen=True)
+class Tryout:
+    tokenizer: Tokenizer
+    sample: Sample
+    scorer: Scorer | None
+
+    @property
+    def _prompts(self) -> list[Prompt]:
+        return [Prompt.of(example) for example in self.sample.eval]
+
+    @property
+    def _shown(self) -> list[Prompt]:
+        firsts = (Prompt.of(example, last=False) for example in self.sample.eval)
+        return list({prompt.tokens: prompt for prompt in firsts}.values())[:_SHOWN]
+
+    def questions(self) -> list[dict[str, str]]:
+        decode = self.tokenizer.decode
+        return [{"prompt": decode(p.tokens), "expected": decode(p.expected)} for p in self._shown]
+
+    def answers(self, model: PreTrainedModel) -> list[str]:
+        found = generate(model, self.tokenizer, self._shown, _SHOWN_TOKENS)
+        return [answer.text if answer.has_ended else f"{answer.text}…" for answer in found]
+
+    def score(self, model: PreTrainedModel) -> float:
+        assert self.scorer
+        found = generate(model, self.tokenizer, self._prompts, room_for_answers(self._prompts))
+        texts = [answer.text for answer in found]
+        return fmean(map(self.scorer.loaded(), self.sample.eval_rows, texts))
+
+    def stops(self, model: PreTrainedModel) -> Json:
+        """The setting that stops a generation, if the model's own would not."""
+        usual = model.generation_config.eos_token_id
+        usual = set(usual if isinstance(usual, list) else [usual]) - {None}
+        taught = stop_tokens(self.tokenizer, self._prompts)
+        return {} if usual >= set(taught) else {"eos_token_id": sorted({*usual, *taught})}
