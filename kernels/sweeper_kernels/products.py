@@ -25,6 +25,9 @@ def add_product_(out: Tensor, left: Tensor, right: Tensor, beta: int, widening: 
 def onednn_product(left: Tensor, right: Tensor, added: Tensor | None = None) -> Tensor:
     """`left @ right + added`, in fp32 on a CPU. torch's `@` goes to MKL, which can be slower."""
     linear = torch.ops.mkldnn._linear_pointwise  # noqa: SLF001
+    if not (right.is_contiguous() or right.T.is_contiguous()):
+        # For a slice of columns, oneDNN has only its reference kernel, hundreds of times slower.
+        right = right.contiguous()
     if added is None:
         return linear(left, right.T, None, "none", [], "")
     return linear.binary(left, added, right.T, None, "add")

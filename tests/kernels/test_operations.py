@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from sweeper_kernels import load_ops
 from sweeper_kernels.linear_cross_entropy import linear_cross_entropy
+from sweeper_kernels.products import onednn_product
 from tests.jobs import needs
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -180,3 +181,13 @@ def test_rows_past_two_to_the_31_elements_are_addressed():
         lambda x: ops.cross_entropy_(x, targets, 0.0, 1.0),
     ]:
         torch.testing.assert_close(operation(far.copy_(near)), operation(near.clone()))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_onednn_is_never_given_a_slice_of_columns():
+    left, wide = torch.randn(8, 16), torch.randn(16, 24)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        product = onednn_product(left, wide[:, :8])
+    copied = [it.input_shapes[0] for it in profile.events() if it.name == "aten::contiguous"]
+    assert [16, 8] in copied
+    torch.testing.assert_close(product, left @ wide[:, :8])
