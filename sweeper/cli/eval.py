@@ -23,14 +23,22 @@ def eval(
     out: Annotated[
         Path | None,
         typer.Option(
-            metavar="FILE", help="For the predictions.", show_default="MODEL_DIR/predictions.csv"
+            metavar="FILE",
+            help="For the predictions.",
+            show_default="MODEL_DIR/eval-predictions.csv",
+        ),
+    ] = None,
+    setting: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set", metavar="KEY=VALUE", help="How to read --data, such as encoding=cp1252."
         ),
     ] = None,
     as_json: options.Json = False,
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
     """Score a trained model, and list its mistakes."""
-    scores, predictions = evaluate(model, data, out, trust_remote_code)
+    scores, predictions = evaluate(model, data, out, trust_remote_code, options.data_keys(setting))
     if as_json:
         print(json.dumps(scores, indent=2))
     else:

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from sweeper.cli import options
 from sweeper.core.errors import InputError
 from sweeper.core.files import Json, write_text
 from sweeper.planning.importing import Imported, read_settings
@@ -41,10 +42,7 @@ def init(
         raise InputError(f"{out} {fault}. Choose another --out.")
     imported = read_settings(source) if source else Imported("")
     given: Json = {"train": data, "prompt": prompt, "completion": completion}
-    given |= {
-        key.removeprefix("data."): value
-        for key, _, value in (pair.partition("=") for pair in setting or [])
-    }
+    given |= options.data_keys(setting)
     given = {key: value for key, value in given.items() if value is not None}
     if "train" in given:  # These pick rows of the data set that it replaces.
         for key in ("subset", "split", "eval_split"):

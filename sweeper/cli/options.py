@@ -4,9 +4,11 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+import yaml
 
 from sweeper.core.errors import InputError
 from sweeper.core.units import parse_size
+from sweeper.spec.data import FILE_KEYS
 from sweeper.study.pick import PREFERENCES, Pick
 
 _PANEL = "Pick"
@@ -42,6 +44,23 @@ def or_latest(folder: Path | None) -> Path | None:
     found = [*Path("reports").glob("*/study.json"), *Path("reports").glob("*/status.json")]
     latest = max(found, key=lambda path: path.stat().st_mtime, default=None)
     return folder.expanduser() if folder else latest and latest.parent
+
+
+def data_keys(settings: list[str] | None) -> dict[str, object]:
+    """Each is KEY=VALUE. A value in brackets is a list, for the keys that take one."""
+    keys: dict[str, object] = {}
+    for written, has_value, value in (each.partition("=") for each in settings or []):
+        key = written.strip().removeprefix("data.")
+        if not has_value:
+            raise InputError(f"--set takes KEY=VALUE, and {key} has no =VALUE.")
+        keys[key] = value
+        is_one_token = key == "new_tokens" and not set(value) & set(",'\"")  # such as [SEP]
+        if key in (*FILE_KEYS, "ignore", "new_tokens") and value[:1] == "[" and not is_one_token:
+            try:
+                keys[key] = yaml.safe_load(value)
+            except yaml.YAMLError:
+                raise InputError(f'--set {key} must be a list, such as ["a", "b"].') from None
+    return keys
 
 
 def pick(

@@ -11,7 +11,7 @@ import typer
 
 from sweeper.cli import options
 from sweeper.core.errors import InputError
-from sweeper.core.files import locked
+from sweeper.core.files import explaining_full_disk, locked
 from sweeper.core.stopping import Stop, StopSwitch
 from sweeper.core.units import parse_duration
 from sweeper.reporting.terminal import Terminal
@@ -73,15 +73,24 @@ def train(
     is_main = all(os.environ.get(name, "0") == "0" for name in _RANKS)
     TrainingState.read(out)  # before the lock makes a file there
 
-    with locked(out) if is_main else nullcontext(), Terminal(quiet=not is_main) as terminal:
+    with (
+        explaining_full_disk(out, "The same command goes on from the last checkpoint."),
+        locked(out) if is_main else nullcontext(),
+        Terminal(quiet=not is_main) as terminal,
+    ):
         state = TrainingState.read(out)
         # A training that is under way goes on as it began.
         kept = keep or (state.settings.get("--keep", "last") if state.step else "best")
         what = {"study": picked.study.manifest.id, "trial": picked.trial.number, "epochs": epochs}
         state.require_same(what | {"--set": picked.changes, "--keep": kept}, out)
         state.check_checkpoint(out)
-        if state.saved and is_main and model_folder.restore(out):
+        if state.saved and is_main and model_folder.restore(out, state):
             merge = True
+        intact = model_folder.intact_gguf_files(out, state)
+        for kind in state.served.keys() - intact.keys() - set(kinds):
+            name = model_folder.gguf_file(kind)
+            terminal.warn(f"{name} is missing or has changed. `--gguf {kind}` writes it again.")
+        state.served = intact
         for move in picked.moves:
             terminal.say(move)
         terminal.status("Starting the trainer")

@@ -14,7 +14,11 @@ _FORMULA = re.compile(r"'*[-=+@\t\r]")  # A spreadsheet would run a cell that st
 def write_csv(
     path: Path, header: Iterable[str], rows: Iterable[Iterable[object]], encoding: str = "utf-8"
 ) -> None:
-    with replacing(path) as partial, partial.open("w", encoding=encoding, newline="") as file:
+    # JSON can hold half of a surrogate pair, which no encoding can.
+    with (
+        replacing(path) as partial,
+        partial.open("w", encoding=encoding, errors="backslashreplace", newline="") as file,
+    ):
         writer = csv.writer(file, lineterminator="\n")
         # The writer quotes only the line breaks that it would write itself.
         quoting = csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_ALL)

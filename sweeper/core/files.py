@@ -1,6 +1,8 @@
 """Write a file so that a reader, or a kill, sees the old one or the new one and never a part."""
 
+import errno
 import os
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -8,8 +10,9 @@ from typing import Any
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from sweeper.core.errors import InputError
+from sweeper.core.errors import InputError, SweeperError
 
+_FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 Json = dict[str, Any]  # an object as it is read from, or written to, a JSON or YAML file
 
 
@@ -48,6 +51,22 @@ def release(lock: BaseFileLock) -> None:
     with suppress(OSError):  # Windows cannot delete an open file, and filelock does it there.
         Path(lock.lock_file).unlink()
     lock.release()
+
+
+@contextmanager
+def explaining_full_disk(folder: Path, advice: str) -> Iterator[None]:
+    """torch and safetensors each wrap the system's error in one of their own."""
+    try:
+        yield
+    except Exception as error:
+        causes = "".join(traceback.format_exception(error, limit=0))
+        if not any(os.strerror(code) in causes for code in _FULL_DISK):
+            raise
+        raise SweeperError(full_disk(folder, advice)) from None
+
+
+def full_disk(folder: Path, advice: str) -> str:
+    return f"The disk that holds {folder} is full. Free some space. {advice}"
 
 
 def home_of(folder: Path) -> Json:

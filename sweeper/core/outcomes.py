@@ -81,7 +81,7 @@ class Stopped:
     reason: str
     train_losses: list[float] = field(default_factory=list)
     diverged: bool = True
-    file_row: int | None = None  # the row that caused it, whose loss is not finite untrained either
+    row: str | None = None  # where the row stands whose loss is not finite even untrained
     state: ClassVar[str] = "stopped"
 
 

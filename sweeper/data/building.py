@@ -1,6 +1,7 @@
 """Write a corpus: tokenize each row, weigh each file, group the rows, and count what was lost."""
 
 import json
+import pickle
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing
@@ -9,27 +10,30 @@ from pathlib import Path
 
 from sweeper.core.errors import InputError
 from sweeper.data.encoder import Encoded, Encoder
+from sweeper.data.formats.row import Number, Unreadable
 from sweeper.data.groups import join_groups
-from sweeper.data.links import Kind
+from sweeper.data.links import Kind, mark, tying_kinds
 from sweeper.data.pairs import has_equal_answers, shared_by_pair
 from sweeper.data.texts import Item, OpenFile, open_files
 from sweeper.data.tokenizing import Tokenizer
 from sweeper.spec.data import DataSpec
 
 # `file_rows` are the files' own, numbered through all of them. `rows` are the examples made of
-# them, less the tokens, so that it is quick to scan. `key` is a seeded hash of a row's cells, which
-# the rows of one group share. `copy` and `prompt` are the hashes of those two links. An example
-# that a weight adds again `is_repeat`.
+# them, less the tokens, so that it is quick to scan. `key` is a seeded hash that the rows of one
+# group share. `marks` are the hashes of a row's links, and `copy` is the first. An example that a
+# weight adds again `is_repeat`. `links` and `prompt` serve the studies of format 3 and earlier.
 _TABLES = """
 PRAGMA journal_mode = OFF;
 PRAGMA temp.journal_mode = OFF;
-CREATE TABLE file_rows (id INTEGER PRIMARY KEY, key, copy, prompt, group_size DEFAULT 1);
+CREATE TABLE file_rows (id INTEGER PRIMARY KEY, key, copy, prompt, place, group_size DEFAULT 1);
+CREATE TABLE cells (id INTEGER PRIMARY KEY, pickled BLOB);
+CREATE TABLE marks (kind INTEGER, hash INTEGER, file_row INTEGER);
 CREATE TABLE rows (
   id INTEGER PRIMARY KEY, file_row, length, n_trained, uncut, shared,
   key, group_size, is_repeat DEFAULT FALSE
 );
 CREATE TABLE examples (id INTEGER PRIMARY KEY, tokens_then_marks BLOB);
-CREATE TABLE common_prompts (hash INTEGER PRIMARY KEY);
+CREATE TABLE common_links (kind INTEGER, hash INTEGER);
 CREATE TABLE facts (json);
 CREATE TEMP TABLE links (kind, hash, file_row);
 """
@@ -40,7 +44,9 @@ UPDATE rows SET (key, group_size) = (
 CREATE INDEX by_key ON rows (key, file_row);
 """
 _INSERTS = {
-    "file_rows": "(?, ?, ?, ?, 1)",
+    "file_rows": "(?, ?, ?, ?, ?, 1)",
+    "cells": "(?, ?)",
+    "marks": "(?, ?, ?)",
     "links": "(?, ?, ?)",
     "rows": "(NULL, ?, ?, ?, ?, ?, NULL, 1, FALSE)",
     "examples": "(NULL, ?)",
@@ -72,7 +78,7 @@ class CorpusBuilder:
         self._by_text = spec.rules == "text"
         self._waiting: dict[str, list[tuple[object, ...]]] = {table: [] for table in _INSERTS}
         self._hasher = blake2b(f"{seed}\0".encode(), digest_size=8)
-        self._encoder = Encoder(tokenizer, spec.limit, self._note, stop, spec.rules == "group")
+        self._encoder = Encoder(tokenizer, spec.limit, self._note, stop, spec.is_grouped)
         self._notes: dict[str, tuple[int, str]] = {}  # how many rows, and the first
         self._latest: dict[str, str] = {}
         self._answers: dict[bytes, str] = {}  # the first two that differ, and where they stand
@@ -94,7 +100,11 @@ class CorpusBuilder:
                 raise self._nothing_left()
             if len(self._answers) == 1 < self._kept_rows:
                 self._notes[_CONSTANT] = (self._kept_rows, next(iter(self._answers.values())))
-            grouped_by = join_groups(database, rehash=self._spec.rules == "group")
+            database.create_function("seeded", 1, self._seeded, deterministic=True)
+            links = "marks" if self._spec.rules == "identity" else "links"
+            grouped_by = join_groups(
+                database, links, tying_kinds(self._spec.group), rehash=self._spec.is_grouped
+            )
             database.executescript(_PASS_KEYS_ON)
             facts = {
                 "shapes": list(dict.fromkeys(str(file.shape) for file in files)),
@@ -127,7 +137,7 @@ class CorpusBuilder:
         for item, encoded in self._encoder.encode(file.items()):
             self._file_rows += 1
             self._add(item, self._usable(item, encoded))
-            if len(self._waiting["rows"]) + len(self._waiting["links"]) > _ROWS_AT_ONCE:
+            if len(self._waiting["rows"]) + len(self._waiting["marks"]) > _ROWS_AT_ONCE:
                 self._insert(database)
         self._insert(database)
         if file.entry.weight != 1:
@@ -162,10 +172,16 @@ class CorpusBuilder:
         if self._by_text and not encoded:
             return
         number = self._file_rows
+        marks = [(int(link[0]), mark(link), number) for link in item.marks]
         links = [(int(kind), self._hash(text), number) for kind, text in item.links]
         prompt = next((link for kind, link, _ in links if kind == Kind.PROMPT), None)
-        key = self._hash(item.content if self._by_text else item.identity)
-        self._waiting["file_rows"].append((number, key, links[0][1], prompt))
+        copy = (links or marks)[0][1]
+        key = self._seeded(copy)
+        if links:
+            key = self._hash(item.content if self._by_text else item.identity)
+        self._waiting["file_rows"].append((number, key, copy, prompt, item.where))
+        self._waiting["cells"].append((number, pickle.dumps(_plain(item.cells))))
+        self._waiting["marks"] += marks
         self._waiting["links"] += links
         self._kept_rows += bool(encoded)
         for each in encoded:
@@ -178,6 +194,9 @@ class CorpusBuilder:
                 self._longest = (len(example), item.where)
             if len(self._answers) < 2:
                 self._answers.setdefault(example.tokens[example.trained].tobytes(), item.where)
+
+    def _seeded(self, number: int) -> int:
+        return self._hash(number.to_bytes(8))
 
     def _hash(self, data: bytes) -> int:
         hasher = self._hasher.copy()
@@ -198,6 +217,17 @@ class CorpusBuilder:
         )
 
 
+def _plain(value: object) -> object:
+    """A cell as Python's own readers would give it."""
+    if isinstance(value, dict):
+        return {name: _plain(part) for name, part in value.items()}
+    if isinstance(value, list):
+        return [_plain(part) for part in value]
+    if isinstance(value, Number):
+        return json.loads(value)
+    return None if isinstance(value, Unreadable) else value
+
+
 def _weigh(database: sqlite3.Connection, before: int, weight: float) -> None:
     """Take the rows after `before` that many times. A fraction takes a seeded part of them."""
     times, fraction = divmod(weight, 1)
@@ -212,6 +242,7 @@ def _weigh(database: sqlite3.Connection, before: int, weight: float) -> None:
         database.execute(f"DELETE FROM examples WHERE id IN (SELECT id FROM rows WHERE {left})")
         database.execute(f"DELETE FROM rows WHERE {left}")
         database.execute(f"DELETE FROM links WHERE {left}")
+        database.execute(f"DELETE FROM marks WHERE {left}")
         database.execute(f"DELETE FROM file_rows WHERE id > {before} AND id NOT IN ({chosen})")
         return
     for which in [*["TRUE"] * (int(times) - 1), f"file_row IN ({chosen})"]:

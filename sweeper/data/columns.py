@@ -7,6 +7,8 @@ from sweeper.data.chats.reading import SYSTEM_COLUMNS
 CHATS = ("messages", "conversations", "conversation")
 PROMPTS = ("prompt", "question", "instruction")
 COMPLETIONS = ("completion", "answer", "output", "response")
+ACCEPTED_ANSWERS = "answers"  # SQuAD's
+QUERY = "query"  # ms-swift's prompt
 ALPACA_INPUTS = ("input", "context")
 CONTEXTS = ("context", "contexts", "passage", "document", "documents", "input")
 VERTEX_CHAT = "contents"

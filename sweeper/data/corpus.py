@@ -1,10 +1,13 @@
 """A source's examples, tokenized once into SQLite, which sorts and samples them on disk."""
 
 import json
+import pickle
 import sqlite3
+from pathlib import Path
 from typing import Any
 
 from sweeper.core.errors import InputError
+from sweeper.core.files import Json
 from sweeper.data.building import CorpusBuilder
 from sweeper.data.cache import cached, corpus_name, name_for
 from sweeper.data.example import Example
@@ -24,12 +27,18 @@ class Corpus:
         like: DataSpec | None = None,
     ) -> None:
         """`like` is the space's whole data, if `spec` is only its held-out part."""
-        names = [corpus_name(each, tokenizer, seed) for each in (spec, like) if each]
+
+        def name() -> str:
+            return name_for(*(corpus_name(it, tokenizer, seed) for it in (spec, like) if it), stop)
+
+        def build(path: Path) -> None:
+            CorpusBuilder(spec, tokenizer, seed, stop, like).write(path)
+            if name() != before:
+                raise InputError("The data was changed while it was read. Run the command again.")
+
+        before = name()
         self.spec = spec
-        self.path = cached(
-            f"{name_for(*names, stop)}.db",
-            lambda path: CorpusBuilder(spec, tokenizer, seed, stop, like).write(path),
-        )
+        self.path = cached(f"{before}.db", build)
         self.database = sqlite3.connect(f"{self.path.as_uri()}?immutable=1", uri=True)
         try:
             facts = json.loads(self.value("SELECT json FROM facts"))
@@ -46,6 +55,10 @@ class Corpus:
 
     def value(self, query: str, *arguments: object) -> Any:
         return self.database.execute(query, arguments).fetchone()[0]
+
+    def cells(self, file_row: int) -> Json:
+        """As the file had them when it was tokenized, whatever has become of it since."""
+        return pickle.loads(self.value("SELECT pickled FROM cells WHERE id = ?", file_row))
 
     def __getitem__(self, row: int) -> Example:
         return Example.from_bytes(

@@ -5,50 +5,57 @@ The links are sorted on disk. Memory holds a few numbers for each row.
 
 import sqlite3
 from collections import Counter
+from collections.abc import Sequence
 from hashlib import blake2b
 from itertools import groupby
 
 import numpy as np
 
-from sweeper.data.links import Kind
+from sweeper.data.links import REASONS, Kind
 
 _HANDFUL = 10  # Fewer distinct values than this, each with more rows than this, are no groups.
-_REASONS = {
-    Kind.COPY: "copies",
-    Kind.COLUMN: "the same value of data.group",
-    Kind.ID: "the same document's or conversation's id",
-    Kind.CONTEXT: "the same context",
-    Kind.PROMPT: "the same prompt",
-    Kind.CONVERSATION: "turns of one conversation",
-    Kind.PASSAGE: "the same long passage",
-    Kind.SYSTEM_PASSAGE: "the same long passage",
-}
+# A row's key is that of the last of these that it has, so it holds while its group grows.
+_KEYED_BY = (Kind.PROMPT, Kind.CONTEXT, Kind.ID, Kind.COLUMN)
 
 
-def join_groups(database: sqlite3.Connection, rehash: bool) -> list[str]:
+def join_groups(
+    database: sqlite3.Connection, links: str, tying: Sequence[Kind], rehash: bool
+) -> list[str]:
     """Give the rows of each group one `key` and their number. Returns what tied them.
 
-    It reads the table `links`. With `rehash`, a large group is no likelier to be held out than a
+    `links` names their table. With `rehash`, a large group is no likelier to be held out than a
     small one, as it would be by its lowest key.
     """
     rows, last = database.execute("SELECT count(*), max(id) FROM file_rows").fetchone()
-    database.execute("CREATE INDEX temp.by_link ON links (kind, hash, file_row)")
+    database.execute(f"CREATE INDEX by_link ON {links} (kind, hash, file_row)")
     forest = _Forest(last + 1)
     reasons: Counter[str] = Counter()
     for kind in Kind:
         most_sharing, largest_group = _limits(kind, rows)
-        if _is_a_handful(database, kind):
+        if _is_a_handful(database, links, kind):
             most_sharing = 0
-        shared = "SELECT hash FROM links WHERE kind = ?1 GROUP BY hash HAVING count(*) > 1"
-        query = f"SELECT hash, file_row FROM links WHERE kind = ?1 AND hash IN ({shared})"
+        shared = f"SELECT hash FROM {links} WHERE kind = ?1 GROUP BY hash HAVING count(*) > 1"
+        query = f"SELECT hash, file_row FROM {links} WHERE kind = ?1 AND hash IN ({shared})"
         for link, found in groupby(database.execute(f"{query} ORDER BY hash", (kind,)), _first):
             members = list(dict.fromkeys(row for _, row in found))
-            if len(members) <= most_sharing:
-                reasons[_REASONS[kind]] += forest.join(members, largest_group)
-            elif kind is Kind.PROMPT:
-                database.execute("INSERT INTO common_prompts VALUES (?)", (link,))
+            if len(members) > most_sharing:
+                database.execute("INSERT INTO common_links VALUES (?, ?)", (kind, link))
+            elif kind in tying:
+                reasons[REASONS[kind]] += forest.join(members, largest_group)
+    if links == "marks":
+        _key_by_links(database, [kind for kind in _KEYED_BY if kind in tying])
     _store_keys(database, forest, rehash)
     return [reason for reason, joins in reasons.items() if joins]
+
+
+def _key_by_links(database: sqlite3.Connection, kinds: Sequence[Kind]) -> None:
+    for kind in kinds:
+        database.execute(f"""
+            UPDATE file_rows SET key = seeded(own.hash) FROM (
+              SELECT file_row, min(hash) AS hash FROM marks WHERE kind = {kind:d}
+              AND hash NOT IN (SELECT hash FROM common_links) GROUP BY file_row
+            ) AS own WHERE own.file_row = file_rows.id
+        """)
 
 
 def _first(pair: tuple[int, int]) -> int:
@@ -72,13 +79,13 @@ def _limits(kind: Kind, rows: int) -> tuple[float, float]:
     return min(rows / 2, 200, max(2 * _HANDFUL, fraction * rows)), min(rows / 2, quarter)
 
 
-def _is_a_handful(database: sqlite3.Connection, kind: Kind) -> bool:
+def _is_a_handful(database: sqlite3.Connection, links: str, kind: Kind) -> bool:
     """Holding out one of a few prompts would leave a whole task untrained."""
     if kind is Kind.PASSAGE:  # Those are parts of the prompts.
         kind = Kind.PROMPT
     if kind not in (Kind.PROMPT, Kind.SYSTEM_PASSAGE):
         return False
-    query = "SELECT count(*) FROM links WHERE kind = ? GROUP BY hash LIMIT ?"
+    query = f"SELECT count(*) FROM {links} WHERE kind = ? GROUP BY hash LIMIT ?"
     counts = [count for (count,) in database.execute(query, (kind, _HANDFUL))]
     return 0 < len(counts) < _HANDFUL and sum(counts) > _HANDFUL * len(counts)
 

@@ -6,7 +6,8 @@ from typing import Literal
 
 from sweeper.data.cache import name_for
 from sweeper.data.example import Example
-from sweeper.data.split import Part
+from sweeper.data.part import Part
+from sweeper.data.seen import UNRECORDED, Seen
 
 # What the rows of a score are: test rows, those that chose the model, rows that it was trained on,
 # or the rows of another file.
@@ -47,13 +48,26 @@ class Rows:
 class HeldOut:
     """`count` rows choose. They are of the first groups, and the other groups are left to test."""
 
-    def __init__(self, train: Part, held_out: Part, count: int, test_file: Part | None) -> None:
+    def __init__(
+        self, train: Part, held_out: Part, count: int, test_file: Part | None, seen: Seen
+    ) -> None:
         last = _last_key(held_out, count)
         self._count = count
         self._is_trained = train.is_also_scored
         self._pool = held_out.where(f"+key <= {last}")
-        self._rest = held_out.where(f"+key > {last}")
-        self._test_file = test_file
+        self._has_test_file = test_file is not None
+        rest = held_out.where("FALSE" if self._is_trained else f"+key > {last}")
+        offered = rest if test_file is None else test_file
+        self.test = seen.unseen(offered)  # however few they are
+        self.notes = []
+        if seen.has_gap and test_file is None:
+            self.test = rest.where("FALSE")
+            self.notes.append(UNRECORDED)
+        elif count_seen := offered.file_rows - self.test.file_rows:
+            self.notes.append(
+                f"{count_seen:,} rows do not test, since they or rows of their group have trained "
+                "or chosen what this goes on from."
+            )
 
     def in_order(self, column: str) -> list[int]:
         """Of the rows that choose: one row of each group comes before a second of any."""
@@ -68,17 +82,10 @@ class HeldOut:
         return self._pool.where(f"id IN ({', '.join(map(str, self.in_order('id')))})")
 
     @property
-    def test(self) -> Part:
-        """However few they are."""
-        if self._test_file is not None:
-            return self._test_file
-        return self._rest.where("FALSE") if self._is_trained else self._rest
-
-    @property
     def final(self) -> Rows:
         """What the final model is scored on."""
         groups = self.test.total("count(DISTINCT key)")
-        if self._test_file is not None or groups >= FEWEST_TEST_GROUPS:
+        if (self._has_test_file and groups) or groups >= FEWEST_TEST_GROUPS:
             return Rows(self.test, "test")
         return Rows(self.choosing, "trained" if self._is_trained else "chosen")
 
@@ -86,7 +93,7 @@ class HeldOut:
 def _last_key(held_out: Part, count: int) -> int:
     """The rows come from as many groups as they can, up to half of all that are held out."""
     wanted_groups = count
-    if held_out.corpus.spec.rules == "group":
+    if held_out.corpus.spec.is_grouped:
         wanted_groups = min(count, held_out.total("count(DISTINCT key)") // 2)
     rows = last = 0
     sizes = held_out.select("key, count(*)", "GROUP BY key ORDER BY key")

@@ -7,7 +7,7 @@ import numpy as np
 
 from sweeper.core.files import Json, replacing
 from sweeper.data.example import Example
-from sweeper.data.split import Part
+from sweeper.data.part import Part
 from sweeper.data.tokenizing import Tokenizer, start_tokens
 
 

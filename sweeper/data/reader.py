@@ -8,9 +8,15 @@ from sweeper.data import columns as known
 from sweeper.data import preferences
 from sweeper.data.bodies import Body, Preference, Text
 from sweeper.data.cells import as_text, cell, columns_named, plain, text_cell
-from sweeper.data.chats.conversation import Conversation
-from sweeper.data.chats.reading import SYSTEM_COLUMNS, read_conversation, role_of, unused_keys
-from sweeper.data.chats.values import decoded, listed
+from sweeper.data.chats.conversation import Conversation, as_json
+from sweeper.data.chats.reading import (
+    SYSTEM_COLUMNS,
+    in_turns,
+    read_conversation,
+    role_of,
+    unused_keys,
+)
+from sweeper.data.chats.values import decoded, listed, typed
 from sweeper.data.formats.row import Note, Row, is_blank
 from sweeper.data.shapes import Shape, pair_columns, recognise, used
 from sweeper.spec.data import DataSpec
@@ -68,7 +74,7 @@ class Reader:
     def _columns_beside(self, shape: Shape) -> tuple[list[str], list[str]]:
         """Those that would hold a system prompt, and a passage, and that the shape leaves over."""
         spec = self._spec
-        if shape.kind == "text" or spec.rules != "group":
+        if shape.kind == "text" or not spec.is_grouped:
             return [], []
         taken = set(map(plain, (shape.trained, shape.rejected, *shape.given)))
         if self._is_alpaca and not self._template:
@@ -158,14 +164,15 @@ class Reader:
         if self.shape.kind == "text":
             return Text("", text_cell(row, trained, "text"))
         if self.shape.kind == "messages":
-            turns = listed(cell(row, trained, "messages"), row.where, trained)
+            turns = in_turns(listed(cell(row, trained, "messages"), row.where, trained))
             return self._conversation(row, [], turns)
         if not self._template and is_turns(given := cell(row, self.shape.given[0], "prompt")):
             taught = cell(row, trained, "completion")  # TRL's conversational pairs
-            taught = taught if is_turns(taught) else [{"role": "assistant", "content": taught}]
+            is_chat = is_turns(taught) and role_of(taught[0])
+            taught = taught if is_chat else [{"role": "assistant", "content": taught}]
             return self._conversation(row, given, taught)
         prompt = self._prompt(row)
-        completion = text_cell(row, trained, "completion")
+        completion = _answer(row, trained, is_named=bool(self._spec.completion))
         if not self._writes_chat:
             system = [text] if (text := self._system(row)) else []
             return Text(_BLANK_LINE.join([*system, *self.history(row), prompt]), completion)
@@ -198,13 +205,41 @@ class Reader:
     def _conversation(self, row: Row, given: list[Any], taught: list[Any]) -> Conversation:
         if self._spec.system:
             row = Row(row.where, row.cells | {"system": cell(row, self._spec.system)})
-        conversation = read_conversation(row, given, taught, self._note)
+        conversation = read_conversation(row, given, taught)
         self._note_strays(row, unused_keys([*given, *taught]))
         asked = [turn for turn in conversation.messages if turn["role"] == "user"]
         for passage in reversed(self.passages(row)):
             if asked and not any(passage in turn["content"] for turn in conversation.messages):
                 asked[0]["content"] = passage + _BLANK_LINE + asked[0]["content"]
         return conversation
+
+
+def _answer(row: Row, column: str, is_named: bool) -> str:
+    """An object or a list is trained as JSON. Of SQuAD's accepted `answers`, the first is."""
+    value = cell(row, column, "completion")
+    if plain(column) == known.ACCEPTED_ANSWERS:
+        value = _first_accepted(value)
+        if isinstance(value, list) and not is_named:
+            raise InputError(
+                f'{row.where}: "{column}" is a list, which may be of choices, of right answers, or '
+                f"the answer itself. To train it as JSON, set data.completion to {column}."
+            )
+    if is_turns(value) and all(role_of(turn) == "assistant" for turn in value):
+        raise InputError(f'{row.where}: "{column}" holds turns, so the prompt must hold turns too.')
+    if isinstance(value, list | dict):
+        return as_json(typed(value))
+    return as_text(value, row.where, column)
+
+
+def _first_accepted(written: Any) -> Any:
+    """SQuAD gives each answer's text and its place. Anything else is left as it is."""
+    is_json = isinstance(written, str) and "answer_start" in written  # as in a table's cell
+    answers = decoded(written) if is_json else written
+    if isinstance(answers, dict) and isinstance(answers.get("text"), list):
+        return next(iter(answers["text"]), "")
+    if is_turns(answers) and {"text", "answer_start"} <= answers[0].keys():
+        return answers[0]["text"]
+    return "" if answers == [] else written
 
 
 def _passage(row: Row, name: str) -> str:

@@ -4,14 +4,13 @@ from collections import Counter
 
 import numpy as np
 
-from sweeper.core.files import Json
 from sweeper.data.example import Example
-from sweeper.data.file_rows import file_rows
-from sweeper.data.held_out import HeldOut, rows_to_choose_by
+from sweeper.data.held_out import HeldOut
 from sweeper.data.pairs import worst_pairs
+from sweeper.data.part import Part
 from sweeper.data.prefixes import usual_prefix, with_token
 from sweeper.data.sampled import Sample
-from sweeper.data.split import Part, held_out_share, long_rows, notes, summarise
+from sweeper.data.split import held_out_share, long_rows, notes, summarise
 from sweeper.data.tokenizing import Tokenizer
 from sweeper.spec.schema import SampleSizes
 
@@ -21,14 +20,14 @@ _PREFIX_SAMPLE = 128  # rows
 def draw_sample(
     train: Part,
     held_out: Part,
+    parted: HeldOut,
     tokenizer: Tokenizer,
     sizes: SampleSizes,
-    test: Part | None = None,
-    seed: int = 0,
+    seed: int,
 ) -> Sample:
-    parted = part_held_out(train, held_out, sizes, test)
     scored = list(parted.examples())
     texts = (tokenizer.decode(row.tokens[row.trained], skip_special_tokens=True) for row in scored)
+    with_cells = parted.in_order("file_row") if sizes.with_rows else []
     spec = train.corpus.spec
     final = parted.final
     common = train.common_prefix()
@@ -39,8 +38,8 @@ def draw_sample(
         longest=_longest(train, sizes.longest, common),
         summary=summarise(train, held_out),
         shapes=train.corpus.shapes,
-        notes=notes(train, held_out),
-        eval_rows=_file_rows(held_out, parted.in_order("file_row")) if sizes.with_rows else [],
+        notes=[*notes(train, held_out), *parted.notes],
+        eval_rows=list(map(held_out.corpus.cells, with_cells)),
         long_rows=long_rows(train, held_out),
         eval_groups=parted.in_order("key"),
         held_out_share=0 if spec.held_out() else held_out_share(train.corpus, spec.eval),
@@ -48,18 +47,6 @@ def draw_sample(
         held_tokens=usual_prefix(list(train.shuffled(_PREFIX_SAMPLE)), common),
         train=train.stream(seed),
     )
-
-
-def part_held_out(train: Part, held_out: Part, sizes: SampleSizes, test: Part | None) -> HeldOut:
-    count = sizes.held_out
-    if count == "auto":
-        count = rows_to_choose_by(len(held_out), sizes.epochs * len(train), test is not None)
-    return HeldOut(train, held_out, count, test)
-
-
-def _file_rows(part: Part, places: list[int]) -> list[Json]:
-    rows = dict(zip(sorted(places), file_rows(part.corpus.spec, sorted(places)), strict=True))
-    return [rows[place] for place in places]
 
 
 def _typical(train: Part, count: int) -> list[Example]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from sweeper.core.files import Json
 from sweeper.data.example import Example, digest_of
+from sweeper.data.seen import Seen
 from sweeper.data.stream import Stream
 
 
@@ -84,6 +85,7 @@ class Sample:
     test_digest: str | None = None  # of the test rows, if there are enough
     held_tokens: int = 0  # of the longest prefix that is worth computing once a step
     general: GeneralRows = GeneralRows()
+    chosen_by: Seen = field(default_factory=Seen)  # the eval rows, for the study's record
     train: Stream | None = None  # A plan that has no file has none.
 
     def mixing(self, retain_share: float) -> "Sample":

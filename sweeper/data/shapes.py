@@ -78,7 +78,7 @@ def _as_preference(columns: Sequence[str], spec: DataSpec) -> Shape | None:
         return None
     chosen, rejected = pair or known.PAIRS[0]
     # With no prompt's column, the prompt is what the two answers begin with.
-    given = present([*known.PROMPTS, *known.CHATS, "input"], columns)[:1]
+    given = present([*known.PROMPTS, *known.CHATS, *_other_prompts(spec)], columns)[:1]
     if named := spec.prompt or spec.messages:
         given = [named]
     elif given == ["instruction"]:
@@ -93,9 +93,11 @@ def _as_supervised(columns: Sequence[str], spec: DataSpec) -> Shape:
         return Shape("text", spec.text)
     named = spec.prompt or spec.completion or spec.prompt_template
     chats = present(known.CHATS, columns)
-    prompts = present(known.PROMPTS, columns) or present(["input"], columns)
+    prompts = present(known.PROMPTS, columns) or present(_other_prompts(spec), columns)[:1]
     prompts = [spec.prompt] if spec.prompt else prompts
     completions = [spec.completion] if spec.completion else present(known.COMPLETIONS, columns)
+    if spec.rules == "identity":
+        completions = completions or present([known.ACCEPTED_ANSWERS], columns)
     if spec.messages or (chats and not named):
         return Shape("messages", spec.messages or _only(chats, "messages"))
     if completions and spec.prompt_template:
@@ -117,6 +119,10 @@ def _as_supervised(columns: Sequence[str], spec: DataSpec) -> Shape:
         f"cannot tell which columns to train on (found: {', '.join(columns)[:300]}). "
         "Set data.prompt and data.completion, or data.text, or data.messages."
     )
+
+
+def _other_prompts(spec: DataSpec) -> list[str]:
+    return [known.QUERY, "input"] if spec.rules == "identity" else ["input"]
 
 
 def _for_template(template: str, prompts: list[str], columns: Sequence[str]) -> list[str]:

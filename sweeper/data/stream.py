@@ -1,6 +1,7 @@
 """The examples of a training, read from the token cache one at a time."""
 
 import random
+import shutil
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing
@@ -43,9 +44,16 @@ class Stream:
         query = "SELECT tokens_then_marks FROM examples WHERE id = ?"
         return map(Example.from_bytes, self._select(query, start, stop))
 
-    def file_rows(self, start: int, stop: int) -> Iterator[int]:
-        """The row of the user's files that each of those examples is from."""
-        return self._select("SELECT file_row FROM rows WHERE id = ?", start, stop)
+    def places(self, start: int, stop: int) -> Iterator[str]:
+        """Where each of those examples stands in the user's files, such as `train.jsonl:212`."""
+        query = "SELECT place FROM rows JOIN file_rows ON file_rows.id = file_row WHERE rows.id = ?"
+        return self._select(query, start, stop)
+
+    def write_tokens(self, path: Path) -> None:
+        """A copy of the cache's file for another machine, without the user's unused cells."""
+        shutil.copyfile(self.path, path)
+        with closing(sqlite3.connect(path)) as copy:
+            copy.executescript("DROP TABLE cells; DROP TABLE marks; VACUUM")
 
     def _select(self, query: str, start: int, stop: int) -> Iterator[Any]:
         if start >= stop:

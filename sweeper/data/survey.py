@@ -12,9 +12,10 @@ from sweeper.core.files import replacing
 from sweeper.data.example import Example
 from sweeper.data.held_out import HeldOut
 from sweeper.data.labels import labels_of
+from sweeper.data.part import Part
 from sweeper.data.prefixes import shared_share
 from sweeper.data.sampled import DataSummary, LongRows
-from sweeper.data.split import Part, long_rows, notes, summarise
+from sweeper.data.split import long_rows, notes, summarise
 from sweeper.data.tokenizing import Tokenizer
 
 _EXAMPLES = 3
@@ -56,7 +57,7 @@ def survey(train: Part, held_out: Part, parted: HeldOut, tokenizer: Tokenizer) -
     return Survey(
         summarise(train, held_out),
         train.corpus.shapes,
-        notes(train, held_out),
+        [*notes(train, held_out), *parted.notes],
         dict(sorted(lengths.items())),
         [
             [pieces(each, tokenizer) for each in e.sequences]

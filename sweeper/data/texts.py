@@ -19,8 +19,9 @@ from sweeper.data.formats import read_rows
 from sweeper.data.formats.row import MOST_CHARACTERS, Note, Row, is_blank, too_long
 from sweeper.data.links import Kind, Link
 from sweeper.data.meanings import MeaningCheck
+from sweeper.data.media import refuse_media
 from sweeper.data.reader import Reader
-from sweeper.data.row_links import id_columns, row_links
+from sweeper.data.row_links import earlier_links, id_columns, row_links
 from sweeper.data.shapes import Shape, Unclear, is_header
 from sweeper.spec.data import DataSpec, Entry, Reading
 
@@ -32,6 +33,8 @@ class Item:
     where: str
     body: Body
     content: bytes  # equal for rows that give the same text, under any tokenizer
+    marks: list[Link]  # what it is known by, in other files too. The first is that of a copy.
+    # These two are for the split of a study of format 3 or earlier.
     identity: bytes  # of the row's cells, whatever the space makes of them
     links: list[Link]
     marked_bad: bool
@@ -48,7 +51,7 @@ class OpenFile:
     def __init__(self, entry: Entry, spec: DataSpec, note: Note, spaced: bool = False) -> None:
         self.entry = entry
         self._spec = spec
-        self._is_stored_study = spec.rules != "group"
+        self._is_stored_study = not spec.is_grouped
         self._group = "row" if self._is_stored_study else spec.group
         self._ignored = set(map(plain, spec.ignore))
         self._rows = self._read()
@@ -107,13 +110,17 @@ class OpenFile:
             self._meanings.check(row)
         body = self._reader.read(row)
         content = _content(body, row.where)
+        marks = row_links(row, body, self._reader, self._group)
+        is_bad = any(verdicts.is_bad(row, name) for name in self._verdict_columns(row))
+        if self._spec.rules == "identity":
+            refuse_media(row, body, self._reader.used)
+            return Item(row.where, body, content, marks, b"", [], is_bad, whole_row.cells)
         is_usual = self._reads_as_usual and row.cells.keys() == self._first.cells.keys()
         identity = _identity(whole_row, self._usual, content if is_usual else None)
         links = [(Kind.COPY, content)]
         if self._group != "row":
-            links = row_links(row, body, self._reader, self._group)
-        is_bad = any(verdicts.is_bad(row, name) for name in self._verdict_columns(row))
-        return Item(row.where, body, content, identity, links, is_bad, whole_row.cells)
+            links = earlier_links(row, body, self._reader, self._group)
+        return Item(row.where, body, content, marks, identity, links, is_bad, whole_row.cells)
 
     def _verdict_columns(self, row: Row) -> list[str]:
         spec, shape = self._spec, self._reader.shape
@@ -145,7 +152,7 @@ def open_files(
     shapes = [file.shape for file in (open_files(like) if like else files)]
     has_chats = any(shape.is_chat for shape in shapes)
     has_alpaca = any(shape.kind == "alpaca" for shape in shapes)
-    if spec.rules != "group" or (len(shapes) == 1 and not like) or not (has_chats or has_alpaca):
+    if not spec.is_grouped or (len(shapes) == 1 and not like) or not (has_chats or has_alpaca):
         return files
     spec = spec.model_copy(update={"chat": has_chats})
     return [OpenFile(entry, spec.reading_of(entry), note, has_alpaca) for entry in spec.train]
@@ -164,7 +171,15 @@ def retained(data: DataSpec) -> DataSpec | None:
             entries.append(entry)
         except InputError:
             entries.append(replace(entry, own=unnamed | entry.own))
-    return spec.model_copy(update={"train": tuple(entries)}).under("group")
+    spec = spec.model_copy(update={"train": tuple(entries)})
+    if data.rules != "identity":
+        return spec.under("group")
+    with suppress(InputError):  # General rows need not have the column of data.group.
+        grouped = spec.model_copy(update={"group": data.group})
+        for file in open_files(grouped):
+            next(file.items())
+        return grouped
+    return spec
 
 
 def check_first_rows(spec: DataSpec) -> list[Shape]:

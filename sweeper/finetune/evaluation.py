@@ -6,12 +6,15 @@ from copy import deepcopy
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
+
 from sweeper.core.errors import InputError
 from sweeper.core.files import Json, find_moved, home_of
 from sweeper.core.knobs import TrialConfig
 from sweeper.core.measures import PREDICTION_COLUMNS
 from sweeper.core.models import ModelSource, holds_adapter
 from sweeper.core.scorer import Scorer
+from sweeper.data import seen
 from sweeper.data.texts import check_first_rows
 from sweeper.reporting.terminal import Terminal
 from sweeper.saving import model_folder
@@ -24,7 +27,7 @@ from sweeper.training.state import TrainingState
 from sweeper.workers.messages import Evaluate
 from sweeper.workers.temporary import temporary_worker
 
-_OF_ONE_FILE = ("subset", "split", "sheet", "eval", "eval_split", "test")
+_OF_ONE_FILE = ("subset", "split", "sheet", "encoding", "eval", "eval_split", "test")
 
 
 def origin(
@@ -50,9 +53,15 @@ def origin(
 
 
 def evaluate(
-    folder: Path, data: str | None, out: Path | None, trust_remote_code: bool = False
+    folder: Path,
+    data: str | None,
+    out: Path | None,
+    trust_remote_code: bool = False,
+    reading: Json | None = None,
 ) -> tuple[Json, Path]:
-    """The scores, and the file of predictions."""
+    """The scores, and the file of predictions. `reading` has keys under `data`, for that file."""
+    if reading and not data:
+        raise InputError("--set says how to read the file of --data. Add that.")
     folder = folder.expanduser().resolve()
     gguf = None
     if folder.suffix == ".gguf" and not folder.is_dir():
@@ -65,7 +74,7 @@ def evaluate(
         folder = folder.parent
     state = _finished_training(folder)
     written = _space_where_it_is_now(folder, state)
-    other = spec_from_dict(_for_file(written, data)) if data else None
+    other = spec_from_dict(_for_file(written, data, reading or {})) if data else None
     own = _own_spec(written, is_needed=other is None)
     spec = own or other
     assert spec
@@ -81,9 +90,14 @@ def evaluate(
         )
     rules = state.origin["split"]
     tokenization = spec.as_stored({}, rules).tokenization(spec.sources[0], read_weights=False)
+    record = (folder,) if (folder / seen.NAME).exists() else ()
+    base: Json = {
+        name: state.settings[name] for name in ("revision", "adapter") if name in state.settings
+    }
+    needs_base = not gguf and written["model"] != str(folder)
     request = Evaluate(
         folder=folder,
-        tokenization=replace(tokenization, stop=state.origin["stop"]),
+        tokenization=replace(tokenization, stop=state.origin["stop"], goes_on_from=record),
         sizes=spec.sample_sizes(),
         digest=state.settings["data digest"],
         other=other.data.under(rules) if other else None,
@@ -94,6 +108,7 @@ def evaluate(
         scorer=Scorer.read(*scorer) if scorer else None,
         labels=state.labels,
         predictions=_predictions_path(out or folder, data),
+        base=base if needs_base else {},
         gguf=gguf,
     )
     # A model that was trained on a GPU is scored on whatever is here.
@@ -101,10 +116,10 @@ def evaluate(
     with Terminal() as terminal, temporary_worker(device_type, terminal.show_scoring) as ask:
         terminal.status("Starting the trainer")
         scores = ask(request)
-    if seen := scores.get("rows_in_training_file"):
+    if (count := scores.get("rows_in_training_file")) and scores["rows_are"] == "file":
         terminal.warn(
-            f"{seen:,} of these rows are in data.train too, as a copy or by their prompt, so the "
-            "model may have been trained on them."
+            f"{count:,} rows are left out, since they or rows of their group have trained or "
+            "chosen the model."
         )
     return scores, request.predictions
 
@@ -121,6 +136,11 @@ def _finished_training(folder: Path) -> TrainingState:
         )
     if missing := model_folder.missing_file(folder):
         raise InputError(f"{folder / missing} is missing.")
+    for path in folder.glob("*.safetensors"):
+        try:
+            safe_open(path, "numpy")
+        except SafetensorError as error:
+            raise InputError(f"{path} is damaged: {error}") from None
     return state
 
 
@@ -140,13 +160,13 @@ def _space_where_it_is_now(folder: Path, state: TrainingState) -> Json:
     return written
 
 
-def _for_file(written: Json, path: str) -> Json:
-    """The space with that file for its data. The file is read as the first one to train on was."""
+def _for_file(written: Json, path: str, reading: Json) -> Json:
+    """The space with that file for its data. It has the columns of the first one to train on."""
     data = {key: value for key, value in written["data"].items() if key not in _OF_ONE_FILE}
     entries = data["train"] if isinstance(data["train"], list) else [data["train"]]
     first = entries[0] if isinstance(entries[0], dict) else {}
     own = {key: value for key, value in first.items() if key not in (*_OF_ONE_FILE, "weight")}
-    space = written | {"data": data | {"train": [own | {"path": path}]}}
+    space = written | {"data": data | {"train": [own | reading | {"path": path}]}}
     if data["group"] not in ("auto", "row"):
         try:
             check_first_rows(spec_from_dict(space).data)
@@ -169,7 +189,7 @@ def _own_spec(written: Json, is_needed: bool) -> Spec | None:
 def _predictions_path(out: Path, data: str | None) -> Path:
     """Only earlier predictions are replaced, since one slip would otherwise cost the data."""
     path = out.expanduser().resolve()
-    path = path / model_folder.PREDICTIONS if path.is_dir() else path
+    path = path / model_folder.EVAL_PREDICTIONS if path.is_dir() else path
     if not path.parent.is_dir():
         raise InputError(f"--out: there is no folder {path.parent}.")
     header: list[str] = []

@@ -21,8 +21,9 @@ from sweeper.core.models import holds_adapter
 from sweeper.core.scorer import Scorer
 from sweeper.core.stopping import Stop, StopSwitch
 from sweeper.core.units import format_size
-from sweeper.data.file_rows import where_is
 from sweeper.data.sampled import Sample
+from sweeper.data.seen import Seen
+from sweeper.data.split import summarise
 from sweeper.devices.device import Device
 from sweeper.devices.kinds import HOST
 from sweeper.finetune.adopting import adopt, kept_training
@@ -84,7 +85,11 @@ class FinalTraining:
         self._options, self._state, self._group = options, state, group
         self._device, self._terminal, spec = device, terminal, options.picked.spec
         terminal.status("Tokenizing the data")
-        self._data = data = prepare(options.picked.tokenization)
+        data = prepare(options.picked.tokenization)
+        if summarise(data.train, data.held_out).digest != options.picked.data["digest"]:
+            # The rows that chose the settings may now lie among the test rows.
+            data = replace(data, seen=data.seen | Seen.read([options.picked.folder.path]))
+        self._data = data
         self._source, self._sharding = data.facts.source, self._choose_sharding()
         mixes = spec.mixes or bool(options.picked.changes.get("retain_share"))
         self._sizes = replace(spec.sample_sizes(), mixes=mixes)
@@ -166,7 +171,7 @@ class FinalTraining:
     def _require_same_training(self) -> bool:
         """Whether the data is still the folder's own. Only a finished model can do without it."""
         state = self._state
-        settings: Json = {"revision": self._source.revision}
+        settings: Json = {"revision": self._source.revision, "adapter": self._source.adapter_digest}
         has_rows = all(state.settings.get(k, v) == v for k, v in self._digests.items())
         if self._options.retrain or not (state.saved and state.test):
             settings |= self._digests
@@ -279,8 +284,7 @@ class FinalTraining:
         if not (divergence := self._step_through(run, switch, publish)):
             self._terminal.status(f"Saving to {self._options.folder}")
             run.save(self._data.tokenizer, self._options.folder)
-        elif file_row := run.row_to_blame():
-            where = where_is(self._data.train.corpus.spec, file_row)
+        elif where := run.row_to_blame():
             raise NoResultError(row_is_not_finite(where, config.precision))
         else:
             raise NoResultError(
@@ -340,6 +344,7 @@ class FinalTraining:
         state.origin["stop"] = self._data.stop
         finishing.write_settings(self._has_rows)
         if self._has_rows:
+            finishing.record_rows(self._sizes)
             finishing.score(self._sizes, can_load=not self._sharding)
         if self._sharding:
             self._terminal.say("One device may not hold it. `sweeper eval` gives its test score.")

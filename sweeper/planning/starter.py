@@ -60,6 +60,7 @@ def starter_space(
     found = _look(models, data, ask, imported)
     written = found.written
     survey = found.survey
+    rates = _rates(written, found)  # while its paths still start from the working folder
     spec = spec_from_dict(written)
     for key in FILE_KEYS:
         if isinstance(entries := getattr(spec.data, key), tuple) and entries:
@@ -92,7 +93,7 @@ def starter_space(
             for key, value in imported.top.items()
         },
         left_out=[" ".join(text.split()) for text in imported.left_out],
-        rates=_rates(written, found),
+        rates=rates,
         fixed=fixed_values(imported.baseline),
         long_rows=found.long_rows,
         device=found.device,

@@ -98,6 +98,7 @@ class Finishing:
         state.usage["merged_eval_loss"] = losses
         if not has_rows:
             state.test["before_merging"] = True
+        state.weights_digest = None  # until the adapter has made way
         state.write(folder)
         merging.remove_adapter(folder)
         state.weights_digest = model_folder.weights_digest(folder)
@@ -107,6 +108,11 @@ class Finishing:
         job = self._job
         rows = job.sample.eval if has_rows else []
         return merging.merge(job.source, job.config, rows, self.where, adapter, folder)
+
+    def record_rows(self, sizes: SampleSizes) -> None:
+        """So that no later study or `eval` tests it, or a model made from it, on these rows."""
+        mixes = bool(self._job.config.retain_share)
+        self._data.seen_by_training(sizes, mixes).write(self._folder)
 
     def write_settings(self, has_rows: bool = True) -> None:
         folder = self._folder
@@ -136,11 +142,13 @@ class Finishing:
         """On the test rows, with a prediction for each."""
         folder = self._folder
         state = self._state
-        digest = name_for(self._data.parted(sizes).final.digest, holds_adapter(folder))
+        rows = self._data.parted(sizes).final.digest
+        digest = name_for(rows, holds_adapter(folder))
         if state.test.get("digest") == digest and (folder / model_folder.GROUP_SUMS).exists():
             return
+        if state.test.get("digest") != name_for(rows, True):  # Merging changes no GGUF file.
+            state.served = {}
         state.test = {}
-        state.served = {}
         own_rows = self._data.train.where("NOT is_repeat")
         state.labels = labels_of(own_rows.examples(), self._data.tokenizer)
         state.write(folder)

@@ -108,7 +108,7 @@ class Run:
         if meter and not self.state.forgetting and (found := meter.measure()):
             self.state.forgetting = found.as_json(FORGETTING.name)
 
-    def row_to_blame(self) -> int | None:
+    def row_to_blame(self) -> str | None:
         """After `Diverged`: a row of that step whose loss is not finite even untrained.
 
         The run cannot go on afterwards.
@@ -122,10 +122,10 @@ class Run:
         gc.collect()
         trainer = self._untrained()
         stream = self._stream
-        rows = zip(stream.file_rows(start, stop), stream.between(start, stop), strict=True)
-        for file_row, example in rows:
+        rows = zip(stream.places(start, stop), stream.between(start, stop), strict=True)
+        for place, example in rows:
             if not math.isfinite(sum(trainer.losses(example.sequences))):
-                return file_row
+                return place
         return None
 
     def save(self, tokenizer: Tokenizer, folder: Path) -> None:

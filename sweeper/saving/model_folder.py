@@ -6,11 +6,13 @@ from hashlib import file_digest, sha256
 from pathlib import Path
 
 from sweeper.core.errors import InputError
-from sweeper.core.files import write_text
+from sweeper.core.files import Json, write_text
+from sweeper.training.state import TrainingState
 
 ADAPTER_WEIGHTS, ADAPTER_CONFIG = ADAPTER_FILES = "adapter_model.safetensors", "adapter_config.json"
 KEPT_ADAPTER = "adapter"  # the subfolder that it moves to once it is merged
 PREDICTIONS = "predictions.csv"
+EVAL_PREDICTIONS = "eval-predictions.csv"  # so that `train`'s own stay
 MODELFILE = "Modelfile"
 GROUP_SUMS = "test-groups.json"  # each metric's sums over each group of test rows
 
@@ -19,18 +21,21 @@ def gguf_file(kind: str) -> str:
     return f"model-{kind}.gguf"
 
 
-def restore(folder: Path) -> bool:
+def restore(folder: Path, state: TrainingState) -> bool:
     """Make sure that a finished training's model is there. True if it has to be merged again."""
     missing = missing_file(folder)
-    if not missing:
+    if not missing and not has_changed(folder, state):
         return False
-    if all((folder / KEPT_ADAPTER / name).exists() for name in ADAPTER_FILES):
+    if missing and all((folder / KEPT_ADAPTER / name).exists() for name in ADAPTER_FILES):
         for name in ADAPTER_FILES:
             shutil.copy(folder / KEPT_ADAPTER / name, folder)
+        state.test = {}  # Nothing vouches for that adapter, so it is scored anew.
+        state.weights_digest = None
         return True
+    fault = f"its {missing} is missing" if missing else "its weights are not those that were scored"
     raise InputError(
-        f"The training in {folder} has finished, but its {missing} is missing, and no checkpoint "
-        "is kept after the end. Put it back, or train again with another --out."
+        f"The training in {folder} has finished, but {fault}, and no checkpoint is kept after the "
+        "end. Put the file back, or train again with another --out."
     )
 
 
@@ -50,9 +55,31 @@ def weights_digest(folder: Path) -> str:
     adapter = folder / ADAPTER_WEIGHTS
     digest = sha256()
     for path in [adapter] if adapter.exists() else sorted(folder.glob("model*.safetensors")):
-        with path.open("rb") as file:
-            digest.update(file_digest(file, "sha256").digest())
+        digest.update(bytes.fromhex(file_digest_of(path)))
     return digest.hexdigest()
+
+
+def has_changed(folder: Path, state: TrainingState) -> bool:
+    """The weights are not those that were saved and scored. Before format 4 that is not known."""
+    return state.weights_digest not in (None, weights_digest(folder))
+
+
+def file_digest_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return file_digest(file, "sha256").hexdigest()
+
+
+def intact_gguf_files(folder: Path, state: TrainingState) -> Json:
+    """The scores of the GGUF files that are still what was scored."""
+
+    def is_intact(path: Path, scores: Json) -> bool:
+        if not path.exists() or path.stat().st_size != scores["bytes"]:
+            return False
+        return "digest" not in scores or scores["digest"] == file_digest_of(path)
+
+    return {
+        k: scores for k, scores in state.served.items() if is_intact(folder / gguf_file(k), scores)
+    }
 
 
 def point_at_base(folder: Path, location: str) -> None:

@@ -22,7 +22,7 @@ from sweeper.models.generation import Prompt, stop_tokens
 from sweeper.models.loading import load_config, skeleton
 from sweeper.reporting.served import to_serve
 from sweeper.saving import portable, weights
-from sweeper.saving.model_folder import GROUP_SUMS, MODELFILE, gguf_file
+from sweeper.saving.model_folder import GROUP_SUMS, MODELFILE, file_digest_of, gguf_file
 from sweeper.scoring.passes import Scoring
 from sweeper.scoring.served import score_served
 from sweeper.serving import conversion, templates
@@ -121,11 +121,10 @@ class Shipping:
         merge_into: Callable[[Path], object],
         scoring: Scoring,
     ) -> None:
-        """Each type that is not there yet, with its scores."""
+        """Each type that has no scored file yet."""
         folder = self._folder
-        state.served = {k: v for k, v in state.served.items() if (folder / gguf_file(k)).exists()}
         try:
-            if missing := [kind for kind in kinds if not (folder / gguf_file(kind)).exists()]:
+            if missing := [kind for kind in kinds if kind not in state.served]:
                 self._convert(tools, missing, merge_into)
             for kind in (kind for kind in kinds if kind not in state.served):
                 state.served[kind] = self._score(tools, kind, scoring)
@@ -185,7 +184,7 @@ class Shipping:
                 pairs = zip(groups[measure.name], trained[measure.name], strict=True)
                 change = Ratio((ours - theirs, whole) for (ours, whole), (theirs, _) in pairs)
                 scores |= change.difference(measure).as_json(f"change_in_{measure.name}")
-        return scores | {"bytes": file.stat().st_size}
+        return scores | {"bytes": file.stat().st_size, "digest": file_digest_of(file)}
 
     @contextmanager
     def _staging(self) -> Iterator[Path]:

@@ -28,7 +28,6 @@ from sweeper.core.models import ModelSource
 from sweeper.core.outcomes import Progress
 from sweeper.core.scorer import Scorer
 from sweeper.data.example import Example
-from sweeper.data.file_rows import file_rows
 from sweeper.data.held_out import Rows
 from sweeper.data.tokenizing import Tokenizer
 from sweeper.devices.device import Device
@@ -140,7 +139,7 @@ class Scoring:
     def _answer(self, sheet: Sheet, model: Model, engine: Engine, room: int) -> None:
         part = self.rows.part
         places = (place for (place,) in part.select("file_row", "ORDER BY file_row, id"))
-        all_cells = file_rows(part.corpus.spec, places)
+        all_cells = map(part.corpus.cells, places)
         labels = set(self.labels)
         score = self.scorer.loaded() if self.scorer else None
         for chunk in self._chunks(f"Generating the {model} model's answers"):

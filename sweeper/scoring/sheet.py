@@ -14,7 +14,9 @@ from sweeper.training.tasks.task import Ratios
 
 Model = Literal["untrained", "trained"]
 _TABLES = """
-CREATE TABLE ratios (model, name, id, key, part, whole, PRIMARY KEY (model, name, id));
+CREATE TABLE ratios (
+  model TEXT, name TEXT, id INTEGER, key, part, whole, PRIMARY KEY (model, name, id)
+);
 CREATE TABLE answers (id INTEGER PRIMARY KEY, key, cells, expected, generated);
 """
 

@@ -21,7 +21,6 @@ from sweeper.core.outcomes import (
     Stopped,
 )
 from sweeper.core.sharing import cost_key, family
-from sweeper.data.file_rows import where_is
 from sweeper.reporting.terminal import Terminal
 from sweeper.runs.job import Job
 from sweeper.search.executions import Executions
@@ -213,8 +212,7 @@ class TrialLoop:
         if isinstance(error := future.exception(), ScorerError):
             raise error
         for trial in told:
-            if isinstance(trial.outcome, Stopped) and trial.outcome.file_row:
-                where = where_is(self.setup.spec.data, trial.outcome.file_row)
+            if isinstance(trial.outcome, Stopped) and (where := trial.outcome.row):
                 raise NoResultError(row_is_not_finite(where, trial.config.precision))
             self._notice_failures(trial)
 

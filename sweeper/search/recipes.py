@@ -48,9 +48,9 @@ class Recipes:
         alike = (t for point in self._guesses() for t in trained if _agree(t.point, point))
         return next(alike, trained[0]) if trained else None
 
-    def beside(self, trial: Trial, times: float) -> Alternatives:
-        """The trial at the space's nearest rate to that many times its own, on that side of it."""
-        rate = trial.config.learning_rate
+    def beside(self, trial: Trial, times: float, rate: float = 0) -> Alternatives:
+        """The trial at the space's nearest rate to that many times `rate`, or else its own."""
+        rate = rate or trial.config.learning_rate
         values = map(float, steps(self._domains["learning_rate"]).values)
         side = [each for each in values if each and rate and (each - rate) * (times - 1) > 0]
         side.sort(key=lambda each: abs(math.log(each / rate / times)))

@@ -5,7 +5,8 @@ import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -159,6 +160,8 @@ class _Run:
             forget_other_scorers(self._store.snapshot(), setup.manifest, self._folder)
         score_untrained(setup, self._pool, self._terminal)
         self._folder.write_manifest(setup.manifest)
+        chosen_by = (sample.chosen_by for sample in setup.samples.values())
+        reduce(or_, chosen_by).write(self._folder.path)
         store = self._store = self._store or self._open_store(setup.manifest)
         store.manifest = setup.manifest
         self._publish(seconds=60)

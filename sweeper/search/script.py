@@ -8,9 +8,9 @@ The script keeps no state. A step whose trials are stored returns at once, so a 
 killed goes on as it would have. A step that the budget does not allow is passed over.
 """
 
+import math
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 
 from sweeper.core.errors import NoResultError
@@ -94,19 +94,16 @@ class Search:
         if not (start := self._recipes.start()):
             return
         room = (keeping + 1) * self._study.manifest.first_fraction
-        best = start
-        sides = [1 / STRIDE, STRIDE] if start.is_complete else [1 / STRIDE]
-        tried: dict[float, float] = {}
-        while sides and (len(tried) < 3 or self._loop.allows_short_trial(room)):
-            self._try(self._recipes.beside(best, times) for times in sides)
-            if tried == (losses := rates.losses_by_rate(self._study, start.config.recipe)):
+        while losses := rates.losses_by_rate(self._study, start.config.recipe):
+            if len(losses) >= 3 and not self._loop.allows_short_trial(room):
                 break
-            tried = losses
-            rate = min(tried, key=tried.__getitem__)
-            recipe = replace(start.config.recipe, learning_rate=rate)
-            best = next((t for t in self._study.trainings if t.config.recipe == recipe), start)
-            sides = [1 / STRIDE] * (rate == min(tried))
-            sides += [STRIDE] * (rate == max(tried) and best.is_complete)
+            rate = min(losses, key=losses.__getitem__)
+            sides = [STRIDE] if rate == max(losses) and math.isfinite(losses[rate]) else []
+            sides += [1 / STRIDE] if rate == min(losses) else []
+            # A higher rate goes first. If that is better, the lower one is never needed.
+            outward = (self._recipes.beside(start, times, rate) for times in sides)
+            if not any(self._loop.run([self._wish.recipe(each)]) for each in outward):
+                break
 
     def _lower_rate_until_it_forgets_little(self) -> None:
         while trials := [trial for trial in self._recipes.trained() if trial.is_complete]:

@@ -26,10 +26,13 @@ COLUMN_KEYS = ("prompt", "completion", "text", "messages", "chosen", "rejected")
 FILE_KEYS = ("train", "eval", "test", "retain")
 _MOST_WEIGHT = 100
 # How a study's rows are read and held out. A stored study keeps the rules that it began with.
-# - "group": related rows lie on one side, and nothing that has a meaning is passed over.
+# - "identity": related rows lie on one side, by a hash of the cells that are used, and nothing that
+#   has a meaning is passed over.
+# - "group": the hash is of all the cells, signs do not tell rows apart, and only copies and prompts
+#   tie a row to another file.
 # - "row": only copies stay together, a long text is cut, and only a shape's own columns are read.
 # - "text": as "row", but the hash that holds a row out is of its text and not of its cells.
-SplitRules = Literal["group", "row", "text"]
+SplitRules = Literal["identity", "group", "row", "text"]
 
 
 class Reading(Section):
@@ -133,11 +136,15 @@ class DataSpec(Reading):
     chat_template: ChatTemplate | None = None
     new_tokens: NewTokens = ()
     max_length: MaxLength = "auto"
-    _rules: SplitRules = "group"
+    _rules: SplitRules = "identity"
 
     @property
     def rules(self) -> SplitRules:
         return self._rules
+
+    @property
+    def is_grouped(self) -> bool:
+        return self._rules in ("identity", "group")
 
     def under(self, rules: SplitRules) -> "DataSpec":
         copy = self.model_copy()

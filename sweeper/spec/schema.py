@@ -101,6 +101,7 @@ class Tokenization:
     seed: int
     check_stop_token: bool  # Look in the weights for whether the model knows how a turn ends.
     stop: str | None = None  # what ends a trained turn in the template's place, if that is known
+    goes_on_from: tuple[Path, ...] = ()  # folders that may record the rows that they have seen
 
 
 @dataclass(frozen=True)
@@ -193,8 +194,13 @@ class Spec(Section):
         self, model: ModelSource, read_weights: bool = True, template: str = ""
     ) -> Tokenization:
         has_adapters = ends(self.domains["method"]) != ("full",)
+        starts = (Path(each) for each in (model.location, model.adapter) if each)
         return Tokenization(
-            model, self.data_with(template), self.seed, read_weights and has_adapters
+            model,
+            self.data_with(template),
+            self.seed,
+            read_weights and has_adapters,
+            goes_on_from=tuple(path for path in starts if path.is_absolute()),
         )
 
     def sample_sizes(self, timed_steps: int = 1) -> SampleSizes:

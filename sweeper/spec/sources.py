@@ -1,6 +1,7 @@
 """What `data.train` names: files, patterns, saved data sets and hub data sets."""
 
 import glob
+import os
 import re
 from pathlib import Path
 
@@ -40,12 +41,25 @@ def parse_sources(written: object, folder: Path) -> tuple[Source, ...]:
     return tuple(dict.fromkeys(source for name in names for source in _find(name, folder)))
 
 
+def refuse_backslashes(name: str, path: Path) -> None:
+    """Inside double quotes, YAML has turned some of them into control characters."""
+    if path.exists():
+        return
+    if any(character < " " for character in name):
+        raise ValueError(
+            f"is {name!r}, as a backslash in double quotes is an escape. Use / instead"
+        )
+    if "\\" in name and os.sep == "/":
+        raise ValueError(f"is {name}, and a backslash parts folders only on Windows. Use / instead")
+
+
 def _find(name: object, folder: Path) -> list[Source]:
     if not isinstance(name, str | Path) or not str(name).strip():
         raise ValueError(f"must be a file's name, not {name!r}")
     # A link's own name tells the format, where its target's may not.
     path = folder / Path(name).expanduser()
     path = path.parent.resolve() / path.name
+    refuse_backslashes(str(name), path)
     if path.is_file() or any(
         (path / marker).exists() for marker in ("state.json", "dataset_dict.json")
     ):

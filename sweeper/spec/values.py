@@ -22,6 +22,7 @@ from sweeper.core.measures import METRICS
 from sweeper.core.models import ModelSource
 from sweeper.core.units import parse_duration, parse_size
 from sweeper.devices.cuda.cards import card_name
+from sweeper.spec.sources import refuse_backslashes
 from sweeper.spec.template import parse_template
 
 
@@ -68,6 +69,7 @@ def _metric(text: str, info: ValidationInfo) -> str:
     if not file.endswith(".py"):
         raise ValueError(f"cannot be {text!r}. {suggest(text, [*METRICS, 'score.py:name'])}")
     path = _beside_space(file, info)
+    refuse_backslashes(file, path)
     try:
         names = symtable(decode_source(path.read_bytes()), str(path), "exec").get_identifiers()
     except (OSError, SyntaxError, ValueError) as error:
@@ -91,6 +93,12 @@ def _models(value: object, info: ValidationInfo) -> tuple[ModelSource, ...]:
         if not isinstance(name, str | Path) or not str(name).strip():
             raise ValueError(f"must be a hub id or a folder, not {name!r}")
         name, path = str(name), _beside_space(str(name), info)
+        refuse_backslashes(name, path)
+        if (path / "adapter_config.json").is_file() and not (path / "config.json").is_file():
+            raise ValueError(
+                f"names {path}, which holds an adapter. Name its base as the model, and this "
+                "folder as `adapter`"
+            )
         is_path = name.startswith((".", "~", "/")) or name.count("/") > 1 or path.exists()
         if is_path:
             if not path.is_dir():
@@ -103,6 +111,7 @@ def _models(value: object, info: ValidationInfo) -> tuple[ModelSource, ...]:
 
 def _adapter(name: str, info: ValidationInfo) -> str:
     path = _beside_space(name, info)
+    refuse_backslashes(name, path)
     if not (name.startswith((".", "~", "/")) or name.count("/") != 1 or path.exists()):
         return name
     if not (path / "adapter_config.json").is_file():

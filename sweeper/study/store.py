@@ -4,7 +4,6 @@ The folder's files and MLflow are derived from it, so a run that is killed anywh
 them. Each of Optuna's trials holds the whole `Trial` as an attribute.
 """
 
-import errno
 import threading
 import time
 import warnings
@@ -27,7 +26,7 @@ from optuna.trial import TrialState, create_trial
 from sqlalchemy.exc import SQLAlchemyError
 
 from sweeper.core.errors import InputError, SweeperError
-from sweeper.core.files import replacing, sqlite_url
+from sweeper.core.files import explaining_full_disk, full_disk, replacing, sqlite_url
 from sweeper.core.masking import redact_url
 from sweeper.core.measures import FORGETTING, HIGHER, LOWER
 from sweeper.core.outcomes import Failed, Interrupted
@@ -197,18 +196,16 @@ def _connect(url: str, **engine: object) -> RDBStorage:
 @contextmanager
 def explained_faults(folder: StudyFolder) -> Iterator[None]:
     advice = "Finished trials are safe, and the same command goes on with the study."
-    full = f"The disk that holds {folder.path} is full. Free some space. {advice}"
     try:
-        yield
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        raise SweeperError(full) from None
+        with explaining_full_disk(folder.path, advice):
+            yield
     except (StorageInternalError, SQLAlchemyError) as error:
         cause = _cause(error)
         is_full = "disk is full" in cause or "disk I/O error" in cause
         raise SweeperError(
-            full if is_full else f"The study's database failed: {cause}. {advice}"
+            full_disk(folder.path, advice)
+            if is_full
+            else f"The study's database failed: {cause}. {advice}"
         ) from None
 
 

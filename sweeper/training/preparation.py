@@ -7,10 +7,13 @@ from sweeper.core.models import ModelFacts, ModelSource
 from sweeper.data.chats.turns import Transcriber
 from sweeper.data.corpus import Corpus
 from sweeper.data.general import Retained, built_in
-from sweeper.data.held_out import HeldOut
-from sweeper.data.sample import draw_sample, part_held_out
+from sweeper.data.held_out import HeldOut, rows_to_choose_by
+from sweeper.data.overlap import also_in
+from sweeper.data.part import Part
+from sweeper.data.sample import draw_sample
 from sweeper.data.sampled import GeneralRows, Sample
-from sweeper.data.split import Part, also_in, given_test, split
+from sweeper.data.seen import Seen
+from sweeper.data.split import given_test, split
 from sweeper.data.texts import open_files
 from sweeper.data.tokenizing import Tokenizer
 from sweeper.models.examining import examine
@@ -32,11 +35,12 @@ class Prepared:
     seed: int
     stop: str | None  # what ends a trained turn, if not the template's own token
     retained: Retained | None
+    seen: Seen  # by what the training goes on from
 
     def sample(self, sizes: SampleSizes) -> Sample:
-        sample = draw_sample(
-            self.train, self.held_out, self.tokenizer, sizes, self.test_file, self.seed
-        )
+        parted = self.parted(sizes)
+        sample = draw_sample(self.train, self.held_out, parted, self.tokenizer, sizes, self.seed)
+        sample = replace(sample, chosen_by=Seen.of(self.train, parted.choosing, parted.test, []))
         if self.retained:
             return replace(sample, general=self.retained.general_rows(self.train, sizes, self.seed))
         rows = built_in(self.train, self.tokenizer, self.stop, sizes)
@@ -44,7 +48,16 @@ class Prepared:
         return replace(sample, general=GeneralRows(known))
 
     def parted(self, sizes: SampleSizes) -> HeldOut:
-        return part_held_out(self.train, self.held_out, sizes, self.test_file)
+        count = sizes.held_out
+        if count == "auto":
+            examples = sizes.epochs * len(self.train)
+            count = rows_to_choose_by(len(self.held_out), examples, self.test_file is not None)
+        return HeldOut(self.train, self.held_out, count, self.test_file, self.seen)
+
+    def seen_by_training(self, sizes: SampleSizes, mixes: bool) -> Seen:
+        parted = self.parted(sizes)
+        trained = [self.train, self.retained.rows] if self.retained and mixes else [self.train]
+        return self.seen | Seen.of(self.train, parted.choosing, parted.test, trained)
 
 
 def prepare(wanted: Tokenization) -> Prepared:
@@ -57,22 +70,32 @@ def prepare(wanted: Tokenization) -> Prepared:
         raise InputError(f"Of data.train and data.{other}, only one holds preference pairs.")
     retained = Retained.read(data, tokenizer, wanted.seed, stop, parts)
     _check_fit(facts, [*parts, retained.rows] if retained else parts)
-    return Prepared(facts, tokenizer, train, held_out, test, wanted.seed, stop, retained)
+    return Prepared(
+        facts,
+        tokenizer,
+        train,
+        held_out,
+        test,
+        wanted.seed,
+        stop,
+        retained,
+        Seen.read(wanted.goes_on_from),
+    )
 
 
 def prepare_other(
     wanted: Tokenization, other: DataSpec, has_own_files: bool
-) -> tuple[ModelFacts, Tokenizer, Part, int]:
-    """Another file in the data's prompt format, and how many of its rows the data has too."""
+) -> tuple[ModelFacts, Tokenizer, Part, Part]:
+    """Another file in the data's prompt format, and those of its rows that are new to the model."""
     facts, data, tokenizer, stop = _reading(wanted)
     other = other.within(facts.max_positions)
     part = Part(Corpus(other, tokenizer, wanted.seed, stop, data if has_own_files else None))
     _check_fit(facts, [part])
-    shared = 0
-    if has_own_files:
+    unseen = Seen.read(wanted.goes_on_from).unseen(part)
+    if has_own_files and not wanted.goes_on_from:  # An earlier release kept no record.
         own = Corpus(data, tokenizer, wanted.seed, stop)
-        shared = part.where(also_in(part.corpus, own)).total("count(DISTINCT file_row)")
-    return facts, tokenizer, part, shared
+        unseen = part.where(f"NOT {also_in(part.corpus, own)}")
+    return facts, tokenizer, part, unseen
 
 
 def has_pairs(part: Part) -> bool:

@@ -46,6 +46,7 @@ def finish(request: Finish, data: Prepared, bases: BaseCache, report: OnProgress
     finishing = Finishing(job, data, request.tokenization.data, state, bases.device, report)
     finishing.sample_answers()
     finishing.write_settings()
+    finishing.record_rows(request.sizes)
     finishing.score(request.sizes)
     checkpoints.delete_all_but([], folder)
     return state.test
@@ -55,18 +56,26 @@ def evaluate(request: Evaluate, device: Device, report: OnProgress) -> Json:
     report(Progress("load", 0, activity="Tokenizing the data"))
     seen = 0
     if request.other:
-        facts, tokenizer, part, seen = prepare_other(
+        facts, tokenizer, part, unseen = prepare_other(
             request.tokenization, request.other, request.has_own_files
         )
-        rows = Rows(part, "file")
+        seen = part.file_rows - unseen.file_rows
+        rows = Rows(unseen, "file") if len(unseen) else Rows(part, "trained")
     else:
         data = prepare(request.tokenization)
         if summarise(data.train, data.held_out).digest != request.digest:
             raise InputError(
                 "The data has changed since the training, so its test rows are no longer known. "
-                "Put the old file back, or name the rows to score with --data."
+                "Put the old file back, or name a file with --data, of which the rows that are new "
+                "to the model are scored."
             )
         facts, tokenizer, rows = data.facts, data.tokenizer, data.parted(request.sizes).final
+    found = {"revision": facts.source.revision, "adapter": facts.source.adapter_digest}
+    if any(found[name] != due for name, due in request.base.items()):
+        raise InputError(
+            f"{facts.source.name}, or the adapter that the training went on from, has changed "
+            "since then. On another base the weights are another model. Put it back as it was."
+        )
     if has_pairs(rows.part) != request.config.is_for_pairs:
         kind = "preference pairs" if request.config.is_for_pairs else "rows with one answer"
         raise InputError(f"The model was trained on {kind}, and can be scored only on such rows.")

@@ -138,6 +138,7 @@ class Evaluate(Request[Json]):
     scorer: Scorer | None
     labels: list[str]
     predictions: Path
+    base: Json  # the `revision` and the `adapter` that it must have, as far as they are known
     gguf: Path | None = None  # a file to score in the place of the folder's weights
 
 

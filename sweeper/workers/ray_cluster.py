@@ -132,7 +132,11 @@ class RayWorker:
     def _copy_rows(self, stream: Stream | None) -> Stream | None:
         if stream is None:
             return None
-        return replace(stream, path=self._sent(stream.path.stem, [stream.path]) / stream.path.name)
+        if (digest := stream.path.stem) not in self._folders:
+            with tempfile.TemporaryDirectory() as scratch:
+                stream.write_tokens(copy := Path(scratch, stream.path.name))
+                self._sent(digest, [copy])
+        return replace(stream, path=self._folders[digest] / stream.path.name)
 
     def _sent(self, digest: str, files: list[Path]) -> Path:
         """The folder on the node that has those files."""

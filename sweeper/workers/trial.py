@@ -81,7 +81,7 @@ class TrialRun:
         except Diverged as cause:
             reason = f"diverged: {cause}"
         # Only out here has the error let go of the trainer, whose place an untrained one takes.
-        return Measured(Stopped(reason, run.state.train_losses, file_row=run.row_to_blame()))
+        return Measured(Stopped(reason, run.state.train_losses, row=run.row_to_blame()))
 
     def _measured(self, run: Run) -> Measured:
         job = self._job

@@ -255,3 +255,16 @@ def test_transformers_4_reads_a_saved_folder_as_5_does(tmp_path):
     )
     assert not done.returncode, done.stderr
     assert json.loads(done.stdout) == ["4.57.6", pytest.approx(due[::2], rel=1e-5)]
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("served")
+def test_a_gguf_score_outlasts_a_merge_but_not_a_change_of_its_file(converted, tmp_path):
+    home = shutil.copytree(converted[0], tmp_path / "copy")
+    path = home / "tuned/training.json"
+    before = json.loads(path.read_text())["served"]
+    with (home / "tuned/model-q8_0.gguf").open("r+b") as file:
+        file.truncate(1000)
+    done = sweeper(home, "train", "reports/space", "--out", "tuned", "--merge")
+    assert "model-q8_0.gguf is missing or has changed" in done.stderr
+    assert json.loads(path.read_text())["served"] == {"f16": before["f16"]}

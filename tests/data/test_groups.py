@@ -101,7 +101,8 @@ def test_no_hidden_group_lies_on_both_sides(tmp_path, layout, seed):
     assert train.corpus.value("SELECT count(DISTINCT key) FROM rows") == count
     assert len(train) + len(held_out) == len(rows)
     assert abs(len(held_out) - 0.2 * len(rows)) <= 5
-    apart = parts_of(tmp_path, rows, seed, eval=0.2, group="row")
+    by_row = train.corpus.spec.model_copy(update={"group": "row"})
+    apart = split(by_row.under("row" if layout is near_copies else "identity"), seed, TOKENIZER)
     assert marks(apart[0]) & marks(apart[1]), "the layout would not have leaked"
 
 

@@ -7,6 +7,7 @@ import pytest
 from sweeper.core.errors import InputError
 from sweeper.data.held_out import HeldOut, rows_to_choose_by
 from sweeper.data.labels import labels_of
+from sweeper.data.seen import Seen
 from sweeper.data.split import given_test, split
 from sweeper.spec.load import spec_from_dict
 from tests import tiny
@@ -26,7 +27,7 @@ def write(path, numbers, answer=str, **columns):
 def parts(count, **data):
     spec = spec_from_dict({"model": "m", "data": data}).data
     train, held_out = split(spec, 0, TOKENIZER)
-    return train, HeldOut(train, held_out, count, given_test(spec, 0, TOKENIZER, None))
+    return train, HeldOut(train, held_out, count, given_test(spec, 0, TOKENIZER, None), Seen())
 
 
 def prompts(part):
@@ -50,7 +51,7 @@ def test_a_test_file_is_in_no_other_part(tmp_path):
     train, parted = parts(999, train=write(tmp_path / "a.jsonl", range(100)), test=test)
     assert len(train) + len(parted.choosing) == 50 and len(parted.final.part) == 100
     assert not prompts(parted.test) & (prompts(train) | prompts(parted.choosing))
-    with pytest.raises(InputError, match=r"Every row of data\.eval is in data\.test"):
+    with pytest.raises(InputError, match=r"rows of data\.eval are in data\.test too.* only 0"):
         parts(9, train=str(tmp_path / "a.jsonl"), eval=test, test=test)
 
 

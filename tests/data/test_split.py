@@ -10,7 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sweeper.core.errors import InputError
+from sweeper.data.held_out import HeldOut
 from sweeper.data.sample import draw_sample
+from sweeper.data.seen import Seen
 from sweeper.data.split import notes, split, summarise
 from sweeper.spec.load import spec_from_dict
 from tests import tiny
@@ -79,7 +81,9 @@ def test_unusable_rows_are_counted_and_named(tmp_path):
     rows += [{"prompt": "p" * 9, "completion": "c"}, {"prompt": "p", "completion": " "}]
     rows += [{"prompt": "p", "completion": "c" * 9}]
     spec = spec_of(tmp_path, rows, max_length=8, eval=0.1)
-    sample = draw_sample(*parts_of(spec, TOKENIZER), TOKENIZER, spec.sample_sizes())
+    parts = parts_of(spec, TOKENIZER)
+    parted = HeldOut(*parts, 64, None, Seen())
+    sample = draw_sample(*parts, parted, TOKENIZER, spec.sample_sizes(), 0)
     summary = sample.summary
     assert (summary.dropped, summary.truncated, len(sample.notes)) == (2, 1, 4)
     assert summary.train_examples + summary.eval_examples == 61
@@ -92,7 +96,7 @@ def test_train_rows_that_the_eval_file_has_too_are_left_out_and_counted(tmp_path
     parts = parts_of(spec_of(tmp_path, rows, eval=tmp_path / "b.json"), TOKENIZER)
     assert texts(parts[0].examples()) == [f"Item {n}?#{n}" for n in range(3, 30)]
     assert (summarise(*parts).left_out, len(parts[1])) == (3, 4)
-    assert "3 of the train rows are in data.eval too" in notes(*parts)[0]
+    assert "3 rows of data.train are in data.eval too" in notes(*parts)[0]
 
 
 def test_the_same_file_for_both_is_a_check_whose_score_is_of_trained_rows(tmp_path):
@@ -103,7 +107,7 @@ def test_the_same_file_for_both_is_a_check_whose_score_is_of_trained_rows(tmp_pa
 
 def test_an_eval_file_that_leaves_nothing_to_train_on_is_refused(tmp_path):
     (tmp_path / "b.txt").write_text("0\n1\n2\n")
-    with pytest.raises(InputError, match=r"Every row of data\.train is in data\.eval"):
+    with pytest.raises(InputError, match=r"rows of data\.train are in data\.eval too.* only 0"):
         parts_of(spec_of(tmp_path, range(2), eval=tmp_path / "b.txt"), TOKENIZER)
 
 

@@ -265,7 +265,7 @@ def test_method_full_gets_a_trial_or_runs_out_of_memory_beside_a_quantized_first
 
 @pytest.mark.parametrize("stop_after", range(1, 5))
 def test_a_stop_inside_the_bracket_changes_nothing(stop_after):
-    loss, storage, calls = bowl(0.2, PRIOR / 5), InMemoryStorage(), iter(range(stop_after))
-    with pytest.raises(StopIteration):
-        study(loss, storage=storage, publish=lambda: next(calls))
+    loss, storage, calls = bowl(0.2, PRIOR / 5), InMemoryStorage(), list(range(stop_after))
+    with pytest.raises(IndexError):
+        study(loss, storage=storage, publish=calls.pop)
     assert study(loss, storage=storage).losses.keys() == study(loss).losses.keys()

@@ -14,6 +14,9 @@ _TEXT = ("text", "inputtext", "outputtext", "refusal")
 _REASONING = ("reasoning", "thinking", "reasoningcontent")
 _CALLS = ("toolcall", "tooluse", "functioncall")
 _RESULTS = ("toolresult", "functionresponse")
+_OTHERS = ("image", "imageurl", "imagefile", "audio", "outputaudio", "video", "inlinedata")
+_KINDS = (*_TEXT, *_REASONING, *_CALLS, *_RESULTS, *_OTHERS, "filedata", "redactedthinking")
+_BESIDE_TEXT = ("thought", "thoughtsignature", "cachecontrol")
 
 
 @dataclass
@@ -30,7 +33,7 @@ def read_parts(content: object, where: str) -> Parts:
     parts = Parts()
     for part in content if isinstance(content, list) else [content]:
         kind, value = _kind_and_value(part)
-        word = kind.replace("_", "").lower()
+        word = _word(kind)
         if word in _REASONING or (word in _TEXT and isinstance(part, dict) and part.get("thought")):
             while isinstance(value, dict):  # Bedrock nests it as reasoningText.text.
                 value = value.get("reasoningText", value.get("text"))
@@ -46,6 +49,28 @@ def read_parts(content: object, where: str) -> Parts:
                 f"{where}: a turn has a part of type {kind}, and only text is trained."
             )
     return parts
+
+
+def are_parts(content: list[Any] | Json) -> bool:
+    """It is a turn's content as some service writes it, and not the user's own JSON."""
+    if isinstance(content, dict):
+        return _is_typed_part(content) or list(content) == ["text"]
+    return any(map(_is_typed_part, content)) or all(map(_is_keyed_part, content))
+
+
+def _is_typed_part(value: object) -> bool:
+    return isinstance(value, dict) and _word(str(value.get("type"))) in _KINDS
+
+
+def _is_keyed_part(value: object) -> bool:
+    if not isinstance(value, dict):
+        return False
+    words = {_word(key) for key, each in value.items() if each is not None}
+    return bool(words) and words <= {*_KINDS, *_BESIDE_TEXT}
+
+
+def _word(kind: str) -> str:
+    return kind.replace("_", "").lower()
 
 
 def _kind_and_value(part: object) -> tuple[str, Any]:
@@ -88,4 +113,4 @@ def result_text(value: object, where: str) -> str:
 def has_results(content: object) -> bool:
     """Whether the content is a list of results, and not itself one tool's result."""
     parts = content if isinstance(content, list) else []
-    return any(_kind_and_value(part)[0].replace("_", "").lower() in _RESULTS for part in parts)
+    return any(_word(_kind_and_value(part)[0]) in _RESULTS for part in parts)

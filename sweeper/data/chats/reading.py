@@ -5,11 +5,11 @@ from typing import Any
 from sweeper.core.errors import InputError
 from sweeper.core.files import Json
 from sweeper.data.cells import as_text, cell, plain
-from sweeper.data.chats.conversation import Conversation, Message
-from sweeper.data.chats.parts import Parts, has_results, read_parts, result_text
+from sweeper.data.chats.conversation import Conversation, Message, as_json
+from sweeper.data.chats.parts import Parts, are_parts, has_results, read_parts, result_text
 from sweeper.data.chats.tools import read_call, read_tools
 from sweeper.data.chats.values import decoded, listed, typed
-from sweeper.data.formats.row import Note, Row
+from sweeper.data.formats.row import Row
 
 SYSTEM_COLUMNS = ("system", "system_prompt", "system_instruction", "systeminstruction")
 _ROLES = {
@@ -17,17 +17,18 @@ _ROLES = {
     for role, words in {
         "system": "system developer",
         "user": "user human",
-        "assistant": "assistant gpt chatgpt bot model function_call",
-        "tool": "tool function observation ipython",
+        "assistant": "assistant gpt chatgpt bot model function_call tool_call",
+        "tool": "tool function observation ipython tool_response",
     }.items()
     for word in words.split()
 }
 _ROLE_KEYS = ("role", "from", "author")
 _CONTENT_KEYS = ("content", "value", "text", "parts", "refusal")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_WEIGHT_KEYS = ("weight", "loss_weight", "train", "training")
+_WEIGHT_KEYS = ("weight", "loss_weight", "train", "training", "loss")
 _KEYS = {"name", "tool_calls", "tool_call_id", "function_call"}
 _KEYS |= {*_ROLE_KEYS, *_CONTENT_KEYS, *_REASONING_KEYS, *_WEIGHT_KEYS}
+_EXCHANGES = (("human", "assistant"), ("user", "assistant"), ("input", "output"))
 _ZERO, _ONE = ("0", "0.0", "false"), ("1", "1.0", "true", "none")
 
 
@@ -37,7 +38,21 @@ def role_of(turn: object) -> str | None:
     return next((_ROLES.get(str(word).strip().lower()) for word in words if word), None)
 
 
-def read_conversation(row: Row, given: list[Any], taught: list[Any], note: Note) -> Conversation:
+def in_turns(written: list[Any]) -> list[Any]:
+    """ms-swift, Firefly and XTuner keep a question and its answer in one object."""
+    turns = []
+    for each in written:
+        is_exchange = isinstance(each, dict) and not any(key in each for key in _ROLE_KEYS)
+        keys = next((it for it in _EXCHANGES if is_exchange and set(it) <= each.keys()), None)
+        if not keys:
+            turns.append(each)
+            continue
+        said = zip(("system", "user", "assistant"), ("system", *keys), strict=True)
+        turns += [{"role": role, "content": each[key]} for role, key in said if each.get(key)]
+    return turns
+
+
+def read_conversation(row: Row, given: list[Any], taught: list[Any]) -> Conversation:
     """Of the turns in `taught`, the assistant's are trained on, unless they are masked."""
     turns = [_turn(written, row.where) for written in (*given, *taught)]
     messages, trained = [], []
@@ -46,7 +61,7 @@ def read_conversation(row: Row, given: list[Any], taught: list[Any], note: Note)
             is_answer = message["role"] == "assistant" and place >= len(given)
             has_text = bool(message["content"].strip()) or "tool_calls" in message
             messages.append(message)
-            trained.append(is_answer and has_text and not _is_masked(turn, row.where, note))
+            trained.append(is_answer and has_text and not _is_masked(turn, row.where))
     system = _system(row, turns)
     if system.strip() and not any(message["content"] == system for message in messages[:1]):
         messages, trained = [{"role": "system", "content": system}, *messages], [False, *trained]
@@ -73,10 +88,12 @@ def _system(row: Row, turns: list[Json]) -> str:
     return "\n".join(read_parts(part, row.where).text for part in parts)
 
 
-def _is_masked(turn: Json, where: str, note: Note) -> bool:
+def _is_masked(turn: Json, where: str) -> bool:
     weight = str(_first(turn, _WEIGHT_KEYS)).lower()
     if weight not in _ZERO + _ONE:
-        note("a turn whose weight is neither 0 nor 1 (taken as 1)", where)
+        raise InputError(
+            f"{where}: a turn has the weight {weight}, and is either trained or not. Use 0 or 1."
+        )
     return weight in _ZERO
 
 
@@ -99,10 +116,12 @@ def _messages(turn: Json, where: str) -> list[Message]:
             f'{where}: a turn\'s "role" or "from" must be system, user, assistant or tool, '
             f"and is {speaker or 'missing'}."
         )
-    if speaker == "function_call":
+    if speaker in ("function_call", "tool_call"):
         parts = _sharegpt_calls(content)
     elif _ROLES[speaker] == "tool" and not has_results(content):
         parts = Parts(result_text(content, where))
+    elif _ROLES[speaker] == "assistant" and _is_json_answer(content, turn):
+        parts = Parts(as_json(typed(content)))
     else:
         parts = read_parts(content, where)
     message: Message = {"role": _ROLES[speaker], "content": parts.text}
@@ -114,6 +133,14 @@ def _messages(turn: Json, where: str) -> list[Message]:
     message |= {key: str(turn[key]) for key in ("name", "tool_call_id") if key in turn}
     only_results = parts.results and not (parts.text or calls)
     return parts.results if only_results else [*parts.results, message]
+
+
+def _is_json_answer(content: object, turn: Json) -> bool:
+    if "parts" in turn or not isinstance(content, list | dict):
+        return False
+    if content == []:  # Nothing was found, unless the turn says something else.
+        return not (turn.get("tool_calls") or turn.get("function_call"))
+    return not are_parts(content)
 
 
 def _sharegpt_calls(content: object) -> Parts:

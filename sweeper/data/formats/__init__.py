@@ -6,6 +6,7 @@ from pathlib import Path
 
 from sweeper.core.errors import InputError
 from sweeper.data.formats import arrow, delimited, json_values, workbook
+from sweeper.data.formats.nested import unnested
 from sweeper.data.formats.row import IsHeader, Row
 from sweeper.data.formats.text_file import lines, open_text
 from sweeper.spec.data import DataSpec
@@ -40,4 +41,5 @@ def _text_rows(path: Path, kind: str, encoding: str, is_header: IsHeader) -> Ite
                 if line.strip():
                     yield Row(f"{path.name}:{number}", {"text": line.removesuffix("\n")})
         else:
-            yield from json_values.rows(file, path.name)
+            for row in json_values.rows(file, path.name):
+                yield from unnested(row)

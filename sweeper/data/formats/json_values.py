@@ -10,8 +10,12 @@ from sweeper.core.files import Json
 from sweeper.data.formats.row import MOST_CHARACTERS, Number, Row, foreign_text, too_long
 
 _BLANK = re.compile(r"[\s\ufeff]*")
-_WRAPPED = re.compile(r'\{\s*"(?:data|rows|train|examples|records|items)"\s*:\s*(?=\[\s*\{)')
+_VERSION = r'\s*"version"\s*:\s*("[^"]*"|[\d.]+)\s*'  # SQuAD has it before or after its data.
+_LIST = r'\s*"(?:data|rows|train|examples|records|items)"\s*:\s*(?=\[\s*\{)'
+_WRAPPED = re.compile(rf"\{{(?:{_VERSION},)?{_LIST}")
+_VERSION_AFTER = re.compile(rf"\s*,{_VERSION}")
 _PIECE = 2**16
+_AHEAD = 256  # characters that a pattern may need
 
 
 class _RepeatedKey(Exception):
@@ -38,6 +42,7 @@ def rows(file: IO[str], name: str) -> Iterator[Row]:
     text.peek()
     if text.skip(_WRAPPED):  # {"data": [...]}
         yield from _listed(text)
+        text.skip(_VERSION_AFTER)
         text.expect("}")
     while first := text.peek():
         if first == "[":
@@ -69,6 +74,8 @@ class _Window:
         return self._text[self._at : self._at + 1]
 
     def skip(self, pattern: re.Pattern[str]) -> bool:
+        if len(self._text) - self._at < _AHEAD:
+            self._extend()
         if match := pattern.match(self._text, self._at):
             self._advance(match.end())
         return bool(match)

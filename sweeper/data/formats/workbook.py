@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
 from datetime import date, datetime
@@ -9,7 +10,8 @@ from decimal import ROUND_HALF_UP, Decimal
 from itertools import islice
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile
+from xml.etree.ElementTree import iterparse
+from zipfile import BadZipFile, ZipFile
 
 from sweeper.core.errors import InputError, suggest
 from sweeper.data.formats.row import (
@@ -39,7 +41,14 @@ def rows(path: Path, wanted: str | None, is_header: IsHeader) -> Iterator[Row]:
             }
             title = _choose(headers, wanted, path.name)
             start = headers[title][2]
-            yield from under_header(_padded(_table(sheets[title]), start, path.name))
+            merged, has_pictures = _layout(path, sheets[title])
+            if has_pictures:
+                raise InputError(
+                    f"{path.name} has pictures beside its rows, and sweeper trains only on text. "
+                    "If the answers do not depend on them, save the sheet as CSV."
+                )
+            table = _unmerged(_table(sheets[title]), merged, start)
+            yield from under_header(_padded(table, start, path.name))
     except (BadZipFile, KeyError, SyntaxError, OSError) as error:
         raise InputError(f"{path.name}: not a readable xlsx file: {error}") from None
 
@@ -56,6 +65,37 @@ def _choose(headers: dict[str, tuple[int, int, int]], wanted: str | None, name: 
 def _table(sheet: Any) -> Iterator[list[str | Unreadable]]:
     sheet.reset_dimensions()  # Some programs record too few rows.
     return ([_shown(cell) for cell in row] for row in sheet.iter_rows())
+
+
+def _layout(path: Path, sheet: Any) -> tuple[list[str], bool]:
+    """The ranges of merged cells, which openpyxl leaves out when it streams, and any pictures."""
+    ranges = []
+    has_drawing = False
+    with ZipFile(path) as archive, archive.open(sheet._worksheet_path) as file:  # noqa: SLF001
+        for _, element in iterparse(file):
+            ranges += [element.attrib["ref"]] if element.tag.endswith("}mergeCell") else []
+            has_drawing |= element.tag.endswith("}drawing")
+            element.clear()
+        pictures = sum(name.startswith("xl/media/") for name in archive.namelist())
+    return ranges, has_drawing and pictures > 1  # One alone is a logo.
+
+
+def _unmerged(table: Iterator[list[Any]], ranges: list[str], start: int) -> Iterator[list[Any]]:
+    """A merged cell is stored in its first row alone, and holds for each row below the header."""
+    from openpyxl.utils import range_boundaries
+
+    beginning: dict[int, list[tuple[int, int]]] = defaultdict(list)  # by row: column, and last row
+    for column, first, _, last in map(range_boundaries, ranges):
+        beginning[first].append((column - 1, last))
+    held: dict[int, tuple[Any, int]] = {}  # by column: the value, and its last row
+    for number, cells in enumerate(table, 1):
+        held = {column: each for column, each in held.items() if each[1] >= number}
+        for column, (value, _) in held.items() if any(cells) else ():
+            cells += [""] * (column + 1 - len(cells))
+            cells[column] = value
+        for column, last in beginning.get(number, ()) if number > start + 1 else ():
+            held[column] = (cells[column] if column < len(cells) else ""), last
+        yield cells
 
 
 def _padded(table: Iterator[list[Any]], start: int, name: str) -> Iterator[tuple[str, list[Any]]]:

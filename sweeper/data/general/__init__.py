@@ -13,8 +13,10 @@ import numpy as np
 from sweeper.core.errors import InputError
 from sweeper.data.corpus import Corpus
 from sweeper.data.example import Example
+from sweeper.data.overlap import also_in
+from sweeper.data.part import Part
 from sweeper.data.sampled import GeneralRows
-from sweeper.data.split import Part, also_in, summarise
+from sweeper.data.split import summarise
 from sweeper.data.texts import retained
 from sweeper.data.tokenizing import Tokenizer
 from sweeper.spec.data import DataSpec, Entry

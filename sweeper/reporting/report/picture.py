@@ -16,13 +16,19 @@ def draw_frontier(study: Study, picks: list[Trial], path: Path) -> None:
     figure = Figure(figsize=(9, 3.6), dpi=110, layout="constrained")
     others = [trial for trial in study.complete if trial.number not in study.frontier_numbers]
     for axes, measure in zip(figure.subplots(1, 2), (SPEED, study.manifest.loss), strict=True):
+        # A poor rate's loss would flatten the frontier, so it is drawn at the edge.
+        shown = [measure.of(trial.result) for trial in (*study.frontier, *picks)]
+        top = max(shown) + (max(shown) - min(shown) or abs(max(shown))) / 2
         places = {
-            trial.number: (MEMORY.of(trial.result) / size, measure.of(trial.result))
+            trial.number: (MEMORY.of(trial.result) / size, min(top, measure.of(trial.result)))
             for trial in others + study.frontier
         }
-        for trials, colour, name in ((others, GREY, "beaten"), (study.frontier, BLUE, "frontier")):
+        above = [trial for trial in others if measure.of(trial.result) > top]
+        kinds = [([trial for trial in others if trial not in above], GREY, "o", "beaten")]
+        kinds += [(above, GREY, "^", "off the scale")] if above else []
+        for trials, colour, marker, name in [*kinds, (study.frontier, BLUE, "o", "frontier")]:
             x, y = ([places[trial.number][axis] for trial in trials] for axis in (0, 1))
-            axes.scatter(x, y, color=colour, label=name)
+            axes.scatter(x, y, color=colour, marker=marker, label=name)
         for place, trial in enumerate(picks):
             offset = 6, 3 + 11 * (place % 2)  # at two heights, since picks can lie side by side
             axes.annotate(
@@ -33,7 +39,7 @@ def draw_frontier(study: Study, picks: list[Trial], path: Path) -> None:
             axes.axvline(limit, color=RED, linestyle="--", label="memory limit")
         axes.set(xlabel=f"peak memory, {unit}", ylabel=measure.name.replace("_", " "))
         axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4)
     title = f"{study.manifest.name} on {study.manifest.device['name']}"
     figure.suptitle(title, fontsize=11, parse_math=False)
     with replacing(path) as partial:
