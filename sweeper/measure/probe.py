@@ -3,6 +3,8 @@
 from dataclasses import replace
 from itertools import cycle, islice
 
+import torch
+
 from sweeper.data.dealing import Group
 from sweeper.data.example import Example
 from sweeper.data.prefixes import LEAST_HELD, common_to_all
@@ -25,6 +27,8 @@ def probe(trainer: Trainer, longest: list[Example], *scored: list[Example]) -> N
     # Only in a step of several micro-batches does one meet older gradients, or a held prefix.
     is_split = config.most_step_examples > config.batch_size or not trainer.limits.allow(rows)
     batches = _worst(trainer, rows, common_to_all(longest), may_hold=is_split)
+    # Such a step also holds the sum of its losses so far.
+    _so_far = next(trainer.model.parameters()).new_zeros(int(is_split), dtype=torch.float32)
     for batch in batches:
         for variant in _for_each_attention_kernel(trainer, batch):
             if not is_split:

@@ -35,21 +35,21 @@ def losses_by_rate(study: Study, recipe: Recipe) -> dict[float, float]:
 def best_rate(study: Study, recipe: Recipe) -> float:
     """The lowest point of a parabola in the log of the rate, through the best and its neighbours.
 
-    The flatter it is, the more the prior counts. That knows the goal's length, and so that a long
-    training wants a lower rate than a short trial does.
+    A long training wants a lower rate than a short trial does, so that point is moved down. The
+    flatter the parabola is, the more the prior counts.
     """
     losses = losses_by_rate(study, recipe)
     rates = list(losses)
     best = min(rates, key=losses.__getitem__, default=recipe.learning_rate)
     start = max(0, min(rates.index(best) - 1, len(rates) - 3)) if rates else 0
     near = rates[start : start + 3]
-    is_short = study.manifest.first_fraction < 1
-    if not (is_short and len(near) == 3 and all(math.isfinite(losses[rate]) for rate in near)):
+    share = study.manifest.first_fraction
+    if not (share < 1 and len(near) == 3 and all(math.isfinite(losses[rate]) for rate in near)):
         return best
     curvature, slope, _ = np.polyfit(np.log(near), [losses[rate] for rate in near], 2)
     if curvature <= 0:
         return best
-    lowest = -slope / (2 * curvature)
+    lowest = -slope / (2 * curvature) + prior.LENGTH_POWER * math.log(1 / share)
     expected = math.log(prior_rate(study, recipe) or best)
     mean = np.average([lowest, expected], weights=[curvature, prior.CURVATURE])
     return float(np.clip(math.exp(mean), near[0], near[-1]))

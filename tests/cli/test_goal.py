@@ -104,7 +104,7 @@ def test_train_takes_the_searchs_own_weights_which_are_those_that_it_would_reach
 
 def test_the_best_weights_are_kept_and_the_last_are_not_saved_in_silence(swept):
     home, _ = swept
-    wild = ["train", "reports/space", "--set", "learning_rate=0.3", "--set", "schedule=constant"]
+    wild = ["train", "reports/space", "--set", "learning_rate=1", "--set", "schedule=constant"]
     wild += ["--set", "warmup=0.9", "--set", "max_grad_norm=0"]
     kept = sweeper(home, *wild, "--out", "best").stdout
     losses = {each["step"]: each["eval_loss"] for each in state(home / "best")["evaluations"][1:]}

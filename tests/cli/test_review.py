@@ -63,7 +63,7 @@ def test_the_mlflow_ui_opens_on_the_runs_the_charts_and_the_frontier(result):
         studies.wait_until(lambda: "Ctrl-C" in (home / "output.txt").read_text())
         links = dict(re.findall(r"(\w+): +(http\S+)", (home / "output.txt").read_text()))
         with browser_page(server, viewport={"width": 2800, "height": 1000}) as (page, _):
-            runs = page.get_by_role("link", name=re.compile(r"^(PICK )?#\d+ batch=\d ckpt=\w+ lr="))
+            runs = page.get_by_role("link", name=re.compile(r"^(PICK )?#\d+ lr=\S+ batch=\d ckpt="))
             for name, table in (("Trials", result.trials), ("Frontier", result.frontier)):
                 page.goto("about:blank")
                 page.goto(links[name])

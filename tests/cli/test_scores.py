@@ -148,9 +148,10 @@ def test_eval_equals_stock_on_a_new_file_without_the_study(trained, tmp_path, ki
     assert "Scoring the trained model on 40 rows" in done.stderr
 
 
-def test_evaluate_takes_a_table_and_counts_the_rows_that_were_in_training(trained):
+def test_evaluate_takes_a_table_and_leaves_out_the_rows_that_the_model_has_seen(trained):
     scores, table = api.evaluate(trained[0] / "model", pd.DataFrame(rows(230, 250)))
-    assert (scores["rows"], scores["rows_in_training_file"]) == (20, 10)
+    # Ten are in the training file, and one of those was kept to test.
+    assert (scores["rows"], scores["rows_in_training_file"]) == (11, 9)
     assert set(table.label) == set(LABELS) and table.score.mean() == scores["exact_match"]
 
 

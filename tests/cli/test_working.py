@@ -147,7 +147,7 @@ def test_init_from_a_file_leads_to_the_gain_over_it(home, tiny_model):
 
 
 def test_a_running_study_shows_in_status_mlflow_and_the_ui(home, tiny_model):
-    write_space(home, tiny_model(), budget=dict(train_examples=10**5))
+    write_space(home, tiny_model(), budget=dict(train_examples=10**5), goal=None)
     (elsewhere := home / "elsewhere").mkdir()
     study, port = start(home, "run", "space.yaml"), free_port()
     wait_until((home / "reports/space/status.json").exists)

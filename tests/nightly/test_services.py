@@ -45,6 +45,7 @@ def test_a_lost_ray_node_costs_its_trial_which_is_run_again(home, tiny_model, mo
     (node_home := home / "node").mkdir()
     with services.ray_cluster(monkeypatch, node_home, cpus=[1, 1]) as (cluster, nodes):
         sections = dict(cluster={"ray": cluster.address}, goal={"epochs": 40})
+        sections |= dict(search={"sampler": "random"})  # It keeps both nodes at work.
         write_space(
             home, tiny_model(), RATES, dict(train_examples=480, full_trainings=2), **sections
         )

@@ -175,9 +175,9 @@ def test_marks_names_filters_and_pictures_keep_to_their_trials(made_up):
     folder = crowded(made_up)
     with browser_page() as (page, faults):
         page.goto(folder.report.as_uri())
-        assert page.inner_text("#longer tbody").split()[0] == "#11"
-        assert "#11 " in page.inner_text("#curves + .legend")
-        assert "#11, on" in page.inner_text(".card")
+        assert page.inner_text("#longer tbody").split()[0] == "#1"
+        assert "#1 " in page.inner_text("#curves + .legend")
+        assert "on 64 examples\n0.9000" in page.inner_text(".card")
 
         page.locator("#curves").scroll_into_view_if_needed()
         box = page.locator("#curves .point").last.bounding_box()

@@ -14,6 +14,7 @@ from sweeper.reporting.cautions import at_the_edge
 from sweeper.reporting.reasons import reasons
 from sweeper.reporting.summary import why_goal_is_not_met
 from sweeper.reporting.untried import predicted_to_fit
+from sweeper.search.recipes import STRIDE
 from sweeper.study.pick import Pick
 from sweeper.study.prior import best_rate
 from sweeper.workers.messages import RunTrial
@@ -97,7 +98,10 @@ def test_a_rate_that_is_far_from_the_prior_is_bracketed(times):
 
     found = study(loss, SPACE | {"learning_rate": RATES | {"open": True}})
     assert found.work_done <= 1.6
-    assert loss(Pick().of(found).config, 1) < 1.05
+    tried = sorted({trial.config.learning_rate for trial in found.trials})
+    assert tried[0] < PRIOR * times < tried[-1]
+    # A long training takes a lower rate than the short trials' best, by less than one step.
+    assert 1 / STRIDE < Pick().of(found).config.learning_rate / (PRIOR * times) < 1.2
 
 
 def test_a_pick_that_is_off_the_frontier_says_why():

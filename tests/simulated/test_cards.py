@@ -140,7 +140,7 @@ def test_a_sweep_has_completed_and_oom_trials(swept, card):
 def test_its_losses_are_the_stock_paths_within_rounding(swept, card, tiny_model, tmp_path):
     # NF4 picks other codes for weights that were rounded first, so both start from those.
     model = changed_copy(tiny_model(), tmp_path, lambda _, it: it.to(AUTO[card][2]).float())
-    bench = Bench(open_device("cpu"), model, tmp_path, DATA | {"eval": 0.05}, **BUDGET)
+    bench = Bench(open_device("cpu"), model, tmp_path, DATA | {"eval": "auto"}, **BUDGET)
     for row in trials(swept(card)).query("state == 'complete'").to_dict("records"):
         knobs = {name: row[name] for name in SPACE} | {"precision": "fp32", "kernels": "none"}
         stock = bench.run(**knobs).eval_loss

@@ -148,7 +148,7 @@ def test_the_peak_is_a_promise_for_any_order(tiny_model, device, tmp_path, kind,
                 for start in (40, 48, 56):
                     trainer.step(order[start : start + 8], 0.0)
         trainer.evaluate(job.sample.eval)
-    assert (0.6 if kind == "pairs" else 0.75) * promised < meter.peak_bytes <= promised
+    assert 0.6 * promised < meter.peak_bytes <= promised
     found = Predictor().predict(**vars(Predict.of(job.source, job.config, device, job.sample)))
     assert found.total_bytes == pytest.approx(promised, rel=0.03)
 

@@ -126,7 +126,8 @@ def test_the_prompt_is_computed_once_and_the_reference_once_for_all_trials(bench
     bench, added, add = bench("mistral"), [], References.add
     monkeypatch.setattr(References, "add", lambda *a: (added.extend(a[1]), add(*a)))
     (batch,) = trainer_of(bench).micro_batches([pair := bench.examples[0]])
-    assert sum(batch.lengths) <= len(pair) - np.count_nonzero(~pair.sequences[0].trained)
+    real = batch.lengths[:-1] if batch.is_rounded else batch.lengths
+    assert sum(real) <= len(pair) - np.count_nonzero(~pair.sequences[0].trained)
     first = bench.run(learning_rate=1e-3)
     assert first.metrics["preference_accuracy"] == 1 and first.train_losses[0] == pytest.approx(
         np.log(2), abs=1e-4
