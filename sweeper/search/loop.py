@@ -27,6 +27,7 @@ from sweeper.search.executions import Executions
 from sweeper.search.setup import Setup
 from sweeper.search.wishes import Wish, Wishes
 from sweeper.study import budget
+from sweeper.study.rates import collapsed
 from sweeper.study.store import StudyStore
 from sweeper.study.study import Study
 from sweeper.study.trial import Trial
@@ -221,6 +222,8 @@ class TrialLoop:
         sent = self._running.pop(future)
         trial = sent.trial
         own, others = self._outcomes(sent, self._answer(future, trial))
+        if trial.is_longer and isinstance(own, Completed):
+            own = collapsed(self.study, trial, own) or own
         told = [replace(trial, outcome=own, seconds=time.time() - trial.started)]
         self._tell(told[0])
         for other, outcome in others:

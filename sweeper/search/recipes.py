@@ -86,7 +86,7 @@ class Recipes:
         return list(found.values())
 
     def changed(self, change: Json) -> Json:
-        """The best trial of the first guess's kind, changed. Its rate moves as the prior's does."""
+        """The best of the first guess's kind, changed. Its rate moves as the prior's does."""
         study = self._loop.study
         if not (start := self.start()):
             return {}
@@ -100,6 +100,7 @@ class Recipes:
         fewest = float(min(ends(self._domains["epochs"])))
         in_time = [trial for trial in alike if study.is_in_time(trial, fewest)]
         base = min(in_time or alike, key=study.log_loss, default=start)
+        base = rates.at_best_rate(study, base, alike)
         point = base.point | change
         if "model" in change or not self._recipe(point):  # The size that fitted may not apply.
             point |= {name: self._guess[name] for name in ("lora_rank", "quantization")} | change

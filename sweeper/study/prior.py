@@ -18,8 +18,7 @@ _RATE, _WIDTH, _WIDTH_POWER = 5.8e-4, 2048, -0.6
 _ALPHA, _ALPHA_POWER = 32, -0.41  # lr-matters: 2e-3 to 3.6e-4, from 4 to 256
 # lr-matters: the rate goes as batch^0.82 and rows^-0.26, which is this in batch and steps.
 _BATCH, _BATCH_POWER = 128, 0.56
-_STEPS, _STEPS_POWER = 780, -0.26
-LENGTH_POWER = _STEPS_POWER / 2  # from a short trial, whose dozen steps are also less stable
+_STEPS, STEPS_POWER = 780, -0.26
 _EPOCHS_POWER = -0.5  # our grids: rows that come again are learnt by heart at a high rate
 FULL_RATE_FACTOR = (
     15  # Schulman et al., 2025, "LoRA Without Regret", and arXiv 2609.01244: 10 to 30
@@ -36,7 +35,7 @@ def best_rate(config: Recipe, width: int, rows: int) -> float:
     batch = min(config.effective_batch_size, rows)
     count = max(1, config.epochs * rows / batch)
     rate = _RATE * (width / _WIDTH) ** _WIDTH_POWER
-    rate *= (batch / _BATCH) ** _BATCH_POWER * (count / _STEPS) ** _STEPS_POWER
+    rate *= (batch / _BATCH) ** _BATCH_POWER * (count / _STEPS) ** STEPS_POWER
     rate *= max(1, config.epochs) ** _EPOCHS_POWER
     if config.method == "full":
         rate /= FULL_RATE_FACTOR

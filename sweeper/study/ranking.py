@@ -1,13 +1,12 @@
 """Which recipe is likely to end the goal's training best. The search and the pick go by this."""
 
-import math
 from collections.abc import Sequence
 
 from sweeper.core.intervals import NORMAL_QUANTILE, paired
 from sweeper.core.knobs import RECIPE, Recipe
 from sweeper.core.measures import FORGETTING
 from sweeper.study import prior
-from sweeper.study.rates import apart_from_rate, best_rate
+from sweeper.study.rates import apart_from_rate, best_rate, distance
 from sweeper.study.study import Study
 from sweeper.study.trial import Trial
 
@@ -28,7 +27,7 @@ def ranked(study: Study, trials: Sequence[Trial]) -> list[Trial]:
         by_rate.setdefault(apart_from_rate(recipe), []).append(trial)
     for alike in by_rate.values():
         best = best_rate(study, alike[0].config.recipe) or 1
-        alike.sort(key=lambda t: abs(math.log(max(t.config.learning_rate, 1e-12) / best)))
+        alike.sort(key=lambda t: distance(t, best))
     heads = [alike[0] for alike in by_rate.values()]
 
     def expected_loss(alike: list[Trial]) -> float:

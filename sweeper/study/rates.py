@@ -1,13 +1,19 @@
 """The best learning rate for the whole training, from short trials that differ in it alone."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 
 from sweeper.core.knobs import Recipe
+from sweeper.core.outcomes import Completed, Stopped
 from sweeper.study import prior
 from sweeper.study.study import Study
+from sweeper.study.trial import Trial
+
+_COLLAPSE_TIMES = 1.25
+_COLLAPSE_NATS = 0.05  # more, so that two losses near zero are alike
 
 
 def apart_from_rate(recipe: Recipe) -> Recipe:
@@ -36,23 +42,47 @@ def best_rate(study: Study, recipe: Recipe) -> float:
     """The lowest point of a parabola in the log of the rate, through the best and its neighbours.
 
     A long training wants a lower rate than a short trial does, so that point is moved down. The
-    flatter the parabola is, the more the prior counts.
+    flatter the parabola is, the more the prior counts. A best rate at an end of the space stays.
     """
     losses = losses_by_rate(study, recipe)
     rates = list(losses)
     best = min(rates, key=losses.__getitem__, default=recipe.learning_rate)
-    start = max(0, min(rates.index(best) - 1, len(rates) - 3)) if rates else 0
-    near = rates[start : start + 3]
+    place = rates.index(best) if rates else 0
+    near = rates[max(0, place - 1) : place + 2]
     share = study.manifest.first_fraction
     if not (share < 1 and len(near) == 3 and all(math.isfinite(losses[rate]) for rate in near)):
         return best
     curvature, slope, _ = np.polyfit(np.log(near), [losses[rate] for rate in near], 2)
     if curvature <= 0:
         return best
-    lowest = -slope / (2 * curvature) + prior.LENGTH_POWER * math.log(1 / share)
+    lowest = -slope / (2 * curvature) + prior.STEPS_POWER * math.log(1 / share)
     expected = math.log(prior_rate(study, recipe) or best)
     mean = np.average([lowest, expected], weights=[curvature, prior.CURVATURE])
     return float(np.clip(math.exp(mean), near[0], near[-1]))
+
+
+def at_best_rate(study: Study, trial: Trial, trials: Iterable[Trial]) -> Trial:
+    """Of the trial and those that differ from it in the rate alone, the nearest to the best."""
+    recipe = trial.config.recipe
+    best = best_rate(study, recipe) or 1
+    alike = (t for t in trials if apart_from_rate(t.config.recipe) == apart_from_rate(recipe))
+    return min([trial, *alike], key=lambda each: distance(each, best))
+
+
+def distance(trial: Trial, rate: float) -> float:
+    return abs(math.log(max(trial.config.learning_rate, 1e-12) / rate))
+
+
+def collapsed(study: Study, longer: Trial, ending: Completed) -> Stopped | None:
+    """A training that ends far above its own short trial has diverged, if finitely."""
+    short = study.losses.get(longer.config.recipe)
+    if not short or ending.eval_loss <= _COLLAPSE_TIMES * short.result.eval_loss + _COLLAPSE_NATS:
+        return None
+    reason = (
+        f"diverged: the eval loss is {ending.eval_loss:.4f}, and was "
+        f"{short.result.eval_loss:.4f} after its short trial"
+    )
+    return Stopped(reason, ending.train_losses)
 
 
 def prior_rate(study: Study, recipe: Recipe) -> float | None:

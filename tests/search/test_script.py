@@ -200,10 +200,11 @@ def test_the_most_epochs_that_end_in_time_are_trained():
 
 
 @pytest.mark.parametrize("budget", ["auto", 3])
-def test_a_full_training_that_diverges_counts_and_gives_way_only_if_the_budget_has_room(budget):
+@pytest.mark.parametrize("end", [math.nan, 3.0])
+def test_a_full_training_that_diverges_counts_and_gives_way_if_the_budget_has_room(budget, end):
     def fragile(config, share):
         breaks = share == 1 and config.learning_rate > PRIOR * 2
-        return math.nan if breaks else bowl(0.2, PRIOR * 3)(config, share)
+        return end if breaks else bowl(0.2, PRIOR * 3)(config, share)
 
     found = study(fragile, {"learning_rate": [PRIOR, PRIOR * 3]}, budget=budget)
     if budget == "auto":
@@ -213,6 +214,15 @@ def test_a_full_training_that_diverges_counts_and_gives_way_only_if_the_budget_h
         assert [trial.state for trial in found.finalists] == ["stopped", "complete"]
         assert why_goal_is_not_met(found) is None
     assert found.work_done <= found.work_limit
+
+
+def test_the_other_values_are_tried_at_the_rate_that_the_full_training_takes():
+    found = study(bowl(0.3, PRIOR * 6), SPACE | {"learning_rate": RATES | {"open": True}})
+    rate = Pick().of(found).config.learning_rate
+    assert rate < min(found.complete, key=found.log_loss).config.learning_rate
+    assert {t.config.learning_rate for t in found.trials if t.config.quantization == "nf4"} == {
+        rate
+    }
 
 
 def test_the_prior_is_the_fitted_rate_where_it_was_fitted_and_moves_as_published():
