@@ -7,7 +7,7 @@ from itertools import product
 from sweeper.core.knobs import EXECUTION, describe
 from sweeper.core.measures import MEMORY, SPEED
 from sweeper.core.sharing import family
-from sweeper.study.rates import apart_from_rate
+from sweeper.study.rates import apart_from_rate, distance
 from sweeper.study.study import Study
 from sweeper.study.trial import Trial
 
@@ -15,9 +15,10 @@ HEADINGS = ("change", "speed", "peak", "loss", "trials")
 
 
 def trade_offs(study: Study, pick: Trial) -> Iterator[list[str]]:
-    """A row for each value that differs from the pick's. Each recipe is at its best tried rate."""
+    """A row for each value that differs from the pick's. Each is at the rate nearest the pick's."""
     best: dict[object, Trial] = {}
-    for trial in sorted(study.losses.values(), key=study.log_loss):
+    rate = pick.config.learning_rate or 1
+    for trial in sorted(study.losses.values(), key=lambda each: distance(each, rate)):
         best.setdefault(apart_from_rate(trial.config.recipe), trial)
     own = best[apart_from_rate(pick.config.recipe)]
     for other in best.values():

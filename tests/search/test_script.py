@@ -13,6 +13,7 @@ from sweeper.core.outcomes import OutOfMemory
 from sweeper.reporting.cautions import at_the_edge
 from sweeper.reporting.reasons import reasons
 from sweeper.reporting.summary import why_goal_is_not_met
+from sweeper.reporting.trade_offs import trade_offs
 from sweeper.reporting.untried import predicted_to_fit
 from sweeper.search.recipes import STRIDE
 from sweeper.study.pick import Pick
@@ -223,6 +224,15 @@ def test_the_other_values_are_tried_at_the_rate_that_the_full_training_takes():
     assert {t.config.learning_rate for t in found.trials if t.config.quantization == "nf4"} == {
         rate
     }
+
+
+def test_a_knobs_cost_is_told_at_one_rate():
+    def loss(config, share):
+        return bowl(0.3, PRIOR * 6)(config, share) * (1.02 if config.quantization == "nf4" else 1)
+
+    found = study(loss, SPACE | {"learning_rate": RATES | {"open": True}})
+    losses = {row[0]: row[3] for row in trade_offs(found, Pick().of(found))}
+    assert losses == {"quant=nf4": "+2.0%", "rank=8": "+0.0%"}
 
 
 def test_the_prior_is_the_fitted_rate_where_it_was_fitted_and_moves_as_published():
